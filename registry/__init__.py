@@ -1,0 +1,45 @@
+"""What an experiment is: named, typed configs. Plain data, with no framework behind it."""
+
+from registry.flat import flatten, with_values
+from registry.lookup import get, names, register
+from registry.overrides import override
+from registry.schema import (
+    AdamW,
+    Assets,
+    Cameras,
+    ConfigError,
+    CosineSchedule,
+    LeRobotData,
+    Pi0Config,
+    RsqrtSchedule,
+    Supervised,
+    TrainConfig,
+    WeightLoader,
+)
+from registry.serialization import from_dict, from_json, to_dict, to_json
+from registry.shrink import tiny
+
+__all__ = [
+    "AdamW",
+    "Assets",
+    "Cameras",
+    "ConfigError",
+    "CosineSchedule",
+    "LeRobotData",
+    "Pi0Config",
+    "RsqrtSchedule",
+    "Supervised",
+    "TrainConfig",
+    "WeightLoader",
+    "flatten",
+    "from_dict",
+    "from_json",
+    "get",
+    "names",
+    "override",
+    "register",
+    "tiny",
+    "to_dict",
+    "to_json",
+    "with_values",
+]

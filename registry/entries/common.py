@@ -1,0 +1,34 @@
+"""What several families share: openpi's published checkpoints, and its LoRA recipe."""
+
+import attrs
+
+from registry.schema import Assets, TrainConfig, WeightLoader
+from robots.spec import Robot
+
+_CHECKPOINTS = "gs://openpi-assets/checkpoints"
+
+
+def weights_of(checkpoint: str) -> WeightLoader:
+    return WeightLoader(params_path=f"{_CHECKPOINTS}/{checkpoint}/params")
+
+
+def statistics_of(checkpoint: str, robot: Robot) -> Assets:
+    return Assets(assets_dir=f"{_CHECKPOINTS}/{checkpoint}/assets", asset_id=robot.asset_id)
+
+
+def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
+    """Start from a published checkpoint, with the statistics that it holds for the config's robot."""
+    assert config.data.robot is not None
+    data = attrs.evolve(config.data, assets=statistics_of(checkpoint, config.data.robot))
+    return attrs.evolve(config, weight_loader=weights_of(checkpoint), data=data)
+
+
+def with_lora(config: TrainConfig, name: str, description: str) -> TrainConfig:
+    """Adapters on both frozen transformers, and no EMA. The vision tower and the projections still train in full."""
+    model = attrs.evolve(
+        config.model,
+        paligemma_variant="gemma_2b_lora",
+        action_expert_variant="gemma_300m_lora",
+        freeze=("language_model", "action_expert"),
+    )
+    return attrs.evolve(config, name=name, description=description, model=model, ema_decay=None)

@@ -1,0 +1,35 @@
+"""The entry that needs no download and no GPU."""
+
+from registry.schema import CosineSchedule, LeRobotData, Pi0Config, Supervised, TrainConfig
+from registry.schema.data import BUILTIN
+from registry.schema.model import BYTE_TOKENIZER
+from robots.catalog import POINTER
+
+_STEPS = 2_000
+
+_DEMO = TrainConfig(
+    name="demo",
+    description="A small pi0 learns to go to the named object in the built-in simulator. Minutes on a laptop.",
+    model=Pi0Config(
+        action_dim=2,
+        action_horizon=4,
+        dtype="float32",
+        paligemma_variant="demo",
+        action_expert_variant="demo",
+        vision_variant="demo",
+        image_size=56,
+        tokenizer=BYTE_TOKENIZER,
+        pytorch_compile_mode=None,
+    ),
+    data=LeRobotData(repo_id=f"{BUILTIN}reach", robot=POINTER, val_fraction=0.05),
+    # Recolouring would change which object the instruction names, and cropping where it is.
+    algorithm=Supervised(augment=False, simulator="reach"),
+    lr_schedule=CosineSchedule(warmup_steps=50, peak_lr=3e-3, decay_steps=_STEPS, decay_lr=1e-4),
+    batch_size=64,
+    num_train_steps=_STEPS,
+    num_workers=1,
+    log_interval=50,
+    eval_interval=500,
+)
+
+ENTRIES = (_DEMO,)

@@ -1,0 +1,36 @@
+"""openpi's LIBERO entries."""
+
+import attrs
+
+from registry.entries.common import weights_of, with_lora
+from registry.schema import Cameras, CosineSchedule, LeRobotData, Pi0Config, TrainConfig
+from robots.catalog import LIBERO
+
+_DATA = LeRobotData(
+    repo_id="physical-intelligence/libero",
+    robot=LIBERO,
+    cameras=Cameras(base="image", left_wrist="wrist_image"),
+    state_keys=("state",),
+    action_sequence_keys=("actions",),
+)
+
+_PI0 = TrainConfig(
+    name="pi0_libero",
+    description="pi0 on the four LIBERO suites.",
+    weight_loader=weights_of("pi0_base"),
+    # The actions are displacements already, but the published checkpoints were trained with the subtraction.
+    data=attrs.evolve(_DATA, use_delta_joint_actions=True),
+)
+
+_PI05 = TrainConfig(
+    name="pi05_libero",
+    description="pi0.5 on the four LIBERO suites. The model sees no state.",
+    model=Pi0Config(pi05=True, action_horizon=10, discrete_state_input=False),
+    weight_loader=weights_of("pi05_base"),
+    data=_DATA,
+    lr_schedule=CosineSchedule(warmup_steps=10_000, peak_lr=5e-5, decay_steps=1_000_000, decay_lr=5e-5),
+    ema_decay=0.999,
+    batch_size=256,
+)
+
+ENTRIES = (_PI0, with_lora(_PI0, "pi0_libero_low_mem_finetune", "pi0 with LoRA on the four LIBERO suites."), _PI05)

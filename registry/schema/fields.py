@@ -1,0 +1,127 @@
+"""How a config field is declared: with its help text, its checks, and whether it affects results."""
+
+import math
+import re
+import types
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+import attrs
+
+from robots.errors import UserError
+
+
+class ConfigError(UserError):
+    """A config, or an override of one, is not valid."""
+
+
+class FieldError(ConfigError):
+    """One field holds a value that it may not. Whoever knows the field's whole path can report that."""
+
+    def __init__(self, field: str, complaint: str) -> None:
+        super().__init__(f"{field} {complaint}")
+        self.field = field
+        self.complaint = complaint
+
+
+class Rule(NamedTuple):
+    """A condition on a field's value, and the words that finish "must be ..."."""
+
+    holds: Callable[[Any], object]
+    wording: str
+
+
+POSITIVE = Rule(lambda value: value > 0, "greater than 0")
+NOT_NEGATIVE = Rule(lambda value: value >= 0, "0 or more")
+FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
+NOT_EMPTY = Rule(len, "non-empty")
+FOLDER_NAME = Rule(
+    re.compile(r"\w[\w.,=+@ -]{0,199}").fullmatch,
+    "a folder name of at most 200 letters, digits and '._-,=+@ ' that starts with a letter or digit",
+)
+RELATIVE_PATH = Rule(
+    lambda value: all(part not in ("", ".", "..") for part in value.split("/")), "a relative path without '..'"
+)
+
+
+def setting(default: Any, help: str, *rules: Rule, affects_results: bool = True, **options: Any) -> Any:
+    """Declare a field. Its value is checked against its annotation, and unless None against `rules`."""
+
+    def validate(_: object, field: attrs.Attribute, value: Any) -> None:
+        if not conforms(value, field.type):
+            raise FieldError(field.name, f"must be {describe(field.type)}, not {value!r}.")
+        for rule in rules:
+            if value is not None and not rule.holds(value):
+                raise FieldError(field.name, f"must be {rule.wording}, not {value!r}.")
+
+    metadata = {"help": help, "affects_results": affects_results}
+    return attrs.field(default=default, validator=validate, converter=_freeze, metadata=metadata, **options)
+
+
+def operational(default: Any, help: str, *rules: Rule, **options: Any) -> Any:
+    """Declare a field that changes how a run proceeds, and not what it computes."""
+    return setting(default, help, *rules, affects_results=False, **options)
+
+
+def tag(name: str) -> Any:
+    """Declare the `type` field, which tells the members of a union apart in JSON and on the command line."""
+    return setting(name, "Which kind this section is.", repr=False)
+
+
+def members(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the annotation alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
+
+
+def conforms(value: Any, annotation: Any) -> bool:
+    """Whether `value` has the type as it stands. A whole number counts as a float; nothing else converts."""
+    if len(options := members(annotation)) > 1:
+        return any(conforms(value, option) for option in options)
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return isinstance(value, str) and value in arguments
+    if origin is tuple:
+        return isinstance(value, tuple) and all(conforms(item, arguments[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and _is_json(value)
+    if annotation is float:
+        return conforms(value, int) or (isinstance(value, float) and math.isfinite(value))
+    if annotation is int:
+        return type(value) is int and abs(value) < 2**63
+    # A subclass of a section would lose its own fields in JSON.
+    return type(value) is annotation
+
+
+def describe(annotation: Any) -> str:
+    """The words for a type that finish "must be ..."."""
+    if len(options := members(annotation)) > 1:
+        return " or ".join(map(describe, options))
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if origin is tuple:
+        return f"a list, each item {describe(arguments[0])}"
+    plain = {
+        bool: "True or False",
+        int: "a whole number",
+        float: "a finite number",
+        str: "text",
+        dict: "a JSON object",
+        types.NoneType: "None",
+    }
+    return plain.get(origin or annotation) or f"a {annotation.__name__}"
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(_is_json, value))
+    return conforms(value, str | bool | float | None)
+
+
+def _freeze(value: Any) -> Any:
+    """Accept the usual Python spellings of a tuple and of a path."""
+    if isinstance(value, list):
+        return tuple(value)
+    return value.__fspath__() if hasattr(value, "__fspath__") else value

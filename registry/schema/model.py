@@ -1,0 +1,67 @@
+"""The model, and the weights that it starts from."""
+
+from typing import Literal
+
+import attrs
+
+from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, operational, setting, tag
+from registry.schema.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
+
+BYTE_TOKENIZER = "builtin:bytes"
+
+Precision = Literal["bfloat16", "float32"]
+Part = Literal["vision", "language_model", "action_expert"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+@attrs.frozen(kw_only=True)
+class Pi0Config:
+    """pi0 or pi0.5: PaliGemma with an action expert that is trained by flow matching."""
+
+    type: Literal["pi0"] = tag("pi0")
+    pi05: bool = setting(False, "Build pi0.5, which normalises by quantiles and has no state token, and not pi0.")
+    action_dim: int = setting(32, "Width to which states and actions are padded.", POSITIVE)
+    action_horizon: int = setting(50, "Steps in one chunk of actions.", POSITIVE)
+    max_token_len: int = setting(
+        attrs.Factory(lambda self: 200 if self.pi05 else 48, takes_self=True),
+        "Prompts are cut to this many tokens. Unused tokens cost nothing.",
+        POSITIVE,
+    )
+    discrete_state_input: bool = setting(
+        attrs.Factory(lambda self: self.pi05, takes_self=True), "Write the state into pi0.5's prompt."
+    )
+    dtype: Precision = setting("bfloat16", "Type of the arithmetic. Trained weights are float32 either way.")
+    paligemma_variant: GemmaVariant = setting("gemma_2b", "Size of the language model; *_lora adds adapters.")
+    action_expert_variant: GemmaVariant = setting("gemma_300m", "Size of the action expert; *_lora adds adapters.")
+    vision_variant: VisionVariant = setting("so400m", "Size of the vision tower.")
+    image_size: int = setting(224, "Side of the square to which pictures are resized, in pixels.", POSITIVE)
+    freeze: tuple[Part, ...] = setting((), "Parts that do not train. Their LoRA adapters still do.")
+    tokenizer: str = setting(
+        "gs://big_vision/paligemma_tokenizer.model",
+        f"A SentencePiece model (path, gs:// URL or Hub id), or {BYTE_TOKENIZER}.",
+        NOT_EMPTY,
+    )
+    pytorch_compile_mode: CompileMode | None = operational(
+        "default", "How Torch compiles layers on a GPU. None runs them uncompiled."
+    )
+
+    def __attrs_post_init__(self) -> None:
+        language, expert = GEMMA_SIZES[self.paligemma_variant], GEMMA_SIZES[self.action_expert_variant]
+        if any(getattr(language, size) != getattr(expert, size) for size in ("depth", "num_heads", "head_dim")):
+            raise FieldError(
+                "action_expert_variant",
+                f"must have the depth and heads of paligemma_variant {self.paligemma_variant!r}, as the two attend "
+                f"jointly; {self.action_expert_variant!r} does not.",
+            )
+        if self.image_size % (patch := VISION_SIZES[self.vision_variant].patch):
+            raise FieldError("image_size", f"must be a multiple of the patch size, {patch}, not {self.image_size}.")
+
+
+@attrs.frozen(kw_only=True)
+class WeightLoader:
+    """The weights that a new run starts from."""
+
+    params_path: str | None = setting(
+        None, "A checkpoint, ours or openpi's: a path, gs:// URL or Hub id. None starts from random weights.", NOT_EMPTY
+    )
+    allow_random: bool = operational(False, "Let a full-size model start from random weights when there is no path.")

@@ -1,0 +1,62 @@
+"""The sizes behind each model variant's name."""
+
+from typing import Literal
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class VisionSize:
+    """A SigLIP tower."""
+
+    width: int
+    depth: int
+    mlp_dim: int
+    num_heads: int
+    patch: int = 14
+
+
+@attrs.frozen(kw_only=True)
+class GemmaSize:
+    """A Gemma transformer. A LoRA rank of 0 means that it has no adapters."""
+
+    width: int
+    depth: int
+    mlp_dim: int
+    num_heads: int
+    head_dim: int
+    num_kv_heads: int = 1
+    lora_rank: int = 0
+    lora_alpha: float = 0.0
+
+    def with_lora(self, rank: int) -> "GemmaSize":
+        return attrs.evolve(self, lora_rank=rank, lora_alpha=float(rank))
+
+
+VisionVariant = Literal["so400m", "tiny", "demo"]
+VISION_SIZES: dict[VisionVariant, VisionSize] = {
+    "so400m": VisionSize(width=1152, depth=27, mlp_dim=4304, num_heads=16),
+    "tiny": VisionSize(width=32, depth=2, mlp_dim=64, num_heads=4),
+    "demo": VisionSize(width=48, depth=1, mlp_dim=96, num_heads=2),
+}
+
+_GEMMA_2B = GemmaSize(width=2048, depth=18, mlp_dim=16384, num_heads=8, head_dim=256)
+_GEMMA_300M = GemmaSize(width=1024, depth=18, mlp_dim=4096, num_heads=8, head_dim=256)
+_TINY = GemmaSize(width=64, depth=2, mlp_dim=128, num_heads=2, head_dim=16)
+
+GemmaVariant = Literal[
+    "gemma_2b", "gemma_2b_lora", "gemma_300m", "gemma_300m_lora", "dummy", "tiny", "tiny_lora", "demo"
+]
+GEMMA_SIZES: dict[GemmaVariant, GemmaSize] = {
+    "gemma_2b": _GEMMA_2B,
+    "gemma_2b_lora": _GEMMA_2B.with_lora(16),
+    "gemma_300m": _GEMMA_300M,
+    "gemma_300m_lora": _GEMMA_300M.with_lora(32),
+    "dummy": GemmaSize(width=64, depth=4, mlp_dim=128, num_heads=8, head_dim=16),
+    "tiny": _TINY,
+    "tiny_lora": _TINY.with_lora(4),
+    "demo": GemmaSize(width=48, depth=2, mlp_dim=96, num_heads=2, head_dim=32),
+}
+
+PALIGEMMA_VOCAB_SIZE = 257_152
+BYTE_VOCAB_SIZE = 259

@@ -1,0 +1,72 @@
+"""The config of one experiment."""
+
+from typing import Any, Literal
+
+import attrs
+
+from registry.schema.algorithm import Supervised
+from registry.schema.data import LeRobotData
+from registry.schema.fields import (
+    FOLDER_NAME,
+    FRACTION,
+    NOT_EMPTY,
+    NOT_NEGATIVE,
+    POSITIVE,
+    FieldError,
+    operational,
+    setting,
+)
+from registry.schema.model import Pi0Config, WeightLoader
+from registry.schema.optimization import AdamW, CosineSchedule, RsqrtSchedule
+
+BackendName = Literal["jax", "torch"]
+
+
+@attrs.frozen(kw_only=True)
+class TrainConfig:
+    """Everything that defines a training run."""
+
+    name: str = operational(attrs.NOTHING, "The entry's name in the registry.", FOLDER_NAME)
+    description: str = operational("", "One line on what the entry is for.")
+    exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
+    backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
+
+    model: Pi0Config = setting(Pi0Config(), "The model.")
+    weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
+    data: LeRobotData = setting(LeRobotData(), "The data.")
+    algorithm: Supervised = setting(Supervised(), "What a step does.")
+    optimizer: AdamW = setting(AdamW(), "The optimizer.")
+    lr_schedule: CosineSchedule | RsqrtSchedule = setting(CosineSchedule(), "The learning rate over time.")
+    ema_decay: float | None = setting(
+        0.99, "Decay of the moving average of the weights, which is what gets served. None keeps none.", FRACTION
+    )
+
+    seed: int = setting(42, "Decides fresh weights, data order, augmentation and noise.", NOT_NEGATIVE)
+    batch_size: int = setting(32, "Samples in one update.", POSITIVE)
+    num_train_steps: int = setting(30_000, "Steps in the whole run.", POSITIVE)
+    micro_batch_size: int | None = operational(
+        None, "Samples on the device at once; must divide batch_size. None picks the most that fit.", POSITIVE
+    )
+    fsdp_devices: int = operational(1, "Devices over which the weights are sharded. Only 1 is supported.", POSITIVE)
+    num_workers: int = operational(2, "Processes that prepare batches. 0 prepares them in the trainer.", NOT_NEGATIVE)
+
+    log_interval: int = operational(100, "Steps between rows of metrics.", POSITIVE)
+    eval_interval: int = operational(1_000, "Steps between evaluations.", POSITIVE)
+    save_interval: int = operational(1_000, "Steps between checkpoints.", POSITIVE)
+    keep_period: int | None = operational(
+        5_000, "Checkpoints at multiples of this step are kept, besides the newest.", POSITIVE
+    )
+    resume: bool = operational(False, "Continue the run of this name from its newest checkpoint.")
+    overwrite: bool = operational(False, "Delete the run of this name and start again.")
+
+    checkpoint_base_dir: str = operational("./checkpoints", "Runs go in <this>/<name>/<exp_name>.", NOT_EMPTY)
+    assets_base_dir: str = operational("./assets", "Computed statistics go under <this>/<name>.", NOT_EMPTY)
+    project_name: str = operational("trainbook", "The wandb project.", NOT_EMPTY)
+    wandb_enabled: bool = operational(True, "Log to wandb; offline when there is no login.")
+    policy_metadata: dict[str, Any] | None = operational(
+        None, "Handed to the robot's client along with the policy, as a JSON object.", hash=False
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise FieldError("resume", "cannot be combined with overwrite. Keep the run or replace it: pass one.")

@@ -1,0 +1,122 @@
+"""Configs as JSON, and back. Reading is strict: nothing is converted, dropped or guessed."""
+
+import copy
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+import attrs
+import cattrs
+
+from registry.schema import ConfigError, TrainConfig
+from registry.schema.fields import FieldError, conforms, describe, members
+from robots import catalog
+from robots.errors import UserError, did_you_mean
+from robots.spec import Robot
+
+
+def to_dict(config: TrainConfig) -> dict[str, Any]:
+    """The config's fields, nested as in Python, in JSON's types."""
+    return _converter().unstructure(config)
+
+
+def from_dict(fields: Mapping[str, Any]) -> TrainConfig:
+    """Build a config from nested fields. Those left out take their defaults."""
+    try:
+        return _converter().structure(fields, TrainConfig)
+    except (cattrs.BaseValidationError, UserError, _MismatchError) as error:
+        raise ConfigError(*_problems(error, ())) from None
+
+
+def to_json(config: TrainConfig) -> str:
+    return json.dumps(to_dict(config), indent=2, ensure_ascii=False) + "\n"
+
+
+def from_json(text: str) -> TrainConfig:
+    try:
+        return from_dict(json.loads(text.removeprefix("\ufeff")))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"The config is not valid JSON at line {error.lineno}: {error.msg}.") from None
+
+
+def kinds(annotation: Any) -> dict[str, type]:
+    """The tagged classes that a field may hold, by tag."""
+    tagged = [cls for cls in members(annotation) if attrs.has(cls) and "type" in attrs.fields_dict(cls)]
+    return {attrs.fields_dict(cls)["type"].default: cls for cls in tagged}  # type: ignore[misc]
+
+
+class _MismatchError(Exception):
+    """A value of the wrong type. Its path is added on the way out."""
+
+    def __init__(self, value: Any, expected: str) -> None:
+        super().__init__(f"must be {expected}, not {value!r}.")
+
+
+@functools.cache
+def _converter() -> cattrs.Converter:
+    converter = cattrs.Converter(forbid_extra_keys=True, unstruct_collection_overrides={tuple: list})
+
+    def is_plain(annotation: Any) -> bool:
+        origins = [get_origin(member) or member for member in members(annotation)]
+        return all(origin in (bool, int, float, str, dict, Literal, type(None)) for origin in origins)
+
+    def plain(value: Any, annotation: Any) -> Any:
+        if not conforms(value, annotation):
+            raise _MismatchError(value, describe(annotation))
+        return float(value) if value is not None and float in members(annotation) else copy.deepcopy(value)
+
+    def sequence(value: Any, annotation: Any) -> tuple:
+        if not isinstance(value, list | tuple):
+            raise _MismatchError(value, describe(annotation))
+        return tuple(converter.structure(value, list[get_args(annotation)[0]]))  # type: ignore[misc]
+
+    def section(cls: type) -> Any:
+        structure = converter.gen_structure_attrs_fromdict(cls)
+
+        def checked(value: Any, _: Any) -> Any:
+            if cls is Robot and isinstance(value, str):
+                return catalog.get(value)
+            if not isinstance(value, Mapping):
+                raise _MismatchError(value, "a JSON object")
+            return structure(value, cls)
+
+        return checked
+
+    def union(value: Any, annotation: Any) -> Any:
+        classes = kinds(annotation)
+        name = value.get("type", next(iter(classes))) if isinstance(value, Mapping) else next(iter(classes))
+        if not isinstance(name, str) or name not in classes:
+            raise FieldError("type", f"must be {' or '.join(map(repr, classes))}, not {name!r}.")
+        return converter.structure(value, classes[name])
+
+    for scalar in (bool, int, float, str):
+        converter.register_structure_hook(scalar, plain)
+    converter.register_structure_hook_func(is_plain, plain)
+    converter.register_structure_hook_func(lambda annotation: get_origin(annotation) is tuple, sequence)
+    converter.register_structure_hook_func(lambda annotation: len(kinds(annotation)) > 1, union)
+    converter.register_structure_hook_factory(attrs.has, section)
+    converter.register_unstructure_hook(float, float)
+    return converter
+
+
+def _problems(error: BaseException, path: tuple[str, ...]) -> Iterator[str]:
+    """Turn cattrs' tree of exceptions into sentences that start with a dotted path."""
+    if isinstance(error, cattrs.ClassValidationError | cattrs.IterableValidationError):
+        located, others = error.group_exceptions()
+        for inner, note in located:
+            step = note.name if isinstance(note, cattrs.AttributeValidationNote) else note.index
+            yield from _problems(inner, (*path, str(step)))
+        for inner in others:
+            yield from _problems(inner, path)
+    elif isinstance(error, cattrs.ForbiddenExtraKeysError):
+        for key in sorted(map(str, error.extra_fields)):
+            hint = did_you_mean(key, attrs.fields_dict(error.cl))
+            yield f"{'.'.join((*path, key))} is not a field of {error.cl.__name__}.{hint}"
+    elif isinstance(error, FieldError):
+        yield f"{'.'.join((*path, error.field))} {error.complaint}"
+    elif isinstance(error, KeyError):
+        yield f"{'.'.join(path)} is required."
+    else:
+        separator = " " if isinstance(error, _MismatchError) else ": "
+        yield f"{'.'.join(path) or 'The config'}{separator}{error}"

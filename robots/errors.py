@@ -1,0 +1,54 @@
+"""Mistakes that a user can mend. The command line prints these without a traceback."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
+
+class UserError(Exception):
+    """One or more problems, each stated with its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return self.args
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return f"{len(self.problems)} problems:" + "".join(f"\n  - {problem}" for problem in self.problems)
+
+
+class DataError(UserError):
+    """A dataset, its statistics or a request is not what the robot or the model needs."""
+
+
+class Findings:
+    """Gathers the problems of independent checks, so that they are reported together."""
+
+    def __init__(self, error: type[UserError] = UserError) -> None:
+        self._error = error
+        self.problems: list[str] = []
+
+    def add(self, problem: str) -> None:
+        self.problems.append(problem)
+
+    @contextlib.contextmanager
+    def check(self) -> Iterator[None]:
+        """Record a `UserError` from the block and carry on after it."""
+        try:
+            yield
+        except UserError as error:
+            self.problems.extend(error.problems)
+
+    def raise_if_any(self) -> None:
+        if self.problems:
+            raise self._error(*dict.fromkeys(self.problems))
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest known words. Empty when none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(nearest)}?" if nearest else ""

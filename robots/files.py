@@ -1,0 +1,89 @@
+"""Reading text as people save it, and writing files that are either whole or absent."""
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from robots.errors import UserError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8 with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
+    try:
+        raw = path.read_bytes()
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    return _parse_json(read_text(path), path, first_line=1)
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    # Not splitlines(): that also splits at U+2028, which JSON strings may hold.
+    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [_parse_json(line, path, first_line=number) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        if is_lfs_pointer(path):
+            raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.") from error
+        raise UserError(f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}.") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, with its content on disk first."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_of(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill. It takes the name `path` only if the block succeeds."""
+    draft = _draft_of(path)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove the unfinished folders that a killed process left in `folder`."""
+    for draft in folder.glob(".*.draft"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
