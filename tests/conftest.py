@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+# Before any of these libraries is imported: no test may reach beyond this machine.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+
+@pytest.fixture(params=["jax", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def scratch_home(tmp_path, monkeypatch):
+    """Run in an empty folder, with empty caches."""
+    monkeypatch.chdir(tmp_path)
+    for variable in ("HF_HOME", "HF_LEROBOT_HOME", "OPENPI_DATA_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / variable.lower()))

@@ -1,0 +1,31 @@
+"""How an experiment runs. The public functions are imported on first use, so that commands start quickly."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainers.checkpoint.folder import read_params
+    from trainers.launch import train
+    from trainers.model import Model, load_model
+    from trainers.policy import Policy, load_policy
+    from trainers.run import Run
+    from trainers.statistics import compute_norm_stats
+
+__all__ = ["Model", "Policy", "Run", "compute_norm_stats", "load_model", "load_policy", "read_params", "train"]
+
+_HOMES = {
+    "Model": "model",
+    "Policy": "policy",
+    "Run": "run",
+    "compute_norm_stats": "statistics",
+    "load_model": "model",
+    "load_policy": "policy",
+    "read_params": "checkpoint.folder",
+    "train": "launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,123 @@
+"""What a backend supplies. Everything else about training is written once, outside the backends."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol, SupportsFloat
+
+import attrs
+import numpy as np
+
+from registry.schema import AdamW, TrainConfig
+from registry.schema.model import CompileMode, Precision
+from robots.errors import UserError
+from trainers.leaves import Leaf, Source
+from trainers.pi0.architecture import Architecture
+from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.pi0.table import leaf_table
+
+Group = Literal["params", "ema", "adam_mu", "adam_nu", "gradient"]
+"""The arrays that a learner holds for a leaf. A frozen leaf has only `params`."""
+
+_PACKAGES = {"jax": ("jax", "flax", "optax"), "torch": ("torch",)}
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint:
+    """A model, and how to run it.
+
+    Attributes:
+        freeze: Parts that are not trained. Their weights are held in `dtype`; all others in float32.
+        recompute: Keep only each layer's input, and run the layer again in the backward pass.
+    """
+
+    architecture: Architecture
+    dtype: Precision
+    freeze: tuple[str, ...] = ()
+    recompute: bool = False
+    compile_mode: CompileMode | None = None
+
+    @classmethod
+    def from_config(cls, config: TrainConfig, *, recompute: bool = False) -> "Blueprint":
+        return cls(
+            architecture=Architecture.from_config(config.model),
+            dtype=config.model.dtype,
+            freeze=config.model.freeze,
+            recompute=recompute,
+            compile_mode=config.model.pytorch_compile_mode,
+        )
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return leaf_table(self.architecture, self.freeze)
+
+
+@attrs.frozen
+class Device:
+    name: str
+    memory_bytes: int
+    is_accelerator: bool
+
+
+class Network(Protocol):
+    """A model with its weights on the device."""
+
+    def loss(self, batch: FlowBatch) -> np.ndarray:
+        """The mean squared error of the predicted velocity: float32 [B, T]."""
+
+    def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
+        """Actions [B, T, A] from `noise`, by one Euler step for each of `time_embeddings` [steps, E]."""
+
+
+class Learner(Protocol):
+    """A model in training, with its gradient sum, optimizer state and moving average."""
+
+    @property
+    def served(self) -> Network:
+        """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
+
+    def accumulate(self, batch: FlowBatch, weight: float) -> SupportsFloat:
+        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns that loss without waiting."""
+
+    def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
+        """The L2 norm over the given leaves."""
+
+    def apply(self, learning_rate: float, gradient_scale: float) -> None:
+        """Take an AdamW step along the scaled gradient sum, update the moving average, and clear the sum."""
+
+    def read(self, group: Group, leaf: Leaf, layer: int | None) -> np.ndarray:
+        """One slice of the state. It may share memory with the state until the next `apply`."""
+
+    def peak_memory_bytes(self) -> int | None:
+        """The most that the accelerator has held, once queued work has finished. None on a CPU."""
+
+
+class Backend(Protocol):
+    """The package of one framework."""
+
+    def device(self) -> Device: ...
+
+    def network(self, blueprint: Blueprint, weights: Source) -> Network: ...
+
+    def learner(
+        self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
+    ) -> Learner:
+        """A learner after `step` updates. Without their sources, the moments start at 0 and the EMA at `params`."""
+
+
+def is_installed(name: str) -> bool:
+    return all(importlib.util.find_spec(package) for package in _PACKAGES[name])
+
+
+def require(name: str) -> None:
+    """Check that a backend can be loaded, without importing it."""
+    if name not in _PACKAGES:
+        raise UserError(f"The backend must be 'jax' or 'torch', not {name!r}.")
+    if not is_installed(name):
+        others = "".join(f", or pass --backend {other}" for other in _PACKAGES if is_installed(other))
+        raise UserError(f"The {name} backend is not installed. Run `pip install '.[{name}]'` in trainbook's clone{others}.")
+
+
+def load(name: str) -> Backend:
+    require(name)
+    return importlib.import_module(f"trainers.{name}_backend")

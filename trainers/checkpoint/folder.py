@@ -1,0 +1,103 @@
+"""A checkpoint folder, ours or openpi's: finding it and reading its parts."""
+
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import registry
+from robots.files import read_json
+from trainers.checkpoint.store import METADATA, CheckpointError, Tree
+from trainers.leaves import Leaf
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+CONFIG = "config.json"
+TOKENIZER = "assets/tokenizer.model"
+
+PathLike = str | os.PathLike[str]
+
+
+def saved_steps(run_folder: Path) -> list[int]:
+    """The steps of a run's checkpoints, oldest first."""
+    folders = run_folder.iterdir() if run_folder.is_dir() else ()
+    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal() and (folder / "params").is_dir())
+
+
+class Checkpoint:
+    """Opens a step's folder, its `params` folder, or a run's folder, for the newest step."""
+
+    def __init__(self, path: PathLike) -> None:
+        path = Path(path).expanduser()
+        if not path.is_dir():
+            raise CheckpointError(f"There is no checkpoint at {path}: it is not a folder.")
+        if steps := saved_steps(path):
+            path /= str(steps[-1])
+        self.params_folder = path if (path / METADATA).is_file() else path / "params"
+        self.folder = self.params_folder.resolve().parent
+        if not (self.params_folder / METADATA).is_file():
+            raise CheckpointError(
+                f"{path} holds no params/{METADATA}. Give a checkpoint of trainbook or of openpi's JAX trainer."
+            )
+
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any] | None:
+        """None for a checkpoint that trainbook did not write."""
+        manifest = read_json(self.folder / MANIFEST) if (self.folder / MANIFEST).is_file() else None
+        if not isinstance(manifest, dict) or manifest.get("format") != "trainbook":
+            return None
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{self.folder} has format version {manifest['format_version']}, and this trainbook reads up to "
+                f"{FORMAT_VERSION}. Upgrade trainbook."
+            )
+        return manifest
+
+    @functools.cached_property
+    def config(self) -> registry.TrainConfig | None:
+        return registry.from_dict(read_json(self.folder / CONFIG)) if self.manifest else None
+
+    @functools.cached_property
+    def params(self) -> Tree:
+        return Tree(self.params_folder, self.manifest and self.manifest["arrays"]["params"])
+
+    @functools.cached_property
+    def train_state(self) -> Tree:
+        if self.manifest is None or not (self.folder / "train_state").is_dir():
+            raise CheckpointError(
+                f"{self.folder} has no training state of trainbook's. Start a new run from its weights with "
+                f"--weight-loader.params-path."
+            )
+        return Tree(self.folder / "train_state", self.manifest["arrays"]["train_state"])
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each served leaf, by name."""
+        return {path.removeprefix("params/"): self.params.shape(path) for path in self.params.paths}
+
+    def weights(self, leaf: Leaf) -> Iterator[np.ndarray]:
+        """The slices of a served leaf: a `Source`."""
+        return self.params.slices(f"params/{leaf.name}", leaf)
+
+    def misfits(self, leaves: Sequence[Leaf]) -> list[str]:
+        """What is wrong with each of `leaves` that the checkpoint lacks or holds in another shape."""
+        return [
+            f"{leaf.name} is {list(self.shapes[leaf.name])}, not {list(leaf.shape)}"
+            if leaf.name in self.shapes
+            else f"{leaf.name} is missing"
+            for leaf in leaves
+            if self.shapes.get(leaf.name) != leaf.shape
+        ]
+
+
+def abridged(items: Sequence[str], limit: int = 6) -> str:
+    return "; ".join(items[:limit]) + (f"; and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def read_params(path: PathLike) -> dict[str, np.ndarray]:
+    """The served weights of a checkpoint by leaf name, such as `PaliGemma/llm/final_norm/scale`, as stored."""
+    tree = Checkpoint(path).params
+    return {name.removeprefix("params/"): tree.read(name) for name in tree.paths}

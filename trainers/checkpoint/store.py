@@ -1,0 +1,172 @@
+"""Trees of arrays in orbax's layouts, through tensorstore alone.
+
+We write the plain one: a zarr folder for each leaf, uncompressed, with a chunk for each layer. We also read orbax's
+default, OCDBT, in which openpi saves.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorstore as ts
+import xxhash
+
+from robots.errors import UserError
+from robots.files import read_json, write_json
+from trainers.leaves import Leaf
+from trainers.threads import map_ahead
+
+METADATA = "_METADATA"
+_MAX_CHUNK_ELEMENTS = 2**26  # 256 MiB of float32: a layer's largest weight
+
+
+class CheckpointError(UserError):
+    """A checkpoint is missing, damaged, or not of the model that asks for it."""
+
+
+@attrs.frozen
+class Entry:
+    """An array to write: its place in the tree, its leaf, and a function that gives the slice of a layer."""
+
+    path: str
+    leaf: Leaf
+    read: Callable[[int | None], np.ndarray]
+
+
+def write_tree(folder: Path, entries: Sequence[Entry]) -> dict[str, dict[str, Any]]:
+    """Write the arrays, a few slices at a time. Returns the shape, type and slice checksums of each, by path."""
+    folder.mkdir(parents=True)
+
+    def write(task: tuple[Entry, int | None]) -> tuple[str, str]:
+        entry, layer = task
+        piece = entry.read(layer)
+        spec = _spec(folder, entry.path.split("/"), ocdbt=False, zarr3=False)
+        spec |= {"store_data_equal_to_fill_value": True, "metadata": {"compressor": None, "chunks": _chunks(entry.leaf)}}
+        try:
+            array = ts.open(spec, create=True, open=True, dtype=piece.dtype, shape=entry.leaf.shape).result()
+            array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()
+        except ValueError as error:  # tensorstore's name for any failure, a full disk too
+            raise OSError(f"Cannot write {entry.path} in {folder}: {_cause(error)}") from error
+        return piece.dtype.name, checksum(piece)
+
+    tasks = [(entry, layer) for entry in entries for layer in entry.leaf.layers]
+    records: dict[str, dict[str, Any]] = {}
+    for (entry, _), (dtype, digest) in zip(tasks, map_ahead(write, tasks), strict=True):
+        record = records.setdefault(entry.path, {"shape": list(entry.leaf.shape), "dtype": dtype, "xxh3": []})
+        record["xxh3"].append(digest)
+    write_json(folder / METADATA, _metadata([entry.path for entry in entries]))
+    return records
+
+
+def checksum(piece: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+
+
+class Tree:
+    """The arrays of one folder, by paths such as `params/PaliGemma/img/head/kernel`.
+
+    Args:
+        records: What `write_tree` returned. Slices are checked against it as they are read.
+    """
+
+    def __init__(self, folder: Path, records: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        self.folder = folder.resolve()
+        self._records = records or {}
+        metadata = read_json(folder / METADATA)
+        try:
+            paths = [[str(key["key"]) for key in item["key_metadata"]] for item in metadata["tree_metadata"].values()]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise CheckpointError(f"{folder / METADATA} does not describe an orbax tree. Copy it again.") from error
+        # openpi's trainer ends every path in "value". SigLIP also has a module of that name.
+        end = -1 if all(path[-1] == "value" for path in paths) else None
+        self._keys = {"/".join(path[:end]): path for path in paths}
+        self._zarr3 = bool(metadata.get("use_zarr3"))
+        self._ocdbt = (folder / "manifest.ocdbt").exists() or bool(metadata.get("use_ocdbt"))
+        # Otherwise a lost chunk file reads as zeros. Older orbax leaves out chunks that really are all zeros.
+        self._every_chunk_is_stored = bool(metadata.get("store_array_data_equal_to_fill_value"))
+        self._context = ts.Context()
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self._keys)
+
+    def shape(self, path: str) -> tuple[int, ...]:
+        with self._reading(path):
+            return tuple(self._open(path).shape)
+
+    def read(self, path: str) -> np.ndarray:
+        """The whole array, in its stored type."""
+        with self._reading(path):
+            whole = self._open(path).read().result()
+        if path in self._records:
+            for index, piece in enumerate(whole if len(self._records[path]["xxh3"]) > 1 else [whole]):
+                self._verify(path, index, piece)
+        return whole
+
+    def slices(self, path: str, leaf: Leaf) -> Iterator[np.ndarray]:
+        with self._reading(path):
+            array = self._open(path)
+        if leaf.num_layers is None:
+            return iter([self.read(path)])
+        if array.chunk_layout.read_chunk.shape[0] > 1:  # chunks span layers: decompress each once
+            return iter(self.read(path))
+
+        def read_layer(layer: int) -> np.ndarray:
+            with self._reading(path):
+                piece = array[layer].read().result()
+            self._verify(path, layer, piece)
+            return piece
+
+        return map_ahead(read_layer, range(leaf.num_layers))
+
+    def _open(self, path: str) -> ts.TensorStore:
+        spec = _spec(self.folder, self._keys[path], ocdbt=self._ocdbt, zarr3=self._zarr3)
+        spec["fill_missing_data_reads"] = not self._every_chunk_is_stored
+        return ts.open(spec, read=True, context=self._context).result()
+
+    def _verify(self, path: str, index: int, piece: np.ndarray) -> None:
+        if path in self._records and checksum(piece) != self._records[path]["xxh3"][index]:
+            raise self._damaged(path, "its checksum is not the one that was saved")
+
+    @contextlib.contextmanager
+    def _reading(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self._damaged(path, _cause(error)) from error
+
+    def _damaged(self, path: str, cause: str) -> CheckpointError:
+        return CheckpointError(f"{path} in {self.folder} is damaged: {cause}. Copy or download the whole folder again.")
+
+
+def _spec(folder: Path, keys: Sequence[str], *, ocdbt: bool, zarr3: bool) -> dict[str, Any]:
+    files = {"driver": "file", "path": f"{folder}/"}
+    store = {"driver": "ocdbt", "base": files} if ocdbt else files
+    return {"driver": "zarr3" if zarr3 else "zarr", "kvstore": store, "path": ".".join(keys)}
+
+
+def _chunks(leaf: Leaf) -> list[int]:
+    """A slice a chunk, cut along its first axis only if it is very large. It depends on nothing but the shape."""
+    rows, *rest = leaf.slice_shape
+    rows = math.ceil(rows / math.ceil(math.prod(leaf.slice_shape) / _MAX_CHUNK_ELEMENTS))
+    return [rows, *rest] if leaf.num_layers is None else [1, rows, *rest]
+
+
+def _metadata(paths: Sequence[str]) -> dict[str, Any]:
+    tree = {
+        str(tuple(path.split("/"))): {
+            "key_metadata": [{"key": key, "key_type": 2} for key in path.split("/")],
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+        for path in paths
+    }
+    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False, "store_array_data_equal_to_fill_value": True}
+
+
+def _cause(error: ValueError) -> str:
+    """tensorstore's message without the specs and source locations that follow it."""
+    return str(error).partition(" [tensorstore_spec")[0].partition(" [source locations")[0]

@@ -1,0 +1,36 @@
+"""The device that JAX computes on, and how programs are compiled for it."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import psutil
+
+from trainers.backend import Blueprint, Device
+
+# JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
+if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+
+
+def device() -> Device:
+    first = jax.local_devices()[0]
+    if first.platform == "cpu":
+        return Device("CPU", psutil.virtual_memory().available, is_accelerator=False)
+    return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
+
+
+def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` of `function(blueprint, ...)`, in which float32 means float32 on a GPU too."""
+
+    @functools.wraps(function)
+    def with_precision(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest" if blueprint.dtype == "float32" else None):
+            return function(blueprint, *args)
+
+    if jax.default_backend() == "gpu":
+        # cuBLAS is as fast as Triton's kernels on these shapes, and needs no long tuning.
+        options["compiler_options"] = {"xla_gpu_enable_triton_gemm": False}
+    return jax.jit(with_precision, **options)

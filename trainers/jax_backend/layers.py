@@ -1,0 +1,106 @@
+"""The small modules that both transformers are made of. Weights are cast to their input's type where they are used."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from trainers.leaves import Scope
+from trainers.pi0.projections import Projection
+
+Weights = Scope[nnx.Variable]
+
+
+class Frozen(nnx.Variable):
+    """A weight that gets no gradient."""
+
+
+class Dense(nnx.Module):
+    """`x @ kernel + bias` over the last `axes` axes of `x`."""
+
+    def __init__(self, weights: Weights, axes: int = 1) -> None:
+        self.kernel = weights["kernel"]
+        self.bias = weights["bias"]
+        self.axes = axes
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.tensordot(x, self.kernel[...].astype(x.dtype), self.axes) + self.bias[...].astype(x.dtype)
+
+
+class Einsum(nnx.Module):
+    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
+
+    def __init__(self, weights: Weights, projection: Projection) -> None:
+        self.projection = nnx.static(projection)
+        self.weight = weights[projection.weight]
+        self.lora_a = weights[projection.lora_a] if projection.lora_a in weights else None
+        self.lora_b = weights[projection.lora_b] if projection.lora_b in weights else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jnp.einsum(self.projection.equation, x, self.weight[...].astype(x.dtype))
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        low_rank = jnp.einsum(self.projection.down, x, self.lora_a[...].astype(x.dtype))
+        return y + self.projection.lora_scale * jnp.einsum(self.projection.up, low_rank, self.lora_b[...].astype(x.dtype))
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, weights: Weights) -> None:
+        self.scale = weights["scale"]
+        self.bias = weights["bias"]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6, algorithm="stable")
+        return (normed * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+class RMSNorm(nnx.Module):
+    """Gemma's norm. In pi0.5's expert a condition sets its scale and shift, and a gate on the branch that follows."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.scale = weights["scale"] if "scale" in weights else None
+        self.modulation = Dense(weights / "Dense_0") if self.scale is None else None
+
+    def __call__(self, x: jax.Array, condition: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
+        if self.scale is not None:
+            return (normed * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype), 1.0
+        assert self.modulation is not None
+        assert condition is not None
+        scale, shift, gate = jnp.split(self.modulation(condition.astype(x.dtype))[:, None], 3, axis=-1)
+        return (normed * (1 + scale.astype(jnp.float32)) + shift).astype(x.dtype), gate
+
+
+def attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, *, length: jax.Array | None = None, mask: jax.Array | None = None
+) -> jax.Array:
+    """Attention of queries [B, T, N, H] over keys and values [B, S, K, H].
+
+    Args:
+        length: int32 [B]. Only so many leading keys are seen.
+        mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
+    """
+    fused = mask is None and _has_fused_attention(query.shape[-1], query.dtype)
+    return jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        mask=None if mask is None else mask[:, None],
+        key_value_seq_lengths=length,
+        implementation="cudnn" if fused else "xla",
+    )
+
+
+@functools.cache
+def _has_fused_attention(head_dim: int, dtype: jnp.dtype) -> bool:
+    """Whether cuDNN has a kernel on this card: heads of 256, for one, need Hopper."""
+    if jax.default_backend() != "gpu" or dtype != jnp.bfloat16:
+        return False
+    probe = jax.ShapeDtypeStruct((1, 128, 1, head_dim), dtype)
+    try:
+        jax.eval_shape(jax.grad(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()), probe)
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True

@@ -1,0 +1,83 @@
+"""An estimate of a training step's device memory, and the largest micro-batch that it allows."""
+
+import attrs
+
+from registry.schema import TrainConfig
+from registry.schema.sizes import GemmaSize, VisionSize
+from robots.errors import UserError
+from trainers.backend import Device
+from trainers.pi0.architecture import Architecture
+from trainers.pi0.inputs import BatchShape
+from trainers.pi0.table import leaves_of
+
+GIB = 2**30
+_HEADROOM = 0.97  # for fragmentation and the libraries' workspaces
+
+
+@attrs.frozen
+class Fit:
+    micro_batch_size: int
+    recompute: bool
+    estimated_bytes: int
+
+
+def state_bytes(config: TrainConfig) -> int:
+    """Weights, and for the trained ones the gradient sum, Adam's two moments and the EMA."""
+    trained_copies = 4 + (config.ema_decay is not None)
+    return sum(
+        leaf.size * (4 * trained_copies if leaf.trained else _value_bytes(config)) for leaf in leaves_of(config.model)
+    )
+
+
+def checkpoint_bytes(config: TrainConfig) -> int:
+    """All of the state but the gradient."""
+    return state_bytes(config) - sum(4 * leaf.size for leaf in leaves_of(config.model) if leaf.trained)
+
+
+def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *, recompute: bool) -> int:
+    """The state, one layer's weights and gradients in flight, and the activations."""
+    architecture = Architecture.from_config(config.model)
+    prefix, suffix = shape.prefix_length(architecture), shape.suffix_length(architecture)
+    patches = architecture.tokens_per_image
+    towers: list[tuple[VisionSize | GemmaSize, int, int]] = [
+        (architecture.vision, len(shape.cameras) * patches, patches),
+        (architecture.language, prefix, prefix),
+        (architecture.expert, suffix, prefix + suffix),
+    ]
+    # Values that one layer's backward pass needs. Attention scores count, since a card may lack the fused kernel.
+    per_layer = [tokens * (12 * size.width + 5 * size.mlp_dim + 3 * size.num_heads * keys) for size, tokens, keys in towers]
+    if recompute:
+        values = max(per_layer) + sum(size.depth * tokens * size.width for size, tokens, _ in towers)
+    else:
+        values = sum(size.depth * layer for (size, _, _), layer in zip(towers, per_layer, strict=True))
+
+    leaves = leaves_of(config.model)
+    largest_gradient = max((4 * leaf.size // len(leaf.layers) for leaf in leaves if leaf.trained), default=0)
+    return state_bytes(config) + largest_gradient + micro_batch_size * values * _value_bytes(config)
+
+
+def fit(config: TrainConfig, shape: BatchShape, device: Device, *, at_most: int | None = None) -> Fit:
+    """Take the config's micro-batch, or else the largest that fits. Recompute activations only if memory demands it.
+
+    Args:
+        at_most: The micro-batch of the run that is being resumed, which is kept if it still fits.
+    """
+    budget = device.memory_bytes * _HEADROOM
+    divisors = [size for size in range(min(config.batch_size, at_most or 2**16), 0, -1) if config.batch_size % size == 0]
+    for size in [config.micro_batch_size] if config.micro_batch_size else divisors:
+        for recompute in (False, True):
+            if (needed := step_bytes(config, shape, size, recompute=recompute)) <= budget:
+                return Fit(size, recompute, needed)
+    if config.micro_batch_size and state_bytes(config) < device.memory_bytes:
+        return Fit(config.micro_batch_size, True, needed)  # only an estimate speaks against what was asked for
+
+    fixes = ["an entry with LoRA", "--tiny"] + ["--ema-decay None"] * (config.ema_decay is not None)
+    raise UserError(
+        f"Training {config.name} needs about {needed / GIB:.0f} GiB, {state_bytes(config) / GIB:.0f} of them for weights "
+        f"and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a larger device, "
+        f"or {', or '.join(fixes)}."
+    )
+
+
+def _value_bytes(config: TrainConfig) -> int:
+    return 2 if config.model.dtype == "bfloat16" else 4

@@ -1,0 +1,51 @@
+"""The five projections of a Gemma layer, and their LoRA adapters, as einsum equations that both backends run.
+
+Axes: b batch, s sequence, d width, n query heads, k key-value heads, h head size, f MLP width, r LoRA rank,
+c a pair (key and value, or gate and up).
+"""
+
+from typing import NamedTuple
+
+from registry.schema.sizes import GemmaSize
+
+
+class Projection(NamedTuple):
+    """`einsum(equation, x, weight) + lora_scale * einsum(up, einsum(down, x, lora_a), lora_b)`."""
+
+    weight: str
+    lora_a: str
+    lora_b: str
+    equation: str
+    down: str
+    up: str
+    lora_scale: float
+
+
+class Projections(NamedTuple):
+    query: Projection
+    key_value: Projection
+    output: Projection
+    gate_up: Projection
+    down: Projection
+
+
+def gemma_projections(size: GemmaSize, suffix: str) -> Projections:
+    """The projections of the expert whose modules end in `suffix`, with leaf names relative to the layer."""
+
+    def attention(name: str, *equations: str) -> Projection:
+        names = (f"attn/{name}{suffix}/{leaf}" for leaf in ("w", "lora_a", "lora_b"))
+        return Projection._make((*names, *equations, size.lora_alpha / max(1, size.lora_rank)))
+
+    def mlp(name: str, *equations: str) -> Projection:
+        # openpi leaves alpha / rank out here, and its adapters were trained so.
+        names = (f"mlp{suffix}/{name}{leaf}" for leaf in ("", "_lora_a", "_lora_b"))
+        return Projection._make((*names, *equations, 1.0))
+
+    return Projections(
+        query=attention("q_einsum", "bsd,ndh->bsnh", "bsd,ndr->bsnr", "bsnr,nrh->bsnh"),
+        key_value=attention("kv_einsum", "bsd,ckdh->bsckh", "bsd,ckdr->bsckr", "bsckr,ckrh->bsckh"),
+        # As in openpi, the output's second factor is summed over the heads.
+        output=attention("attn_vec_einsum", "bsnh,nhd->bsd", "bsnh,nhr->bsr", "bsr,nrd->bsd"),
+        gate_up=mlp("gating_einsum", "bsd,cdf->bscf", "bsd,cdr->bscr", "bscr,crf->bscf"),
+        down=mlp("linear", "bsf,fd->bsd", "bsf,fr->bsr", "bsr,rd->bsd"),
+    )

@@ -1,0 +1,107 @@
+"""The two Gemma transformers.
+
+The prefix never attends to the suffix. So the language model runs first and leaves each layer's keys and values, and
+the action expert reads them: in training and in sampling alike.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from registry.schema.sizes import GemmaSize
+from trainers.backend import Blueprint
+from trainers.pi0.inputs import rope_frequencies
+from trainers.pi0.projections import gemma_projections
+from trainers.torch_backend.device import to_device
+from trainers.torch_backend.layers import Einsum, RMSNorm, Weights, attention
+from trainers.torch_backend.stack import Stack
+
+KeyValue = tuple[Tensor, Tensor]
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
+    """RoPE's cosines and sines for `positions` [B or 1, S]: float32 [B or 1, S, 1, head_dim / 2]."""
+    angles = positions[:, :, None, None] * to_device(rope_frequencies(head_dim))
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class GemmaLayer(nn.Module):
+    def __init__(self, weights: Weights, size: GemmaSize, suffix: str) -> None:
+        super().__init__()
+        projections = gemma_projections(size, suffix)
+        self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
+        self.query = Einsum(weights, projections.query)
+        self.key_value = Einsum(weights, projections.key_value)
+        self.output = Einsum(weights, projections.output)
+        self.mlp_norm = RMSNorm(weights / f"pre_ffw_norm{suffix}")
+        self.gate_up = Einsum(weights, projections.gate_up)
+        self.down = Einsum(weights, projections.down)
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        mask: Tensor,
+        prefix: KeyValue | None = None,
+        condition: Tensor | None = None,
+        keys_only: bool = False,
+    ) -> tuple[Tensor | None, KeyValue]:
+        """The next `x` [B, S, width] unless `keys_only`, and this layer's own keys and values."""
+        y, gate = self.attention_norm(x, condition)
+        key, value = self.key_value(y).unbind(2)
+        own = key, value = rotate(key, rotation), value.contiguous()
+        if keys_only:
+            return None, own
+        if prefix is not None:
+            key, value = torch.cat([prefix[0], key], dim=1), torch.cat([prefix[1], value], dim=1)
+        x = x + gate * self.output(attention(rotate(self.query(y), rotation), key, value, mask))
+
+        y, gate = self.mlp_norm(x, condition)
+        opening, content = self.gate_up(y).unbind(2)
+        return x + gate * self.down(F.gelu(opening, approximate="tanh") * content), own
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        super().__init__()
+        self.size = blueprint.architecture.language
+        self.dtype = getattr(torch, blueprint.dtype)
+        self.embedding = weights["embedder/input_embedding"]
+        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers[: self.size.depth]), blueprint)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return (F.embedding(tokens, self.embedding).float() * self.size.width**0.5).to(self.dtype)
+
+    def forward(self, x: Tensor, length: Tensor) -> list[KeyValue]:
+        """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid."""
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+        rotation, mask = rotation_at(positions, self.size.head_dim), (positions < length[:, None])[:, None]
+        cache = []
+        for index in range(self.size.depth):
+            # Nobody reads the last layer's output.
+            x, key_value = self.layers.run(index, x, rotation, mask, keys_only=index == self.size.depth - 1)
+            cache.append(key_value)
+        return cache
+
+
+class ActionExpert(nn.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        super().__init__()
+        self.size = blueprint.architecture.expert
+        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers[: self.size.depth]), blueprint)
+        self.norm = RMSNorm(weights / "final_norm_1")
+
+    def forward(self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, condition: Tensor | None) -> Tensor:
+        """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
+        rotation = rotation_at(start[:, None] + torch.arange(x.shape[1], device=x.device), self.size.head_dim)
+        for index, prefix in enumerate(cache):
+            x, _ = self.layers.run(index, x, rotation, mask, prefix, condition)
+        return self.norm(x, condition)[0]

@@ -1,0 +1,88 @@
+"""The small modules that both transformers are made of. Weights are cast to their input's type where they are used."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trainers.leaves import Scope
+from trainers.pi0.projections import Projection
+
+Weights = Scope[nn.Parameter]
+
+_KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Fastest first. Torch takes the first that the card has for the inputs."""
+
+
+class Dense(nn.Module):
+    """`x @ kernel + bias` over the last `axes` axes of `x`."""
+
+    def __init__(self, weights: Weights, axes: int = 1) -> None:
+        super().__init__()
+        self.kernel = weights["kernel"]
+        self.bias = weights["bias"]
+        self.axes = axes
+
+    def forward(self, x: Tensor) -> Tensor:
+        kernel = self.kernel.to(x.dtype).reshape(-1, self.bias.numel())
+        y = F.linear(x.flatten(-self.axes), kernel.T, self.bias.to(x.dtype).flatten())
+        return y.unflatten(-1, self.bias.shape)
+
+
+class Einsum(nn.Module):
+    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
+
+    def __init__(self, weights: Weights, projection: Projection) -> None:
+        super().__init__()
+        self.projection = projection
+        self.weight = weights[projection.weight]
+        self.lora_a = weights[projection.lora_a] if projection.lora_a in weights else None
+        self.lora_b = weights[projection.lora_b] if projection.lora_b in weights else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = torch.einsum(self.projection.equation, x, self.weight.to(x.dtype))
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        low_rank = torch.einsum(self.projection.down, x, self.lora_a.to(x.dtype))
+        return y + self.projection.lora_scale * torch.einsum(self.projection.up, low_rank, self.lora_b.to(x.dtype))
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.scale = weights["scale"]
+        self.bias = weights["bias"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x.float(), self.scale.shape, self.scale.float(), self.bias.float(), eps=1e-6).to(x.dtype)
+
+
+class RMSNorm(nn.Module):
+    """Gemma's norm. In pi0.5's expert a condition sets its scale and shift, and a gate on the branch that follows."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.scale = weights["scale"] if "scale" in weights else None
+        self.modulation = Dense(weights / "Dense_0") if self.scale is None else None
+
+    def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor | float]:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + 1e-6)
+        if self.scale is not None:
+            return (normed * (1 + self.scale.float())).to(x.dtype), 1.0
+        assert self.modulation is not None
+        assert condition is not None
+        scale, shift, gate = self.modulation(condition.to(x.dtype))[:, None].chunk(3, dim=-1)
+        return (normed * (1 + scale.float()) + shift).to(x.dtype), gate
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Attention of queries [B, T, N, H] over keys and values [B, S, K, H], where `mask` [B, T or 1, S] is true."""
+    group = query.shape[2] // key.shape[2]
+    # Only some kernels share keys between heads; all take a broadcast view.
+    key, value = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (key, value))
+    with sdpa_kernel(_KERNELS, set_priority=True):
+        heads = F.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None if mask is None else mask[:, None]
+        )
+    return heads.transpose(1, 2)

@@ -1,0 +1,43 @@
+"""A model with its weights on the device, for evaluation and serving."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainers.backend import Blueprint
+from trainers.leaves import Leaf, Source
+from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.torch_backend.device import from_numpy, precision_for, to_device, to_numpy, torch_device
+from trainers.torch_backend.pi0 import Pi0, SliceKey
+
+Tensors = dict[SliceKey, Tensor]
+
+
+def load_tensors(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) -> Tensors:
+    return {
+        (leaf.name, layer): from_numpy(piece).to(
+            torch_device(), torch.float32 if leaf.trained else getattr(torch, blueprint.dtype), copy=True
+        )
+        for leaf in leaves
+        for layer, piece in zip(leaf.layers, source(leaf), strict=True)
+    }
+
+
+class TorchNetwork:
+    def __init__(self, blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> None:
+        self._blueprint = blueprint
+        self._model = Pi0({key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}, blueprint)
+
+    def loss(self, batch: FlowBatch) -> np.ndarray:
+        with torch.no_grad(), precision_for(self._blueprint):
+            return to_numpy(self._model.loss(to_device(batch)))
+
+    def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
+        with torch.no_grad(), precision_for(self._blueprint):
+            return to_numpy(self._model.sample(to_device(observation), to_device(noise), to_device(time_embeddings)))
+
+
+def load_network(blueprint: Blueprint, weights: Source) -> TorchNetwork:
+    return TorchNetwork(blueprint, load_tensors(blueprint, blueprint.leaves, weights))

@@ -1,0 +1,51 @@
+"""Runs layers one by one, each compiled and recomputed as the blueprint says."""
+
+import functools
+import importlib.util
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainers.backend import Blueprint
+
+log = logging.getLogger(__name__)
+
+
+class Stack(nn.ModuleList):
+    """Layers of one kind. They share their compiled code, so compiling takes the time of one layer."""
+
+    def __init__(self, layers: Iterable[nn.Module], blueprint: Blueprint) -> None:
+        super().__init__(layers)
+        self._recompute = blueprint.recompute
+        self._run = _runner(blueprint.compile_mode)
+
+    def run(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self[index], self._recompute and torch.is_grad_enabled(), *args, **kwargs)
+
+
+def _run(layer: nn.Module, recompute: bool, *args: Any, **kwargs: Any) -> Any:
+    # Inside the compiled region, so that the backward pass repeats only what it needs.
+    if recompute:
+        return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    return layer(*args, **kwargs)
+
+
+@functools.cache
+def _runner(compile_mode: str | None) -> Callable[..., Any]:
+    if compile_mode is None or not torch.cuda.is_available():
+        return _run
+    has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    if torch.cuda.get_device_capability() < (8, 0) or not importlib.util.find_spec("triton") or not has_compiler:
+        log.warning("Compiling needs Triton, a C compiler and an Ampere or newer card. Running uncompiled.")
+        return _run
+    # One function stands for four kinds of layer, each in training and in evaluation.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # CUDA graphs would overwrite one layer's output with the next one's, so no mode uses them.
+    mode = "max-autotune-no-cudagraphs" if compile_mode.startswith("max-autotune") else "default"
+    return torch.compile(_run, mode=mode, dynamic=False)
