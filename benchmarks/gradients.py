@@ -26,7 +26,9 @@ def main() -> None:
 
     config = attrs.evolve(registry.get("pi05_libero"), batch_size=4)
     tuned = backends.Blueprint.from_config(config, recompute=True)
-    shallow = {part: attrs.evolve(getattr(tuned.architecture, part), depth=3) for part in ("vision", "language", "expert")}
+    shallow = {
+        part: attrs.evolve(getattr(tuned.architecture, part), depth=3) for part in ("vision", "language", "expert")
+    }
     tuned = attrs.evolve(tuned, architecture=attrs.evolve(tuned.architecture, vocab_size=1024, **shallow))
     plain = attrs.evolve(tuned, dtype="float32", recompute=False, compile_mode=None)
 
@@ -50,7 +52,11 @@ def main() -> None:
         if exact.any() and not name.endswith("key/bias")  # whose true gradient is 0
     }
     worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
-    print(json.dumps({"losses": losses, "median_error": np.median(list(errors.values())), "worst": [worst, errors[worst]]}))
+    print(
+        json.dumps(
+            {"losses": losses, "median_error": np.median(list(errors.values())), "worst": [worst, errors[worst]]}
+        )
+    )
 
 
 if __name__ == "__main__":

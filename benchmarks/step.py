@@ -80,7 +80,9 @@ def main() -> None:
         "micro_batch_size": fit.micro_batch_size,
         "recompute": fit.recompute,
         "samples_per_second": round(config.batch_size / statistics.median(timed), 1),
-        "step_seconds": {name: round(f(timed), 4) for name, f in (("min", min), ("median", statistics.median), ("max", max))},
+        "step_seconds": {
+            name: round(f(timed), 4) for name, f in (("min", min), ("median", statistics.median), ("max", max))
+        },
         "build_seconds": round(build_seconds, 1),
         "first_step_seconds": round(seconds[0], 1),
         "peak_gib": peak and round(peak / 2**30, 1),

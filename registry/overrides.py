@@ -1,7 +1,7 @@
 """Command-line overrides.
 
-tyro turns words into typed values, as it does for openpi, and writes `--help`. This module adds the spellings of
-Hydra and of wandb's agent, and reports all mistakes at once.
+tyro turns words into typed values, as it does for openpi. This module adds the spellings of Hydra and
+of wandb's agent, and reports all mistakes at once.
 """
 
 import ast
@@ -9,14 +9,14 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, get_origin
+from typing import Any, Literal, get_origin
 
-import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from registry.flat import declared_fields, sections, with_values
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import describe, members
+from registry.serialization import kinds
 from robots import catalog
 from robots.errors import Findings, did_you_mean
 from robots.spec import Robot
@@ -28,7 +28,8 @@ ALIASES = {
 """openpi's other names for our fields."""
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
-_FIXED = ("name", "description")
+FIXED = ("name", "description")
+"""Fields that describe the entry itself, and have no flag."""
 
 
 def override(config: TrainConfig, args: Sequence[str]) -> TrainConfig:
@@ -53,9 +54,10 @@ def parse(args: Sequence[str], findings: Findings, switches: Iterable[str] = ())
         findings: Receives each word that is not understood.
         switches: Names of boolean options that belong to the command and not to the config.
     """
-    types = {path: field.type for path, field in declared_fields().items() if not sections(field)}
-    types = {path: types[path] for path in types if path not in _FIXED} | dict.fromkeys(switches, bool)
-    types |= {alias: types[path] for alias, path in ALIASES.items()}
+    types = {
+        path: value_type(path) for path, field in declared_fields().items() if not (sections(field) or path in FIXED)
+    }
+    types |= {alias: types[path] for alias, path in ALIASES.items()} | dict.fromkeys(switches, bool)
     words = deque(args)
     values = {}
     while words:
@@ -69,15 +71,12 @@ def flag(path: str) -> str:
     return "--" + path.replace("_", "-")
 
 
-def print_help(config: TrainConfig, program: str, description: str) -> NoReturn:
-    """Explain every field, with its value in `config`, and exit."""
-    rules = ConstructorRegistry()
-    rules.primitive_rule(lambda info: _own_reader(info.type))
-    markers = (tyro.conf.AvoidSubcommands,)
-    tyro.cli(
-        TrainConfig, default=config, args=["--help"], prog=program, description=description, config=markers, registry=rules
-    )
-    raise SystemExit(0)
+def value_type(path: str) -> Any:
+    """What a flag takes. A section's `type` takes the tag of any kind that the section may be."""
+    parent, _, name = path.rpartition(".")
+    if name == "type":
+        return Literal[tuple(kinds(declared_fields()[parent].type))]
+    return declared_fields()[path].type
 
 
 def _next_override(words: deque[str], types: dict[str, Any]) -> tuple[str, Any]:
@@ -133,7 +132,7 @@ def _read(texts: list[str], annotation: Any) -> Any:
         texts = [texts[0].capitalize()]
     elif get_origin(annotation) is tuple and len(texts) >= 1 and texts[0].startswith(("[", "(")):
         texts = _list_items(" ".join(texts))
-    reader = _own_reader(annotation) or ConstructorRegistry.get_primitive_spec(PrimitiveTypeInfo.make(annotation, set()))
+    reader = own_reader(annotation) or ConstructorRegistry.get_primitive_spec(PrimitiveTypeInfo.make(annotation, set()))
     assert isinstance(reader, PrimitiveConstructorSpec), f"tyro cannot read {annotation}"
     if reader.choices is not None and not set(texts) <= set(reader.choices):
         raise ValueError(texts)
@@ -150,7 +149,7 @@ def _list_items(text: str) -> list[str]:
         return [item.strip() for item in text[1:-1].split(",")]
 
 
-def _own_reader(annotation: Any) -> PrimitiveConstructorSpec | None:
+def own_reader(annotation: Any) -> PrimitiveConstructorSpec | None:
     """How to read the two types that tyro would otherwise spread over many flags."""
     if Robot in members(annotation):
         return PrimitiveConstructorSpec(

@@ -4,6 +4,8 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
+_SHOWN = 30
+
 
 class UserError(Exception):
     """One or more problems, each stated with its cause and its fix."""
@@ -18,7 +20,8 @@ class UserError(Exception):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return self.problems[0]
-        return f"{len(self.problems)} problems:" + "".join(f"\n  - {problem}" for problem in self.problems)
+        lines = [f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems[:_SHOWN])]
+        return "\n".join(lines + [f"  and {len(self.problems) - _SHOWN} more."] * (len(self.problems) > _SHOWN))
 
 
 class DataError(UserError):

@@ -79,6 +79,11 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def remove_folder(path: Path) -> None:
+    """Hide the folder in one step before deleting it, so that no part of it is ever seen under its name."""
+    shutil.rmtree(path.rename(_draft_of(path)))
+
+
 def remove_drafts(folder: Path) -> None:
     """Remove the unfinished folders that a killed process left in `folder`."""
     for draft in folder.glob(".*.draft"):

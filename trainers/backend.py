@@ -115,7 +115,9 @@ def require(name: str) -> None:
         raise UserError(f"The backend must be 'jax' or 'torch', not {name!r}.")
     if not is_installed(name):
         others = "".join(f", or pass --backend {other}" for other in _PACKAGES if is_installed(other))
-        raise UserError(f"The {name} backend is not installed. Run `pip install '.[{name}]'` in trainbook's clone{others}.")
+        raise UserError(
+            f"The {name} backend is not installed. Run `pip install '.[{name}]'` in trainbook's clone{others}."
+        )
 
 
 def load(name: str) -> Backend:

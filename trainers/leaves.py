@@ -86,7 +86,9 @@ def fresh_weights(seed: int, *, noise_for_zeros: bool = False) -> Source:
         init = leaf.init
         if init == Init("constant", 0.0) and (noise_for_zeros or not leaf.trained):
             init = Init("normal", 0.02)
-        return map_ahead(lambda layer: _draw(init, leaf.slice_shape, generator(seed, leaf.name, layer or 0)), leaf.layers)
+        return map_ahead(
+            lambda layer: _draw(init, leaf.slice_shape, generator(seed, leaf.name, layer or 0)), leaf.layers
+        )
 
     return slices
 
@@ -112,5 +114,5 @@ class Scope(Generic[T]):
     def __getitem__(self, name: str) -> T:
         return self.tensors[self.prefix + name]
 
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.tensors
+    def get(self, name: str) -> T | None:
+        return self.tensors.get(self.prefix + name)

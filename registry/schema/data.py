@@ -55,7 +55,8 @@ class LeRobotData:
     prompt_from_task: bool = setting(True, "Prefer each frame's task to default_prompt.")
     default_prompt: str | None = setting(None, "The prompt where there is no other.")
     use_delta_joint_actions: bool = setting(
-        False, "Predict actions relative to the current state; grippers stay absolute. Also --data.extra-delta-transform."
+        False,
+        "Predict actions relative to the current state; grippers stay absolute. Also --data.extra-delta-transform.",
     )
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
     val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)

@@ -44,6 +44,10 @@ RELATIVE_PATH = Rule(
 )
 
 
+def at_most(limit: int) -> Rule:
+    return Rule(lambda value: value <= limit, f"at most {limit:,}")
+
+
 def setting(default: Any, help: str, *rules: Rule, affects_results: bool = True, **options: Any) -> Any:
     """Declare a field. Its value is checked against its annotation, and unless None against `rules`."""
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, operational, setting, tag
+from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, at_most, operational, setting, tag
 from registry.schema.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
 
 BYTE_TOKENIZER = "builtin:bytes"
@@ -20,12 +20,13 @@ class Pi0Config:
 
     type: Literal["pi0"] = tag("pi0")
     pi05: bool = setting(False, "Build pi0.5, which normalises by quantiles and has no state token, and not pi0.")
-    action_dim: int = setting(32, "Width to which states and actions are padded.", POSITIVE)
-    action_horizon: int = setting(50, "Steps in one chunk of actions.", POSITIVE)
+    action_dim: int = setting(32, "Width to which states and actions are padded.", POSITIVE, at_most(10_000))
+    action_horizon: int = setting(50, "Steps in one chunk of actions.", POSITIVE, at_most(10_000))
     max_token_len: int = setting(
         attrs.Factory(lambda self: 200 if self.pi05 else 48, takes_self=True),
         "Prompts are cut to this many tokens. Unused tokens cost nothing.",
         POSITIVE,
+        at_most(100_000),
     )
     discrete_state_input: bool = setting(
         attrs.Factory(lambda self: self.pi05, takes_self=True), "Write the state into pi0.5's prompt."
@@ -34,7 +35,9 @@ class Pi0Config:
     paligemma_variant: GemmaVariant = setting("gemma_2b", "Size of the language model; *_lora adds adapters.")
     action_expert_variant: GemmaVariant = setting("gemma_300m", "Size of the action expert; *_lora adds adapters.")
     vision_variant: VisionVariant = setting("so400m", "Size of the vision tower.")
-    image_size: int = setting(224, "Side of the square to which pictures are resized, in pixels.", POSITIVE)
+    image_size: int = setting(
+        224, "Side of the square to which pictures are resized, in pixels.", POSITIVE, at_most(4096)
+    )
     freeze: tuple[Part, ...] = setting((), "Parts that do not train. Their LoRA adapters still do.")
     tokenizer: str = setting(
         "gs://big_vision/paligemma_tokenizer.model",

@@ -13,6 +13,7 @@ from registry.schema.fields import (
     NOT_NEGATIVE,
     POSITIVE,
     FieldError,
+    at_most,
     operational,
     setting,
 )
@@ -42,13 +43,15 @@ class TrainConfig:
     )
 
     seed: int = setting(42, "Decides fresh weights, data order, augmentation and noise.", NOT_NEGATIVE)
-    batch_size: int = setting(32, "Samples in one update.", POSITIVE)
+    batch_size: int = setting(32, "Samples in one update.", POSITIVE, at_most(1_000_000))
     num_train_steps: int = setting(30_000, "Steps in the whole run.", POSITIVE)
     micro_batch_size: int | None = operational(
         None, "Samples on the device at once; must divide batch_size. None picks the most that fit.", POSITIVE
     )
     fsdp_devices: int = operational(1, "Devices over which the weights are sharded. Only 1 is supported.", POSITIVE)
-    num_workers: int = operational(2, "Processes that prepare batches. 0 prepares them in the trainer.", NOT_NEGATIVE)
+    num_workers: int = operational(
+        2, "Processes that prepare batches. 0 prepares them in the trainer.", NOT_NEGATIVE, at_most(1024)
+    )
 
     log_interval: int = operational(100, "Steps between rows of metrics.", POSITIVE)
     eval_interval: int = operational(1_000, "Steps between evaluations.", POSITIVE)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 import registry
+from robots import norm_stats
 from robots.files import read_json
+from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.checkpoint.store import METADATA, CheckpointError, Tree
 from trainers.leaves import Leaf
 
@@ -59,6 +61,25 @@ class Checkpoint:
     @functools.cached_property
     def config(self) -> registry.TrainConfig | None:
         return registry.from_dict(read_json(self.folder / CONFIG)) if self.manifest else None
+
+    @property
+    def step(self) -> int:
+        assert self.manifest is not None
+        return self.manifest["step"]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer of a checkpoint of ours."""
+        assert self.manifest is not None
+        return (
+            SentencePieceTokenizer(self.folder / TOKENIZER) if TOKENIZER in self.manifest["files"] else ByteTokenizer()
+        )
+
+    def stats_file(self, asset_id: str = "") -> Path:
+        """A checkpoint of ours has one set of statistics. One of openpi's may have several, so it needs `asset_id`."""
+        return (
+            self.folder / "assets" / (self.manifest["asset_id"] if self.manifest else asset_id) / norm_stats.FILE_NAME
+        )
 
     @functools.cached_property
     def params(self) -> Tree:

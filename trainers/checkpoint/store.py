@@ -45,7 +45,10 @@ def write_tree(folder: Path, entries: Sequence[Entry]) -> dict[str, dict[str, An
         entry, layer = task
         piece = entry.read(layer)
         spec = _spec(folder, entry.path.split("/"), ocdbt=False, zarr3=False)
-        spec |= {"store_data_equal_to_fill_value": True, "metadata": {"compressor": None, "chunks": _chunks(entry.leaf)}}
+        spec |= {
+            "store_data_equal_to_fill_value": True,
+            "metadata": {"compressor": None, "chunks": _chunks(entry.leaf)},
+        }
         try:
             array = ts.open(spec, create=True, open=True, dtype=piece.dtype, shape=entry.leaf.shape).result()
             array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()

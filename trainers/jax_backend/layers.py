@@ -34,15 +34,17 @@ class Einsum(nnx.Module):
     def __init__(self, weights: Weights, projection: Projection) -> None:
         self.projection = nnx.static(projection)
         self.weight = weights[projection.weight]
-        self.lora_a = weights[projection.lora_a] if projection.lora_a in weights else None
-        self.lora_b = weights[projection.lora_b] if projection.lora_b in weights else None
+        self.lora_a = weights.get(projection.lora_a)
+        self.lora_b = weights.get(projection.lora_b)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = jnp.einsum(self.projection.equation, x, self.weight[...].astype(x.dtype))
         if self.lora_a is None or self.lora_b is None:
             return y
         low_rank = jnp.einsum(self.projection.down, x, self.lora_a[...].astype(x.dtype))
-        return y + self.projection.lora_scale * jnp.einsum(self.projection.up, low_rank, self.lora_b[...].astype(x.dtype))
+        return y + self.projection.lora_scale * jnp.einsum(
+            self.projection.up, low_rank, self.lora_b[...].astype(x.dtype)
+        )
 
 
 class LayerNorm(nnx.Module):
@@ -59,7 +61,7 @@ class RMSNorm(nnx.Module):
     """Gemma's norm. In pi0.5's expert a condition sets its scale and shift, and a gate on the branch that follows."""
 
     def __init__(self, weights: Weights) -> None:
-        self.scale = weights["scale"] if "scale" in weights else None
+        self.scale = weights.get("scale")
         self.modulation = Dense(weights / "Dense_0") if self.scale is None else None
 
     def __call__(self, x: jax.Array, condition: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
@@ -74,7 +76,12 @@ class RMSNorm(nnx.Module):
 
 
 def attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, *, length: jax.Array | None = None, mask: jax.Array | None = None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    length: jax.Array | None = None,
+    mask: jax.Array | None = None,
 ) -> jax.Array:
     """Attention of queries [B, T, N, H] over keys and values [B, S, K, H].
 

@@ -45,7 +45,9 @@ def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *,
         (architecture.expert, suffix, prefix + suffix),
     ]
     # Values that one layer's backward pass needs. Attention scores count, since a card may lack the fused kernel.
-    per_layer = [tokens * (12 * size.width + 5 * size.mlp_dim + 3 * size.num_heads * keys) for size, tokens, keys in towers]
+    per_layer = [
+        tokens * (12 * size.width + 5 * size.mlp_dim + 3 * size.num_heads * keys) for size, tokens, keys in towers
+    ]
     if recompute:
         values = max(per_layer) + sum(size.depth * tokens * size.width for size, tokens, _ in towers)
     else:
@@ -56,6 +58,11 @@ def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *,
     return state_bytes(config) + largest_gradient + micro_batch_size * values * _value_bytes(config)
 
 
+def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
+    """The divisors of the batch size, largest first."""
+    return [size for size in range(min(batch_size, at_most or batch_size), 0, -1) if batch_size % size == 0]
+
+
 def fit(config: TrainConfig, shape: BatchShape, device: Device, *, at_most: int | None = None) -> Fit:
     """Take the config's micro-batch, or else the largest that fits. Recompute activations only if memory demands it.
 
@@ -63,8 +70,7 @@ def fit(config: TrainConfig, shape: BatchShape, device: Device, *, at_most: int 
         at_most: The micro-batch of the run that is being resumed, which is kept if it still fits.
     """
     budget = device.memory_bytes * _HEADROOM
-    divisors = [size for size in range(min(config.batch_size, at_most or 2**16), 0, -1) if config.batch_size % size == 0]
-    for size in [config.micro_batch_size] if config.micro_batch_size else divisors:
+    for size in [config.micro_batch_size] if config.micro_batch_size else micro_batch_sizes(config.batch_size, at_most):
         for recompute in (False, True):
             if (needed := step_bytes(config, shape, size, recompute=recompute)) <= budget:
                 return Fit(size, recompute, needed)

@@ -99,7 +99,9 @@ class ActionExpert(nn.Module):
         self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers[: self.size.depth]), blueprint)
         self.norm = RMSNorm(weights / "final_norm_1")
 
-    def forward(self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, condition: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, condition: Tensor | None
+    ) -> Tensor:
         """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
         rotation = rotation_at(start[:, None] + torch.arange(x.shape[1], device=x.device), self.size.head_dim)
         for index, prefix in enumerate(cache):

@@ -36,8 +36,8 @@ class Einsum(nn.Module):
         super().__init__()
         self.projection = projection
         self.weight = weights[projection.weight]
-        self.lora_a = weights[projection.lora_a] if projection.lora_a in weights else None
-        self.lora_b = weights[projection.lora_b] if projection.lora_b in weights else None
+        self.lora_a = weights.get(projection.lora_a)
+        self.lora_b = weights.get(projection.lora_b)
 
     def forward(self, x: Tensor) -> Tensor:
         y = torch.einsum(self.projection.equation, x, self.weight.to(x.dtype))
@@ -62,7 +62,7 @@ class RMSNorm(nn.Module):
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self.scale = weights["scale"] if "scale" in weights else None
+        self.scale = weights.get("scale")
         self.modulation = Dense(weights / "Dense_0") if self.scale is None else None
 
     def forward(self, x: Tensor, condition: Tensor | None) -> tuple[Tensor, Tensor | float]:

@@ -28,7 +28,9 @@ def load_tensors(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) -
 class TorchNetwork:
     def __init__(self, blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> None:
         self._blueprint = blueprint
-        self._model = Pi0({key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}, blueprint)
+        self._model = Pi0(
+            {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}, blueprint
+        )
 
     def loss(self, batch: FlowBatch) -> np.ndarray:
         with torch.no_grad(), precision_for(self._blueprint):

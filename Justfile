@@ -1,0 +1,34 @@
+set positional-arguments
+
+# List the recipes
+default:
+    @just --list
+
+# Train an entry: just train pi05_libero --exp-name x
+train *args:
+    ./run train "$@"
+
+# Train the demo
+demo:
+    ./run train demo --exp-name first
+
+# Run the tests
+test *args:
+    ./run pytest "$@"
+
+# Format the code, and fix what ruff can
+format:
+    ./run ruff check --fix .
+    ./run ruff format .
+
+# Run all that CI runs
+ci:
+    .ci/run
+
+# Time the training step on this machine's device
+benchmark *args:
+    ./run python benchmarks/step.py "$@"
+
+# Pin every dependency again, keeping the pins that still fit (needs uv)
+pin *args:
+    uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt "$@"

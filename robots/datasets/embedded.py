@@ -1,0 +1,51 @@
+"""Pictures that are stored in parquet columns."""
+
+import io
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from robots.datasets import parquet
+
+_CACHE_BYTES = 256 * 2**20
+
+
+class EmbeddedPictures:
+    """Parquet is read a row group at a time, so recent groups are kept, still encoded."""
+
+    def __init__(self) -> None:
+        self._group_starts: dict[str, np.ndarray] = {}
+        self._groups: OrderedDict[tuple[str, str, int], pa.ChunkedArray] = OrderedDict()
+        self._held_bytes = 0
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return type(self), ()
+
+    def picture(self, root: Path, file: str, key: str, row: int) -> np.ndarray:
+        if file not in self._group_starts:
+            with parquet.opened(root / file) as opened:
+                sizes = [opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)]
+            self._group_starts[file] = np.cumsum([0, *sizes])
+        starts = self._group_starts[file]
+        group = int(starts.searchsorted(row, side="right")) - 1
+        try:
+            cell = self._group(root, file, key, group)[row - starts[group]].as_py()
+            if isinstance(cell, dict):
+                cell = cell["bytes"] or (root / cell["path"]).read_bytes()
+            with Image.open(io.BytesIO(cell)) as image:
+                return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        except (KeyError, OSError, TypeError) as error:
+            raise parquet.unreadable(root / file, f"row {row} holds no picture for {key!r} ({error})") from error
+
+    def _group(self, root: Path, file: str, key: str, group: int) -> pa.ChunkedArray:
+        if (column := self._groups.pop((file, key, group), None)) is None:
+            with parquet.opened(root / file) as opened:
+                column = opened.read_row_group(group, [key], use_threads=False)[key]
+            self._held_bytes += column.nbytes
+            while self._held_bytes > _CACHE_BYTES and self._groups:
+                self._held_bytes -= self._groups.popitem(last=False)[1].nbytes
+        self._groups[file, key, group] = column
+        return column

@@ -1,0 +1,144 @@
+"""A LeRobot dataset's `meta` folder, in one form for v2.0, v2.1 and v3.0."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from robots.datasets import parquet
+from robots.errors import DataError
+from robots.files import read_json, read_json_lines
+
+INFO = "meta/info.json"
+
+
+@attrs.frozen
+class Feature:
+    """A column, or a camera's video. `names` has one name for each value, or is None."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None
+
+    @property
+    def is_camera(self) -> bool:
+        return self.dtype in ("image", "video")
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.startswith(("float", "int", "uint", "bool"))
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+@attrs.frozen
+class Clip:
+    """Where an episode starts in a video file."""
+
+    file: str
+    start_seconds: float
+
+
+@attrs.frozen
+class Episode:
+    index: int
+    length: int
+    task: str
+    data_file: str
+    clips: Mapping[str, Clip]
+
+
+@attrs.frozen
+class Metadata:
+    root: Path
+    fps: float
+    robot_type: str | None
+    features: Mapping[str, Feature]
+    episodes: Sequence[Episode]
+    tasks: Mapping[int, str]
+
+
+def read_metadata(root: Path) -> Metadata:
+    """Counts and splits in `info.json` are often wrong, so they are not read: the episode table decides."""
+    info = read_json(root / INFO)
+    try:
+        version = str(info["codebase_version"])
+        if not version.lstrip("v").startswith(("2.", "3.")):
+            raise DataError(f"{root} has LeRobot format {version}. Convert it to v2.0, v2.1 or v3.0 with lerobot.")
+        features = {key: _feature(description) for key, description in info["features"].items()}
+        videos = [key for key, feature in features.items() if feature.dtype == "video"]
+        v3 = version.lstrip("v").startswith("3.")
+        rows = _table(root, "episodes", "episodes/*/*.parquet", prefer_parquet=v3)
+        episodes = sorted((_episode(row, info, videos) for row in rows if row["length"]), key=lambda item: item.index)
+        tasks = dict(map(_task, _table(root, "tasks", "tasks.parquet", prefer_parquet=v3, required=False)))
+        fps = float(info["fps"])
+    except KeyError as error:
+        raise DataError(f"The metadata in {root / 'meta'} lacks {error}. Export the dataset again.") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise DataError(
+            f"The metadata in {root / 'meta'} is not LeRobot's: {error}. Export the dataset again."
+        ) from error
+    if not episodes:
+        raise DataError(f"{root} has no episodes. Record some, or give another dataset.")
+    return Metadata(root, fps, info.get("robot_type"), features, episodes, tasks)
+
+
+def _feature(description: Mapping[str, Any]) -> Feature:
+    shape = tuple(map(int, description.get("shape") or ()))
+    names = _flat_names(description.get("names"))
+    usable = len(set(names)) == len(names) == math.prod(shape)
+    return Feature(str(description["dtype"]), shape, tuple(names) if usable else None)
+
+
+def _flat_names(names: Any) -> list[str]:
+    """Names come as a list, a list in a list, lists in a dict, a dict of positions, or null."""
+    if isinstance(names, dict):
+        positions = all(isinstance(value, int) for value in names.values())
+        return sorted(names, key=names.__getitem__) if positions else _flat_names(list(names.values()))
+    if isinstance(names, list):
+        return [name for item in names for name in _flat_names(item)]
+    return [] if names is None else [str(names)]
+
+
+def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool, required: bool = True) -> list[dict[str, Any]]:
+    """A table from where its version keeps it, or else from where the other does: exports mix the two."""
+    lines, files = root / "meta" / f"{name}.jsonl", sorted((root / "meta").glob(pattern))
+    if files and (prefer_parquet or not lines.exists()):
+        wanted = [[column for column in parquet.columns(file) if not column.startswith("stats/")] for file in files]
+        return [
+            row for file, columns in zip(files, wanted, strict=True) for row in parquet.read(file, columns).to_pylist()
+        ]
+    if lines.exists():
+        return read_json_lines(lines)
+    if required:
+        raise DataError(f"{root} has neither meta/{name}.jsonl nor meta/{pattern}. Copy the whole dataset.")
+    return []
+
+
+def _task(row: Mapping[str, Any]) -> tuple[int, str]:
+    return int(row["task_index"]), str((row["task"] if "task" in row else row["__index_level_0__"]) or "")
+
+
+def _episode(row: Mapping[str, Any], info: Mapping[str, Any], videos: Sequence[str]) -> Episode:
+    index = int(row["episode_index"])
+    own_chunk, own_file = divmod(index, int(info.get("chunks_size") or 1000))
+
+    def path(template: str, prefix: str, **extra: str) -> str:
+        chunk, file = int(row.get(f"{prefix}/chunk_index", own_chunk)), int(row.get(f"{prefix}/file_index", own_file))
+        return template.format(
+            episode_index=index, chunk_index=chunk, episode_chunk=chunk, file_index=file, episode_file=file, **extra
+        )
+
+    clips = {
+        key: Clip(
+            path(info["video_path"], f"videos/{key}", video_key=key), row.get(f"videos/{key}/from_timestamp", 0.0)
+        )
+        for key in videos
+        if info.get("video_path")
+    }
+    tasks = _flat_names(row.get("tasks"))
+    return Episode(index, int(row["length"]), tasks[0] if tasks else "", path(info["data_path"], "data"), clips)

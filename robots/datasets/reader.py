@@ -1,0 +1,128 @@
+"""The frames of a LeRobot dataset, by row."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from robots.datasets import parquet
+from robots.datasets.embedded import EmbeddedPictures
+from robots.datasets.layout import Layout
+from robots.datasets.metadata import Episode, Metadata
+from robots.datasets.video import VideoFrames
+from robots.errors import DataError, Findings
+
+
+class Dataset:
+    """Holds the numbers in memory, and decodes a picture only when it is asked for.
+
+    Rows count from 0 over all episodes, whatever their stored indices are.
+
+    Attributes:
+        state: [rows, state width].
+        actions: [rows, action width].
+        episode_bounds: [episodes + 1]. Episode e has the rows from `episode_bounds[e]` up to `episode_bounds[e + 1]`.
+        tasks: The distinct instructions that rows have.
+    """
+
+    def __init__(self, metadata: Metadata, layout: Layout) -> None:
+        self.metadata = metadata
+        self.layout = layout
+        self.episode_bounds = np.cumsum([0, *(episode.length for episode in metadata.episodes)])
+        self._first_row_in_file = np.zeros(len(metadata.episodes), np.int64)
+        self._task_numbers = np.zeros(len(self), np.int32)
+        self._embedded, self._videos = EmbeddedPictures(), VideoFrames()
+        self.state, self.actions, self.tasks = self._read_numbers()
+        self._check_finite()
+
+    def __len__(self) -> int:
+        return int(self.episode_bounds[-1])
+
+    def episode_of(self, rows: np.ndarray | int) -> np.ndarray:
+        """The position of each row's episode in `metadata.episodes`."""
+        return np.asarray(np.searchsorted(self.episode_bounds, rows, side="right") - 1)
+
+    def action_chunks(self, rows: np.ndarray | int, horizon: int) -> np.ndarray:
+        """The next `horizon` actions from each row, [..., horizon, action width]. An episode's last one repeats."""
+        last = self.episode_bounds[self.episode_of(rows) + 1] - 1
+        return self.actions[np.minimum(np.asarray(rows)[..., None] + np.arange(horizon), last[..., None])]
+
+    def task(self, row: int) -> str:
+        return self.tasks[self._task_numbers[row]]
+
+    def picture(self, key: str, row: int) -> np.ndarray:
+        """uint8 [height, width, 3]. An episode's row k is its video's frame k: timestamps drift, positions do not."""
+        position = int(self.episode_of(row))
+        episode, frame = self.metadata.episodes[position], int(row - self.episode_bounds[position])
+        if self.metadata.features[key].dtype == "video":
+            clip = episode.clips[key]
+            return self._videos.frame(self.metadata.root / clip.file, clip.start_seconds, frame)
+        row_in_file = int(self._first_row_in_file[position]) + frame
+        return self._embedded.picture(self.metadata.root, episode.data_file, key, row_in_file)
+
+    def _read_numbers(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        episodes, layout = self.metadata.episodes, self.layout
+        by_file = defaultdict(list)
+        for position, episode in enumerate(episodes):
+            by_file[episode.data_file].append(position)
+
+        findings = Findings(DataError)
+        parts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        tasks: dict[str, int] = {}
+        for file, positions in by_file.items():
+            with findings.check():
+                path = self.metadata.root / file
+                table = parquet.read(path, layout.state_keys + layout.action_keys, ("episode_index", "task_index"))
+                state, actions = (self._joined(table, keys, file) for keys in (layout.state_keys, layout.action_keys))
+                owners, task_indices = (self._integers(table, name, file) for name in ("episode_index", "task_index"))
+                for position in positions:
+                    episode = episodes[position]
+                    rows = self._rows_of(episode, owners, len(table), alone=len(positions) == 1)
+                    self._first_row_in_file[position] = rows.start
+                    parts[position] = state[rows], actions[rows]
+                    texts = self._task_texts(episode, None if task_indices is None else task_indices[rows])
+                    start, stop = self.episode_bounds[position : position + 2]
+                    self._task_numbers[start:stop] = [tasks.setdefault(text, len(tasks)) for text in texts]
+        findings.raise_if_any()
+        state, actions = map(np.concatenate, zip(*(parts[position] for position in sorted(parts)), strict=True))
+        return state, actions, list(tasks)
+
+    def _joined(self, table: pa.Table, keys: Sequence[str], file: str) -> np.ndarray:
+        features = self.metadata.features
+        return np.hstack([parquet.matrix(table, key, features[key].width, self.metadata.root / file) for key in keys])
+
+    def _integers(self, table: pa.Table, name: str, file: str) -> np.ndarray | None:
+        if name not in table.column_names:
+            return None
+        return parquet.matrix(table, name, 1, self.metadata.root / file)[:, 0].astype(np.int64)
+
+    def _rows_of(self, episode: Episode, owners: np.ndarray | None, num_rows: int, *, alone: bool) -> slice:
+        """The episode's rows in its file. One that has the file to itself may have been renumbered since."""
+        rows = np.flatnonzero(owners == episode.index) if owners is not None else np.arange(0)
+        if alone and not rows.size:
+            rows = np.arange(num_rows)
+        if len(rows) != episode.length or rows[-1] - rows[0] + 1 != episode.length:
+            raise DataError(
+                f"Episode {episode.index} should be {episode.length} consecutive rows of "
+                f"{self.metadata.root / episode.data_file}, which has {len(rows)} for it. Correct its length under meta/."
+            )
+        return slice(rows[0], rows[-1] + 1)
+
+    def _task_texts(self, episode: Episode, task_indices: np.ndarray | None) -> list[str]:
+        """The task belongs to the row. The episode's first one stands in where the row's cannot be looked up."""
+        if task_indices is None:
+            return [episode.task] * episode.length
+        return [self.metadata.tasks.get(index, episode.task) for index in task_indices.tolist()]
+
+    def _check_finite(self) -> None:
+        robot = self.layout.robot
+        for what, values, joints in (("state", self.state, robot.state), ("action", self.actions, robot.actions)):
+            if len(bad := np.argwhere(~np.isfinite(values))):
+                row, joint = bad[0]
+                position = int(self.episode_of(row))
+                raise DataError(
+                    f"The {what} {joints[joint].name!r} is {values[row, joint]} in episode "
+                    f"{self.metadata.episodes[position].index}, frame {row - self.episode_bounds[position]}, of "
+                    f"{self.metadata.root} ({len(bad)} such values in all). Repair or remove those episodes."
+                )

@@ -1,0 +1,85 @@
+"""Go to the named one of three coloured objects. Only the camera tells where they are, and only the prompt which."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from robots.catalog import POINTER
+from robots.sim.interface import Outcome
+
+_COLOURS = {"red": (240, 30, 30), "green": (30, 220, 30), "blue": (30, 50, 245)}
+_TABLE, _POINTER = (128, 128, 128), (255, 255, 255)
+
+# The table spans [-1, 1] in x and y.
+_OBJECT_RADIUS, _POINTER_RADIUS = 0.17, 0.06
+_TOUCH = _OBJECT_RADIUS + _POINTER_RADIUS
+_MAX_MOVE = 0.25
+_MAX_STEPS = 12
+_CAMERA_SIZE = 56
+
+
+class Reach:
+    """An action is the position to move towards. Touching another object, or running out of time, is a failure."""
+
+    robot = POINTER
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._target, self._steps = int(rng.integers(len(_COLOURS))), 0
+        while True:
+            points = rng.uniform(-0.8, 0.8, (1 + len(_COLOURS), 2))
+            self._pointer, self._objects = points[0], points[1:]
+            if all(np.hypot(*(a - b)) > 0.55 for a, b in itertools.combinations(points, 2)) and self._ways_are_clear():
+                return
+
+    def observe(self) -> dict[str, Any]:
+        return {"state": self._pointer.astype(np.float32), "image": self._draw(_CAMERA_SIZE), "prompt": self._prompt}
+
+    def step(self, action: np.ndarray) -> Outcome | None:
+        self._pointer = np.clip(self._towards(action), -1, 1)
+        self._steps += 1
+        distances = np.hypot(*(self._objects - self._pointer).T)
+        if distances.min() < _TOUCH:
+            return "success" if distances.argmin() == self._target else "failure"
+        return "failure" if self._steps == _MAX_STEPS else None
+
+    def render(self) -> np.ndarray:
+        image = Image.fromarray(self._draw(256))
+        ImageDraw.Draw(image).text((6, 2), self._prompt, fill=_POINTER, font_size=16)
+        return np.asarray(image)
+
+    def expert_action(self) -> np.ndarray:
+        return self._objects[self._target]
+
+    @property
+    def _prompt(self) -> str:
+        return f"go to {list(_COLOURS)[self._target]}"
+
+    def _towards(self, goal: np.ndarray) -> np.ndarray:
+        move = goal - self._pointer
+        return self._pointer + move * _MAX_MOVE / max(float(np.hypot(*move)), _MAX_MOVE)
+
+    def _ways_are_clear(self) -> bool:
+        """Whether each object can be reached in a straight line, so that the layout does not give away the target."""
+        for goal, other in itertools.permutations(self._objects - self._pointer, 2):
+            nearest = goal * np.clip(other @ goal / (goal @ goal), 0, 1)
+            if np.hypot(*(other - nearest)) < _TOUCH + 0.1:
+                return False
+        return True
+
+    def _draw(self, size: int) -> np.ndarray:
+        picture = np.full((size, size, 3), _TABLE, np.uint8)
+        discs = [
+            (centre, _OBJECT_RADIUS, colour) for centre, colour in zip(self._objects, _COLOURS.values(), strict=True)
+        ]
+        for (x, y), radius, colour in (*discs, (self._pointer, _POINTER_RADIUS, _POINTER)):
+            pixels = _pixel_centres(size)
+            picture[(pixels - x) ** 2 + (pixels[:, None] + y) ** 2 < radius**2] = colour
+        return picture
+
+
+@functools.cache
+def _pixel_centres(size: int) -> np.ndarray:
+    return (2 * np.arange(size) + 1) / size - 1

@@ -1,0 +1,37 @@
+"""Recording a simulator's scripted expert as a LeRobot dataset."""
+
+from pathlib import Path
+
+import numpy as np
+
+from robots.datasets.writer import Recording, write_dataset
+from robots.randomness import generator
+from robots.sim.interface import Simulator
+from robots.transforms import ReadRequest
+
+
+def record_expert(simulator: Simulator, root: Path, episodes: int) -> None:
+    """Starts come from a stream of their own, so those of an evaluation are unseen."""
+    robot = simulator.robot
+    read = ReadRequest(robot)
+
+    def record(episode: int) -> Recording:
+        simulator.reset(generator(0, "expert episode", episode))
+        seen, actions, outcome = [], [], None
+        while outcome is None:
+            seen.append(read.forward(simulator.observe()))
+            actions.append(simulator.expert_action())
+            outcome = simulator.step(actions[-1])
+        numbers = {"observation.state": np.stack([sample["state"] for sample in seen]), "action": np.stack(actions)}
+        pictures = {
+            f"observation.images.{camera.key}": np.stack([sample["image"][camera.slot] for sample in seen])
+            for camera in robot.cameras
+            if camera.slot
+        }
+        return Recording(seen[0]["prompt"], numbers, pictures)
+
+    names = {
+        "observation.state": [joint.name for joint in robot.state],
+        "action": [joint.name for joint in robot.actions],
+    }
+    write_dataset(root, map(record, range(episodes)), fps=robot.control_hz, robot_type=robot.name, names=names)

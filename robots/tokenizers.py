@@ -1,0 +1,47 @@
+"""Text to token ids."""
+
+from pathlib import Path
+from typing import Protocol
+
+from robots.errors import UserError
+
+_BOS = 2
+
+
+class Tokenizer(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def model(self) -> bytes | None:
+        """The file that a checkpoint has to carry, if there is one."""
+
+    def encode(self, text: str, *, bos: bool) -> list[int]: ...
+
+
+class ByteTokenizer:
+    """A token for each UTF-8 byte, after PaliGemma's three special ids. It needs no file."""
+
+    vocab_size = 3 + 256
+    model = None
+
+    def encode(self, text: str, *, bos: bool) -> list[int]:
+        return [_BOS] * bos + [byte + 3 for byte in text.encode(errors="replace")]
+
+
+class SentencePieceTokenizer:
+    def __init__(self, path: Path) -> None:
+        import sentencepiece
+
+        try:
+            self.model = path.read_bytes()
+            self._processor = sentencepiece.SentencePieceProcessor()
+            self._processor.LoadFromSerializedProto(self.model)
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"{path} is not a SentencePiece model. Give --model.tokenizer a file such as paligemma_tokenizer.model."
+            ) from error
+        self.vocab_size = self._processor.vocab_size()
+
+    def encode(self, text: str, *, bos: bool) -> list[int]:
+        return self._processor.encode(text, add_bos=bos)

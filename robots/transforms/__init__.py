@@ -1,0 +1,23 @@
+"""From a dataset's row or a robot's request to the model's input, and from its output back to the robot's actions."""
+
+from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_space
+from robots.transforms.chain import Chain, Sample, Transform
+from robots.transforms.images import Resize
+from robots.transforms.normalize import Normalize
+from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
+from robots.transforms.request import ReadRequest
+
+__all__ = [
+    "Chain",
+    "DefaultPrompt",
+    "DeltaActions",
+    "Normalize",
+    "Pad",
+    "PiConvention",
+    "ReadRequest",
+    "Resize",
+    "Sample",
+    "TokenizePrompt",
+    "Transform",
+    "action_space",
+]

@@ -1,0 +1,52 @@
+"""Pictures: their layout, and their size."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+from PIL import Image
+
+from robots.errors import DataError
+from robots.transforms.chain import Sample, Transform
+
+
+def as_picture(value: Any, name: str) -> np.ndarray:
+    """uint8 [height, width, 3], from that, from floats in [0, 1], or from either with the channels first."""
+    array = np.asarray(value)
+    if array.ndim != 3 or 3 not in array.shape[::2] or array.dtype.kind not in "iuf" or not array.size:
+        raise DataError(f"{name} must be an RGB picture, [H, W, 3] or [3, H, W], not {array.dtype} {array.shape}.")
+    if array.dtype != np.uint8:
+        scaled = 255 * array if array.dtype.kind == "f" else array
+        if not ((scaled > -1) & (scaled < 256)).all():
+            raise DataError(f"{name} has values from {array.min()} to {array.max()}. Send uint8, or floats in [0, 1].")
+        array = scaled.astype(np.uint8)  # truncates, as openpi does
+    return np.moveaxis(array, 0, -1) if array.shape[0] == 3 else array
+
+
+def resize_with_pad(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Fit a picture into the size without distorting it, centred on black: 0 for uint8, -1 for floats in [-1, 1]."""
+    if picture.shape[:2] == (height, width):
+        return picture
+    ratio = max(picture.shape[0] / height, picture.shape[1] / width)
+    rows, columns = (max(1, int(side / ratio)) for side in picture.shape[:2])
+
+    def resized(array: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(array).resize((columns, rows), Image.Resampling.BILINEAR))
+
+    canvas = np.full((height, width, 3), 0 if picture.dtype == np.uint8 else -1, picture.dtype)
+    top, left = (height - rows) // 2, (width - columns) // 2
+    canvas[top : top + rows, left : left + columns] = (
+        resized(picture)
+        if picture.dtype == np.uint8
+        else np.dstack([resized(picture[..., channel].astype(np.float32)) for channel in range(3)])
+    )
+    return canvas
+
+
+@attrs.frozen
+class Resize(Transform):
+    size: int
+
+    def forward(self, sample: Sample) -> Sample:
+        images = {slot: resize_with_pad(picture, self.size, self.size) for slot, picture in sample["image"].items()}
+        return {**sample, "image": images}

@@ -1,0 +1,74 @@
+"""The instruction, and for pi0.5 the state, as tokens."""
+
+import attrs
+import numpy as np
+
+from robots.errors import DataError
+from robots.tokenizers import Tokenizer
+from robots.transforms.chain import Sample, Transform
+
+_BIN_EDGES = np.arange(256) / 128 - 1
+
+
+@attrs.frozen
+class DefaultPrompt(Transform):
+    prompt: str | None
+
+    def forward(self, sample: Sample) -> Sample:
+        prompt = sample.get("prompt")
+        if isinstance(prompt, np.ndarray) and prompt.size == 1:
+            prompt = prompt.item()
+        if isinstance(prompt, bytes):
+            prompt = prompt.decode(errors="replace")
+        if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
+            prompt = self.prompt
+        if not isinstance(prompt, str):
+            raise DataError(
+                f"The request needs a 'prompt' in text, not {prompt!r}, or the config a data.default_prompt."
+            )
+        return {**sample, "prompt": prompt}
+
+
+@attrs.frozen
+class TokenizePrompt(Transform):
+    """Replaces `prompt` by `tokenized_prompt` and its mask, cut or padded on the right to `length`.
+
+    Attributes:
+        with_state: Write the normalised state, before any padding, into the text as numbers from 0 to 255.
+    """
+
+    tokenizer: Tokenizer
+    length: int
+    with_state: bool
+
+    def forward(self, sample: Sample) -> Sample:
+        ids = self.encode(sample["prompt"], sample["state"])[: self.length]
+        tokens = np.zeros(self.length, np.int32)
+        tokens[: len(ids)] = ids
+        rest = {key: value for key, value in sample.items() if key != "prompt"}
+        return {**rest, "tokenized_prompt": tokens, "tokenized_prompt_mask": np.arange(self.length) < len(ids)}
+
+    def encode(self, prompt: str, state: np.ndarray) -> list[int]:
+        if self.with_state:
+            return self.tokenizer.encode(_head(prompt) + _tail(state), bos=True)
+        return self.tokenizer.encode(_cleaned(prompt), bos=True) + self.tokenizer.encode("\n", bos=False)
+
+    def most_tokens(self, prompt: str, state_width: int) -> int:
+        """An upper bound on the prompt's tokens, before cutting, for any state."""
+        if not self.with_state:
+            return len(self.encode(prompt, np.zeros(state_width)))
+        # No token is shorter than a character, and none spans the space at which the tail starts.
+        return len(self.tokenizer.encode(_head(prompt), bos=True)) + len(_tail(np.ones(state_width)))
+
+
+def _cleaned(prompt: str) -> str:
+    return prompt.strip().replace("_", " ").replace("\n", " ")
+
+
+def _head(prompt: str) -> str:
+    return f"Task: {_cleaned(prompt)}, State:"
+
+
+def _tail(state: np.ndarray) -> str:
+    bins = np.digitize(state, _BIN_EDGES) - 1  # below the first edge this is -1, as pi0.5 was trained
+    return f" {' '.join(map(str, bins))};\nAction: "

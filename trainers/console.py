@@ -1,0 +1,74 @@
+"""What a run prints: log lines, to the terminal and to its log file, and progress bars."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_LOGGERS = ("robots", "trainers")
+
+
+class Transcript(logging.Handler):
+    """Prints each line, and keeps it for a log file that exists only once the run has been allowed to start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._unwritten: list[str] = []
+        self._file: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO:
+            terminal.print(record.getMessage())
+        elif record.levelno == logging.WARNING:
+            terminal.print(f"Warning: {record.getMessage()}", style="yellow")
+        self._unwritten.append(self.format(record) + "\n")
+        if self._file:
+            # A full disk is reported by whatever else then fails to write.
+            with (
+                contextlib.suppress(OSError),
+                self._file.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                file.writelines(self._unwritten)
+            self._unwritten.clear()
+
+    def write_to(self, file: Path) -> None:
+        self._file = file
+
+
+@contextlib.contextmanager
+def transcript() -> Iterator[Transcript]:
+    """Show trainbook's log lines while the block runs. Debug lines and errors go to the file alone."""
+    handler, loggers = Transcript(), [logging.getLogger(name) for name in _LOGGERS]
+    before = [(logger.level, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        logger.propagate = False
+    try:
+        yield handler
+    finally:
+        for logger, (level, propagate) in zip(loggers, before, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+
+def progress_bar(*columns: progress.ProgressColumn) -> progress.Progress:
+    """A bar with a task's description, `columns` and the time left. It is drawn only on a terminal."""
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=terminal,
+        transient=True,
+        refresh_per_second=4,
+        speed_estimate_period=300,
+        disable=not terminal.is_terminal,
+    )

@@ -1,0 +1,131 @@
+"""A config's dataset, and the chain of transforms that leads from it to the model."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import attrs
+from filelock import FileLock
+
+from registry.schema import Cameras, ConfigError, LeRobotData, Pi0Config, TrainConfig
+from registry.schema.data import BUILTIN, GENERATED
+from registry.schema.model import BYTE_TOKENIZER
+from robots import SLOTS, sim, transforms
+from robots.datasets import Dataset, Layout, read_metadata, resolve_layout
+from robots.datasets.generated import ANY_ARM, generate_dataset
+from robots.norm_stats import NormStats
+from robots.sim.record import record_expert
+from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from trainers import assets
+from trainers.assets.sources import looks_like_hub_id
+
+log = logging.getLogger(__name__)
+
+_EXPERT_EPISODES = 3000
+_TINY_EXPERT_EPISODES = 40
+
+
+def open_dataset(config: TrainConfig, *, fetch: bool) -> Dataset | None:
+    """None for a dataset that has yet to be downloaded or made, unless told to `fetch` it."""
+    data = config.data
+    if data.repo_id is None:
+        raise ConfigError(f"{config.name} needs your recording. Pass --data.repo-id with its folder or its Hub id.")
+    if data.repo_id.startswith(BUILTIN):
+        root = _builtin_dataset(config, make=fetch)
+    else:
+        root = assets.resolve_dataset(data.repo_id, data.revision, fetch=fetch)
+    if root is None:
+        return None
+    metadata = read_metadata(root.absolute())
+    layout = resolve_layout(metadata, data.robot, data.cameras.by_slot(), data.state_keys, data.action_sequence_keys)
+    robot = layout.robot
+    if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
+        raise ConfigError(
+            f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
+            f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
+        )
+    return Dataset(metadata, layout)
+
+
+def with_layout(config: TrainConfig, layout: Layout) -> TrainConfig:
+    """The config with everything that was read from the dataset written out, so that a checkpoint stands alone."""
+    data = attrs.evolve(
+        config.data,
+        robot=layout.robot,
+        cameras=Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True))),
+        state_keys=layout.state_keys,
+        action_sequence_keys=layout.action_keys,
+    )
+    return attrs.evolve(config, data=data)
+
+
+def dataset_name(data: LeRobotData) -> str:
+    """A Hub id as it is, and of a path only the last folder, so that the name is safe to use in other paths."""
+    repo_id = (data.repo_id or "").removeprefix(BUILTIN)
+    return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
+
+
+def open_tokenizer(model: Pi0Config, *, fetch: bool) -> Tokenizer | None:
+    if model.tokenizer == BYTE_TOKENIZER:
+        return ByteTokenizer()
+    names_file = model.tokenizer.endswith(".model") or Path(model.tokenizer).expanduser().is_file()
+    path = assets.resolve(model.tokenizer, fetch=fetch, inside="" if names_file else "tokenizer.model")
+    return SentencePieceTokenizer(path) if path else None
+
+
+def action_space(data: LeRobotData) -> transforms.Chain:
+    assert data.robot is not None
+    return transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
+
+
+def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+    return transforms.TokenizePrompt(
+        tokenizer, model.max_token_len, with_state=model.pi05 and model.discrete_state_input
+    )
+
+
+def model_chain(config: TrainConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
+    """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
+    return transforms.Chain(
+        action_space(config.data),
+        transforms.Normalize(stats, quantiles=config.model.pi05),
+        transforms.DefaultPrompt(config.data.default_prompt),
+        transforms.Resize(config.model.image_size),
+        prompt_step(config.model, tokenizer),
+        transforms.Pad(config.model.action_dim),
+    )
+
+
+def training_prompt(data: LeRobotData, task: str) -> str:
+    """The prompt for a frame whose task is `task`. Empty if there is none."""
+    choices = (task, data.default_prompt) if data.prompt_from_task else (data.default_prompt, task)
+    return next((text for text in choices if text and text.strip()), "")
+
+
+def _builtin_dataset(config: TrainConfig, *, make: bool) -> Path | None:
+    """Made once, beside its statistics, in a folder whose name follows what decides its content."""
+    data, name = config.data, dataset_name(config.data)
+    episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES
+    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else sim.make(name)
+    recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
+    root = Path(config.assets_base_dir).expanduser() / config.name / name / f"dataset-{recipe}"
+    if not root.exists():
+        if not make:
+            return None
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(root.with_suffix(".lock")):
+            if simulator and not root.exists():
+                log.info("Recording %d episodes of the scripted expert in %s.", episodes, root)
+                record_expert(simulator, root, episodes)
+            elif not root.exists():
+                generate_dataset(root, layout)
+    return root
+
+
+def _generated_layout(data: LeRobotData) -> Layout:
+    robot = data.robot or ANY_ARM
+    own = {
+        camera.slot: f"observation.images.{camera.key.rpartition('/')[2]}" for camera in robot.cameras if camera.slot
+    }
+    state_keys, action_keys = data.state_keys or ("observation.state",), data.action_sequence_keys or ("action",)
+    return Layout(robot, data.cameras.by_slot() or own, state_keys, action_keys)

@@ -1,0 +1,75 @@
+"""A policy in closed loop with a simulator."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import numpy as np
+
+from registry.schema import TrainConfig
+from robots import sim
+from robots.datasets.video import write_video
+from robots.randomness import generator
+from trainers.policy import Policy
+from trainers.run import Run
+
+log = logging.getLogger(__name__)
+
+_FILMED_EPISODES = 12
+
+
+@attrs.define
+class Rollout:
+    outcome: sim.Outcome | None = None
+    frames: list[np.ndarray] = attrs.Factory(list)
+
+
+def rollouts(policy: Policy, simulator: str, episodes: int, seed: int, *, filmed: int = 0) -> list[Rollout]:
+    """Run the episodes side by side, carrying out half of each chunk before asking again. `seed` decides them."""
+    simulators, results = [sim.make(simulator) for _ in range(episodes)], [Rollout() for _ in range(episodes)]
+    for episode, world in enumerate(simulators):
+        world.reset(generator(seed, "evaluation episode", episode))
+        results[episode].frames += [world.render()] if episode < filmed else []
+    rng, model = generator(seed, "evaluation noise"), policy.config.model
+    while any(result.outcome is None for result in results):
+        # Finished episodes stay in the batch, which keeps one compiled shape.
+        noise = rng.standard_normal((episodes, model.action_horizon, model.action_dim))
+        chunks = policy.infer_batch([world.observe() for world in simulators], noise=noise)
+        for world, result, chunk in zip(simulators, results, chunks, strict=True):
+            for action in chunk[: max(1, len(chunk) // 2)]:
+                if result.outcome is None:
+                    result.outcome = world.step(action)
+                    result.frames += [world.render()] if result.frames else []
+    return results
+
+
+def success_rate(results: Sequence[Rollout]) -> float:
+    return sum(result.outcome == "success" for result in results) / len(results)
+
+
+def write_report(run: Run, policy: Policy, config: TrainConfig) -> None:
+    """Film the first episodes of the last evaluation, and plot the run's curves."""
+    settings = config.algorithm
+    assert settings.simulator is not None
+    results = rollouts(policy, settings.simulator, settings.eval_episodes, config.seed, filmed=_FILMED_EPISODES)
+    write_video(
+        run.path / "rollouts.mp4", [frame for result in results for frame in result.frames + result.frames[-1:] * 2], 4
+    )
+    plot_curves(run, run.path / "loss.png")
+    log.info("Success on %d unseen starts: %.0f%%.", len(results), 100 * success_rate(results))
+    log.info("Plot: %s\nVideo: %s", run.path / "loss.png", run.path / "rollouts.mp4")
+
+
+def plot_curves(run: Run, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, rows = Figure(figsize=(9, 3.5), layout="constrained"), run.metrics
+    losses, successes = figure.subplots(1, 2)
+    for axes, name, style in ((losses, "loss", "-"), (losses, "val_loss", "o-"), (successes, "success_rate", "o-")):
+        if points := [(row["step"], row[name]) for row in rows if name in row]:
+            axes.plot(*zip(*points, strict=True), style, label=name)
+            axes.legend()
+    losses.set(xlabel="step", yscale="log", title="Flow-matching loss")
+    successes.set(xlabel="step", ylim=(0, 1.02), title="Success on unseen starts")
+    figure.savefig(file, dpi=120)

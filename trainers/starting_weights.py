@@ -1,0 +1,83 @@
+"""The weights that a new run starts from, loaded strictly."""
+
+import logging
+from collections.abc import Sequence
+
+import attrs
+
+from registry.schema import ConfigError, TrainConfig
+from trainers import assets
+from trainers.checkpoint.folder import Checkpoint, abridged
+from trainers.checkpoint.store import CheckpointError
+from trainers.leaves import Leaf, Source, fresh_weights
+from trainers.pi0.table import leaves_of
+
+log = logging.getLogger(__name__)
+
+_FULL_SIZE = 100_000_000  # parameters; nobody trains more than this from scratch on robot data by intent
+
+
+@attrs.frozen
+class StartingWeights:
+    config: TrainConfig
+    checkpoint: Checkpoint | None
+
+    @property
+    def source(self) -> Source:
+        fresh = fresh_weights(self.config.seed)
+        return lambda leaf: self.checkpoint.weights(leaf) if self.checkpoint and self._has(leaf) else fresh(leaf)
+
+    def report(self) -> None:
+        leaves = leaves_of(self.config.model)
+        fresh = [leaf for leaf in leaves if not self._has(leaf)]
+        if self.checkpoint is None:
+            log.info("Weights: all fresh, from seed %d (%s).", self.config.seed, count(fresh))
+            return
+        log.info(
+            "Weights: loaded %s from %s; fresh: %s.",
+            count([leaf for leaf in leaves if self._has(leaf)]),
+            self.checkpoint.params_folder,
+            f"the LoRA adapters ({count(fresh)})" if fresh else "none",
+        )
+        if unused := _unused(self.checkpoint, leaves):
+            log.warning("The model has no use for these tensors of the checkpoint: %s.", abridged(unused))
+
+    def _has(self, leaf: Leaf) -> bool:
+        return self.checkpoint is not None and leaf.name in self.checkpoint.shapes
+
+
+def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
+    """None for weights that have yet to be downloaded, unless told to `fetch` them."""
+    leaves, loader = leaves_of(config.model), config.weight_loader
+    if loader.params_path is None:
+        if sum(leaf.size for leaf in leaves) > _FULL_SIZE and not loader.allow_random:
+            raise ConfigError(
+                f"{config.name} would start from random weights ({count(leaves)}). Pass --weight-loader.params-path "
+                f"with a checkpoint, or --weight-loader.allow-random if you mean that."
+            )
+        return StartingWeights(config, None)
+    if (path := assets.resolve(loader.params_path, fetch=fetch)) is None:
+        return None
+
+    checkpoint = Checkpoint(path)
+    # Adapters may be new, but only all of an expert's together.
+    adapted = {leaf.part for leaf in leaves if leaf.adapter and leaf.name in checkpoint.shapes}
+    if misfits := checkpoint.misfits([leaf for leaf in leaves if not leaf.adapter or leaf.part in adapted]):
+        raise CheckpointError(
+            f"The weights in {checkpoint.params_folder} do not fit the model of {config.name}: {abridged(misfits)}. "
+            f"Pass --weight-loader.params-path with weights of this model, or --model flags that match these."
+        )
+    if any("lora_" in name for name in _unused(checkpoint, leaves)):
+        raise CheckpointError(
+            f"{checkpoint.params_folder} has LoRA adapters that the model of {config.name} lacks, and dropping them would "
+            f"undo that fine-tuning. Pass *_lora variants to --model.paligemma-variant and --model.action-expert-variant."
+        )
+    return StartingWeights(config, checkpoint)
+
+
+def count(leaves: Sequence[Leaf]) -> str:
+    return f"{len(leaves)} tensors, {sum(leaf.size for leaf in leaves):,} parameters"
+
+
+def _unused(checkpoint: Checkpoint, leaves: Sequence[Leaf]) -> list[str]:
+    return sorted(checkpoint.shapes.keys() - {leaf.name for leaf in leaves})

@@ -1,0 +1,30 @@
+"""TensorBoard's event files."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+class TensorBoardSink:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        # TensorBoard's own file writer would import TensorFlow where that is installed.
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self._write(file_version="brain.Event:2")
+        # Hides what an earlier launch logged beyond the checkpoint that this one continues from.
+        self._write(step=first_step + bool(first_step), session_log=SessionLog(status=SessionLog.START))
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        self._write(step=step, summary=Summary(value=values))
+
+    def close(self) -> None:
+        self._records.close()
+
+    def _write(self, **fields: object) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()

@@ -1,0 +1,109 @@
+"""Processes that call one function for the trainer.
+
+These are plain subprocesses and not `multiprocessing`: forking a process that runs JAX or CUDA is unsafe, and spawning
+would run the user's script again. A worker ends when its input does, so it cannot outlive a trainer that is killed.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+from robots.errors import UserError
+
+Result = TypeVar("Result")
+
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class WorkerError(RuntimeError):
+    """A worker died, or its function raised."""
+
+
+class Workers(Generic[Result]):
+    """Runs `function`, which must be picklable, in `count` processes."""
+
+    def __init__(self, function: Callable[..., Result], count: int) -> None:
+        pickled = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
+        self._workers = [_Worker(pickled) for _ in range(count)]
+        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(count)
+
+    def submit(self, *args: Any) -> Future[Result]:
+        return self._threads.submit(self._call, args)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.process.kill()
+        self._threads.shutdown()
+        for worker in self._workers:
+            with contextlib.suppress(BrokenPipeError), worker.process:  # closes the pipes, and waits
+                pass
+
+    def _call(self, args: tuple) -> Result:
+        worker = self._idle.get()
+        try:
+            return worker.call(args)
+        finally:
+            self._idle.put(worker)
+
+
+class _Worker:
+    def __init__(self, pickled_function: bytes) -> None:
+        self._unsent = pickled_function
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+            start_new_session=True,
+        )
+
+    def call(self, args: tuple) -> Any:
+        requests, replies = self.process.stdin, self.process.stdout
+        assert requests is not None
+        assert replies is not None
+        try:
+            requests.write(self._unsent + pickle.dumps(args))
+            requests.flush()
+            self._unsent = b""
+            result, error = pickle.load(replies)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            status = self.process.wait()
+            hint = " The system may be out of memory: try fewer --num-workers." if status == -signal.SIGKILL else ""
+            raise WorkerError(f"Data worker {self.process.pid} ended with status {status}.{hint}") from None
+        if error is not None:
+            raise error
+        return result
+
+
+def serve() -> None:
+    # Schedulers signal every process of a job. Stopping is for the trainer to do, after it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever the function prints must not reach the pipe
+    with contextlib.suppress(BrokenPipeError, EOFError, pickle.UnpicklingError), replies:
+        function = pickle.load(requests)
+        while True:
+            pickle.dump(_outcome(function, pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+
+
+def _outcome(function: Callable[..., Any], args: tuple) -> tuple[Any, Exception | None]:
+    try:
+        return function(*args), None
+    except UserError as error:
+        return None, error
+    except Exception:
+        return None, WorkerError(f"A data worker failed:\n{traceback.format_exc()}")
