@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 from collections.abc import Iterator, Mapping
+from types import GenericAlias
 from typing import Any, Literal, get_args, get_origin
 
 import attrs
@@ -69,10 +70,11 @@ def _converter() -> cattrs.Converter:
     def sequence(value: Any, annotation: Any) -> tuple:
         if not isinstance(value, list | tuple):
             raise _MismatchError(value, describe(annotation))
-        return tuple(converter.structure(value, list[get_args(annotation)[0]]))  # type: ignore[misc]
+        as_list: Any = GenericAlias(list, get_args(annotation)[0])
+        return tuple(converter.structure(value, as_list))
 
     def section(cls: type) -> Any:
-        structure = converter.gen_structure_attrs_fromdict(cls)
+        structure: Any = converter.gen_structure_attrs_fromdict(cls)
 
         def checked(value: Any, _: Any) -> Any:
             if cls is Robot and isinstance(value, str):

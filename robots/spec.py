@@ -68,12 +68,13 @@ class Robot:
     def __attrs_post_init__(self) -> None:
         if not self.state or not self.actions:
             raise UserError(f"Robot {self.name!r} needs at least one joint in its state and one in its actions.")
-        for what, names in {
+        unique: dict[str, list[str]] = {
             "state joint": [joint.name for joint in self.state],
             "action joint": [joint.name for joint in self.actions],
             "camera key": [camera.key for camera in self.cameras],
             "camera slot": [camera.slot for camera in self.cameras if camera.slot],
-        }.items():
+        }
+        for what, names in unique.items():
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
                 raise UserError(f"Robot {self.name!r} uses the {what} {repeated[0]!r} twice. Give each its own.")
 

@@ -21,7 +21,7 @@ from trainers.assets.sources import looks_like_hub_id
 
 log = logging.getLogger(__name__)
 
-_EXPERT_EPISODES = 3000
+_EXPERT_EPISODES = 6000
 _TINY_EXPERT_EPISODES = 40
 
 

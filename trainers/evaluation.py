@@ -29,7 +29,7 @@ def rollouts(policy: Policy, simulator: str, episodes: int, seed: int, *, filmed
     """Run the episodes side by side, carrying out half of each chunk before asking again. `seed` decides them."""
     simulators, results = [sim.make(simulator) for _ in range(episodes)], [Rollout() for _ in range(episodes)]
     for episode, world in enumerate(simulators):
-        world.reset(generator(seed, "evaluation episode", episode))
+        world.reset(episode % world.num_tasks, generator(seed, "evaluation episode", episode))
         results[episode].frames += [world.render()] if episode < filmed else []
     rng, model = generator(seed, "evaluation noise"), policy.config.model
     while any(result.outcome is None for result in results):

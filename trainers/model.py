@@ -71,6 +71,7 @@ def load_model(path: PathLike, backend: str | None = None, dtype: Precision | No
         dtype: "bfloat16" or "float32". The default is the type in which it was trained.
     """
     checkpoint = Checkpoint(path)
+    horizon: int | None
     if config := checkpoint.config:
         architecture, horizon = Architecture.from_config(config.model), config.model.action_horizon
     else:

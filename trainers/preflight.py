@@ -208,6 +208,7 @@ def warn_of_surprises(ingredients: Ingredients) -> None:
         joint.name for joint, width, moves in zip(robot.actions, spread, varies, strict=False) if moves and width < 1e-6
     ]:
         log.warning(
-            "The statistics give the actions %s no range, yet they move: normalising multiplies them by about a million.",
+            "The statistics give the actions %s no range, yet they move: normalising multiplies them by about a "
+            "million.",
             ", ".join(flat),
         )

@@ -79,8 +79,8 @@ class Run:
         elif config.resume:
             others = [status.parent.name for status in self.path.parent.glob(f"*/{STATUS}")]
             raise UserError(
-                f"There is no run to resume in {self.path}.{did_you_mean(self.path.name, others)} Leave out --resume to "
-                f"start one."
+                f"There is no run to resume in {self.path}.{did_you_mean(self.path.name, others)} Leave out --resume "
+                "to start one."
             )
 
     @contextlib.contextmanager

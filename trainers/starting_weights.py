@@ -69,8 +69,9 @@ def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
         )
     if any("lora_" in name for name in _unused(checkpoint, leaves)):
         raise CheckpointError(
-            f"{checkpoint.params_folder} has LoRA adapters that the model of {config.name} lacks, and dropping them would "
-            f"undo that fine-tuning. Pass *_lora variants to --model.paligemma-variant and --model.action-expert-variant."
+            f"{checkpoint.params_folder} has LoRA adapters that the model of {config.name} lacks, and dropping them "
+            "would undo that fine-tuning. Pass *_lora variants to --model.paligemma-variant and "
+            "--model.action-expert-variant."
         )
     return StartingWeights(config, checkpoint)
 

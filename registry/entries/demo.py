@@ -9,8 +9,10 @@ _STEPS = 2_000
 
 _DEMO = TrainConfig(
     name="demo",
-    description="A small pi0 learns to go to the named object in the built-in simulator. Minutes on a laptop.",
+    description="A small pi0.5 learns to go to the named object in the built-in simulator. Minutes on a laptop.",
     model=Pi0Config(
+        pi05=True,
+        discrete_state_input=False,
         action_dim=2,
         action_horizon=4,
         dtype="float32",

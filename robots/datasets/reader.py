@@ -105,7 +105,8 @@ class Dataset:
         if len(rows) != episode.length or rows[-1] - rows[0] + 1 != episode.length:
             raise DataError(
                 f"Episode {episode.index} should be {episode.length} consecutive rows of "
-                f"{self.metadata.root / episode.data_file}, which has {len(rows)} for it. Correct its length under meta/."
+                f"{self.metadata.root / episode.data_file}, which has {len(rows)} for it. Correct its length under "
+                "meta/."
             )
         return slice(rows[0], rows[-1] + 1)
 

@@ -120,7 +120,7 @@ def _write_files(
 
 
 def _features(example: Recording, names: Mapping[str, Sequence[str]], video: bool) -> dict[str, Any]:
-    features = {
+    features: dict[str, Any] = {
         key: {
             "dtype": "video" if video else "image",
             "shape": value.shape[1:],

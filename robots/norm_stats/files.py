@@ -34,8 +34,8 @@ def read_norm_stats(path: Path) -> NormStats:
         return {key: _stats(content["norm_stats"][key]) for key in ("state", "actions")}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(
-            f'{path} must hold {{"norm_stats": {{"state": S, "actions": S}}}}, where S has equally long lists of finite '
-            f"numbers under mean, std, q01 and q99 ({type(error).__name__}: {error}). Run compute-norm-stats for new ones."
+            f"{path} is not in openpi's format ({type(error).__name__}: {error}). Under norm_stats, state and actions "
+            "each need equally long lists of finite numbers: mean, std, q01, q99. Run compute-norm-stats for new ones."
         ) from error
 
 

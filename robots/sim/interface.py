@@ -11,9 +11,10 @@ Outcome = Literal["success", "failure"]
 
 class Simulator(Protocol):
     robot: Robot
+    num_tasks: int
 
-    def reset(self, rng: np.random.Generator) -> None:
-        """Start an episode, which depends on `rng` alone."""
+    def reset(self, task: int, rng: np.random.Generator) -> None:
+        """Start an episode of a task. The scene depends on `rng` alone."""
 
     def observe(self) -> dict[str, Any]:
         """The request that the robot would send now, with its `prompt`."""

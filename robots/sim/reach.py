@@ -25,9 +25,10 @@ class Reach:
     """An action is the position to move towards. Touching another object, or running out of time, is a failure."""
 
     robot = POINTER
+    num_tasks = len(_COLOURS)
 
-    def reset(self, rng: np.random.Generator) -> None:
-        self._target, self._steps = int(rng.integers(len(_COLOURS))), 0
+    def reset(self, task: int, rng: np.random.Generator) -> None:
+        self._target, self._steps = task, 0
         while True:
             points = rng.uniform(-0.8, 0.8, (1 + len(_COLOURS), 2))
             self._pointer, self._objects = points[0], points[1:]

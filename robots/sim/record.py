@@ -11,12 +11,16 @@ from robots.transforms import ReadRequest
 
 
 def record_expert(simulator: Simulator, root: Path, episodes: int) -> None:
-    """Starts come from a stream of their own, so those of an evaluation are unseen."""
+    """Each scene is recorded with every task, so that a policy cannot tell the task from the scene.
+
+    Scenes come from a random stream of their own: those of an evaluation are unseen.
+    """
     robot = simulator.robot
     read = ReadRequest(robot)
 
     def record(episode: int) -> Recording:
-        simulator.reset(generator(0, "expert episode", episode))
+        scene, task = divmod(episode, simulator.num_tasks)
+        simulator.reset(task, generator(0, "expert scene", scene))
         seen, actions, outcome = [], [], None
         while outcome is None:
             seen.append(read.forward(simulator.observe()))

@@ -115,7 +115,7 @@ class Tree:
             array = self._open(path)
         if leaf.num_layers is None:
             return iter([self.read(path)])
-        if array.chunk_layout.read_chunk.shape[0] > 1:  # chunks span layers: decompress each once
+        if (array.chunk_layout.read_chunk.shape or [None])[0] != 1:  # chunks span layers: decompress each once
             return iter(self.read(path))
 
         def read_layer(layer: int) -> np.ndarray:

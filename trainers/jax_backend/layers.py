@@ -53,7 +53,8 @@ class LayerNorm(nnx.Module):
         self.bias = weights["bias"]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-6, algorithm="stable")
+        wide = x.astype(jnp.float32)
+        normed = (wide - wide.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(wide.var(axis=-1, keepdims=True) + 1e-6)
         return (normed * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 

@@ -25,7 +25,8 @@ class Stack(nnx.Module, Generic[Layer]):
         self, step: Callable[[Layer, Any, Any], tuple[Any, Any]], x: Any, indices: range, inputs: Any = None
     ) -> tuple[Any, Any]:
         """Run `x, output = step(layer, x, input)` for the layers at `indices`; return `x` and the stacked outputs."""
-        graph, trained, frozen = nnx.split(self.layers, nnx.Param, ...)
+        graph, state = nnx.split(self.layers)
+        trained, frozen = nnx.split_state(state, nnx.Param, ...)
         values = jax.lax.stop_gradient(trained)
 
         def body(carry: tuple[Any, Any], scanned: tuple[jax.Array, Any]) -> tuple[tuple[Any, Any], Any]:

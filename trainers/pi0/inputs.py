@@ -64,7 +64,7 @@ class FlowBatch(NamedTuple):
 class BatchShape:
     """The part of a batch that is computed. One shape means one compilation."""
 
-    cameras: tuple[str, ...] = attrs.field(converter=tuple)
+    cameras: tuple[str, ...]
     prompt_length: int
     action_horizon: int
 

@@ -79,9 +79,9 @@ def fit(config: TrainConfig, shape: BatchShape, device: Device, *, at_most: int 
 
     fixes = ["an entry with LoRA", "--tiny"] + ["--ema-decay None"] * (config.ema_decay is not None)
     raise UserError(
-        f"Training {config.name} needs about {needed / GIB:.0f} GiB, {state_bytes(config) / GIB:.0f} of them for weights "
-        f"and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a larger device, "
-        f"or {', or '.join(fixes)}."
+        f"Training {config.name} needs about {needed / GIB:.0f} GiB, {state_bytes(config) / GIB:.0f} of them for "
+        f"weights and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a "
+        f"larger device, or {', or '.join(fixes)}."
     )
 
 

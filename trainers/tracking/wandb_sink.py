@@ -55,7 +55,9 @@ class WandbSink:
         )
         write_bytes(id_file, self._run.id.encode())
         if self._run.offline:
-            log.info("wandb is offline. To upload this run: wandb login, then wandb sync %s", Path(self._run.dir).parent)
+            log.info(
+                "wandb is offline. To upload this run: wandb login, then wandb sync %s", Path(self._run.dir).parent
+            )
         elif online:
             log.info("wandb: %s", self._run.url)
 

@@ -1,0 +1,92 @@
+"""What tests of several packages share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import registry
+from robots.datasets import Dataset, read_metadata, resolve_layout
+from robots.datasets.writer import Recording, write_dataset
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"
+
+
+def sample_dataset(name):
+    """One of the public recordings, which are not part of the repository."""
+    if not (SAMPLES / name).is_dir():
+        pytest.skip(f"the sample dataset {name} is not in ../shared/data/lerobot")
+    return SAMPLES / name
+
+
+def open_dataset(root, **layout):
+    metadata = read_metadata(Path(root))
+    return Dataset(metadata, resolve_layout(metadata, **layout))
+
+
+def record(root, lengths=(5, 3, 4), cameras=("observation.images.top",), width=3, task="task {}", **options):
+    """A dataset in which row r has the state r, the action r + 0.5, and pictures of grey level 10 r + 20."""
+    recordings = []
+    for episode, start in enumerate(np.cumsum([0, *lengths[:-1]])):
+        rows = start + np.arange(lengths[episode])
+        state = rows[:, None] + np.zeros(width)
+        pictures = (10 * rows[:, None, None, None] + 20 + np.zeros((32, 48, 3))).astype(np.uint8)
+        numbers = {"observation.state": state, "action": state + 0.5}
+        recordings.append(Recording(task.format(episode), numbers, dict.fromkeys(cameras, pictures)))
+    write_dataset(Path(root), recordings, fps=10, robot_type="test", names={}, **options)
+    return Path(root)
+
+
+def edit_json(path, change):
+    content = json.loads(Path(path).read_text())
+    change(content)
+    Path(path).write_text(json.dumps(content))
+
+
+def tiny(entry="pi05_libero", *overrides):
+    """An entry at its smallest, on the backend that starts soonest."""
+    quick = ["--exp-name=x", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=2"]
+    return registry.override(registry.tiny(registry.get(entry)), [*quick, *map(str, overrides)])
+
+
+def column(run, name):
+    return [row[name] for row in run.metrics if name in row]
+
+
+def command_line(*args):
+    """The installed command, with its arguments."""
+    return [str(Path(sys.executable).with_name(args[0])), *map(str, args[1:])]
+
+
+def command(*args, **options):
+    return subprocess.run(command_line(*args), capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+
+
+def train_tokenizer(path):
+    import sentencepiece
+
+    lines = [
+        "Task: pick up the bowl and put it on the plate, State: 0 1 2 3 4 5 6 7 8 9 -1; Action:",
+        "open the drawer",
+    ]
+    with Path(path).open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines * 20),
+            model_writer=file,
+            vocab_size=330,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            pad_id=0,
+            eos_id=1,
+            bos_id=2,
+            unk_id=3,
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    return Path(path)

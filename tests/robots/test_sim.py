@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import numpy as np
+
+from robots import sim
+from robots.randomness import generator
+from robots.sim.record import record_expert
+from tests.helpers import open_dataset
+
+
+def success_rate(act):
+    world, successes = sim.make("reach"), 0
+    for episode in range(150):
+        world.reset(episode % world.num_tasks, generator(0, "test", episode))
+        while (outcome := world.step(act(world))) is None:
+            pass
+        successes += outcome == "success"
+    return successes / 150
+
+
+def towards_colour(world, colour):
+    picture = world.observe()["image"].astype(int)
+    rows, columns = np.nonzero(2 * picture[..., colour] - picture.sum(axis=-1) > 100)
+    return np.array([columns.mean() + 0.5 - 28, 28 - rows.mean() - 0.5]) / 28
+
+
+def test_the_expert_always_succeeds():
+    assert success_rate(lambda world: world.expert_action()) == 1
+
+
+def test_the_camera_and_the_instruction_are_enough_and_both_are_needed():
+    def obedient(world):
+        return towards_colour(world, ["red", "green", "blue"].index(world.observe()["prompt"].split()[-1]))
+
+    rng = np.random.default_rng(0)
+    assert success_rate(obedient) == 1
+    assert success_rate(lambda world: towards_colour(world, 0)) < 0.45
+    assert success_rate(lambda world: rng.uniform(-1, 1, 2)) < 0.25
+
+
+def test_the_recording_is_a_lerobot_dataset_of_the_robot():
+    world = sim.make("reach")
+    record_expert(world, Path("data"), episodes=20)
+    dataset = open_dataset("data", robot=world.robot)
+    assert len(dataset.metadata.episodes) == 20
+    assert sorted(dataset.tasks) == ["go to blue", "go to green", "go to red"]
+    assert dataset.picture(dataset.layout.cameras["base_0_rgb"], 3).shape == (56, 56, 3)
