@@ -10,6 +10,9 @@ os.environ.update(
     WANDB_MODE="offline",
 )
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own
+
 
 @pytest.fixture(params=["jax", "torch"])
 def backend(request):

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 
+import attrs
+
 from registry.schema import TrainConfig
 from registry.schema.data import GENERATED
 from robots.errors import UserError
@@ -57,7 +59,7 @@ def train(config: TrainConfig) -> Run:
 def dry_run(config: TrainConfig) -> None:
     """The checks that need neither the network nor a framework. Nothing is written."""
     with console.transcript():
-        checked = Preflight(config, fetch=False)
+        checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
         if checked.ingredients:
             warn_of_surprises(checked.ingredients)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]

@@ -5,7 +5,7 @@ from registry.schema.data import BUILTIN
 from registry.schema.model import BYTE_TOKENIZER
 from robots.catalog import POINTER
 
-_STEPS = 2_000
+_STEPS = 3_000
 
 _DEMO = TrainConfig(
     name="demo",
@@ -26,11 +26,10 @@ _DEMO = TrainConfig(
     data=LeRobotData(repo_id=f"{BUILTIN}reach", robot=POINTER, val_fraction=0.05),
     # Recolouring would change which object the instruction names, and cropping where it is.
     algorithm=Supervised(augment=False, simulator="reach"),
-    lr_schedule=CosineSchedule(warmup_steps=50, peak_lr=3e-3, decay_steps=_STEPS, decay_lr=1e-4),
-    batch_size=64,
+    lr_schedule=CosineSchedule(warmup_steps=50, peak_lr=1.5e-3, decay_steps=_STEPS, decay_lr=1e-4),
     num_train_steps=_STEPS,
     num_workers=1,
-    log_interval=50,
+    log_interval=100,
     eval_interval=500,
 )
 

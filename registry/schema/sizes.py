@@ -55,7 +55,7 @@ GEMMA_SIZES: dict[GemmaVariant, GemmaSize] = {
     "dummy": GemmaSize(width=64, depth=4, mlp_dim=128, num_heads=8, head_dim=16),
     "tiny": _TINY,
     "tiny_lora": _TINY.with_lora(4),
-    "demo": GemmaSize(width=48, depth=2, mlp_dim=96, num_heads=2, head_dim=32),
+    "demo": GemmaSize(width=48, depth=3, mlp_dim=96, num_heads=2, head_dim=32),
 }
 
 PALIGEMMA_VOCAB_SIZE = 257_152

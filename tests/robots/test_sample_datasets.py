@@ -26,7 +26,7 @@ pytestmark = pytest.mark.parametrize(
 def test_rows_equal_lerobots(name):
     root = sample_dataset(name)
     dataset, expected = open_dataset(root), np.load(root / "expected.npz")
-    rows, stride = expected["row"], int(expected["stride"])
+    rows, stride = expected["row"], int(expected.get("stride", 1))
 
     np.testing.assert_array_equal(dataset.state[rows].astype(np.float32), expected["state"])
     np.testing.assert_array_equal(dataset.action_chunks(rows, 10).astype(np.float32), expected["action"])

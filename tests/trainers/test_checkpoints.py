@@ -67,8 +67,8 @@ def test_params_are_the_moving_average_and_the_live_weights_are_in_the_train_sta
     run = trainers.train(tiny("pi05_libero", "--save-interval=1", "--keep-period=1"))
     before, after = Checkpoint(run.path / "1"), Checkpoint(run.path / "2")
     expected = 0.9 * before.params.read(f"params/{HEAD}") + 0.1 * after.train_state.read(f"params/{HEAD}")
-    assert np.abs(expected).max() > 1e-4
-    np.testing.assert_allclose(after.params.read(f"params/{HEAD}"), expected, atol=1e-9)
+    assert np.abs(expected - before.params.read(f"params/{HEAD}")).max() > 1e-5
+    np.testing.assert_allclose(after.params.read(f"params/{HEAD}"), expected, rtol=3e-7, atol=1e-9)
 
 
 def test_a_slice_that_is_cut_into_chunks_reads_whole(monkeypatch):

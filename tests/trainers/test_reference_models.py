@@ -8,10 +8,11 @@ import pytest
 
 import registry
 import trainers
+from registry.schema.sizes import GemmaSize, VisionSize
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers import backend as backends
 from trainers.checkpoint.folder import Checkpoint
-from trainers.leaves import assemble
+from trainers.leaves import assemble, fresh_weights
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, flow_batch
 from trainers.pi0.table import is_kernel, leaves_of
@@ -129,6 +130,20 @@ def test_skipping_masked_cameras_and_padding_changes_nothing(backend):
 
     assert (trimmed.observation.order.shape[1], untrimmed.observation.order.shape[1]) == (528, 968)
     np.testing.assert_allclose(run.learner.served.loss(trimmed), run.learner.served.loss(untrimmed), rtol=1e-5)
+
+
+def test_backends_agree_at_sizes_that_no_entry_has():
+    """One layer, two key-value heads, and adapters on one expert only."""
+    size = GemmaSize(width=20, depth=1, mlp_dim=12, num_heads=4, num_kv_heads=2, head_dim=6)
+    vision = VisionSize(width=10, depth=1, mlp_dim=7, num_heads=2, patch=56)
+    architecture = Architecture(
+        pi05=False, vision=vision, language=size, expert=size.with_lora(3), image_size=224, vocab_size=311, action_dim=9
+    )
+    blueprint, given = backends.Blueprint(architecture=architecture, dtype="float32"), vectors("pi0")["in"]
+    assert Architecture.from_shapes({leaf.name: leaf.shape for leaf in blueprint.leaves}) == architecture
+    networks = [backends.load(name).network(blueprint, fresh_weights(0)) for name in ("jax", "torch")]
+    actions = [trainers.Model(net, architecture, 5).sample_actions(given, noise=given["noise"]) for net in networks]
+    np.testing.assert_allclose(*actions, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ def _vision(architecture: Architecture) -> Iterator[Leaf]:
         yield "embedding/bias", (width,), _ZERO
         yield "pos_embedding", (1, architecture.tokens_per_image, width), _lecun(width)
         yield from layer_norm("Transformer/encoder_norm")
-        yield from _dense("head", width, architecture.language.width, _ZERO)
+        # openpi starts this at zero. Gemma's norms then blow up tokens that are all but zero, which makes the first
+        # steps of a fresh model chaotic: two runs that differ only by rounding part within twenty.
+        yield from _dense("head", width, architecture.language.width)
 
     def block() -> Iterator[_Entry]:
         yield from layer_norm("LayerNorm_0")
