@@ -1,6 +1,6 @@
 """What an experiment is: named, typed configs. Plain data, with no framework behind it."""
 
-from registry.flat import flatten, with_values
+from registry.flat import fingerprint, flatten, with_values
 from registry.lookup import get, names, register
 from registry.overrides import override
 from registry.schema import (
@@ -18,6 +18,7 @@ from registry.schema import (
 )
 from registry.serialization import from_dict, from_json, to_dict, to_json
 from registry.shrink import tiny
+from registry.sources import load
 
 __all__ = [
     "AdamW",
@@ -31,10 +32,12 @@ __all__ = [
     "Supervised",
     "TrainConfig",
     "WeightLoader",
+    "fingerprint",
     "flatten",
     "from_dict",
     "from_json",
     "get",
+    "load",
     "names",
     "override",
     "register",

@@ -1,6 +1,9 @@
-"""The flat form of a config, `dotted.path: value`, which overrides and trackers share."""
+"""The flat form of a config, `dotted.path: value`, which overrides, snapshots, diffs, sweeps and wandb share."""
 
+import copy
 import functools
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +13,8 @@ from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import members
 from registry.serialization import from_dict, kinds, to_dict
 from robots.spec import Robot
+
+Flat = dict[str, Any]
 
 
 @functools.cache
@@ -30,17 +35,38 @@ def sections(field: attrs.Attribute) -> list[type]:
     return [cls for cls in members(field.type) if attrs.has(cls) and cls is not Robot]
 
 
-def flatten(config: TrainConfig) -> dict[str, Any]:
-    """The config's values in JSON's types, sorted by dotted path."""
+def affects_results(path: str) -> bool:
+    """A field that this release does not know, from an old snapshot, is taken to."""
+    field = declared_fields().get(path)
+    return field is None or field.metadata["affects_results"]
 
-    def walk(instance: Any, values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+
+def flatten(config: TrainConfig) -> Flat:
+    """The config's values in JSON's types, sorted by dotted path. Each path is also a flag."""
+
+    def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in values.items():
-            if attrs.has(type(inner := getattr(instance, name))):
-                yield from walk(inner, value, f"{prefix}{name}.")
+            if prefix + name in section_paths():
+                yield from walk(value, f"{prefix}{name}.")
             else:
                 yield prefix + name, value
 
-    return dict(sorted(walk(config, to_dict(config), "")))
+    return dict(sorted(walk(to_dict(config), "")))
+
+
+def fingerprint(config: TrainConfig) -> str:
+    """16 hex digits that stand for the fields that affect results: the same in any process, on any machine."""
+    return flat_fingerprint(flatten(config))
+
+
+def flat_fingerprint(flat: Flat) -> str:
+    deciding = {path: value for path, value in flat.items() if affects_results(path)}
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def section_paths() -> frozenset[str]:
+    return frozenset(path for path, field in declared_fields().items() if sections(field))
 
 
 def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
@@ -61,7 +87,7 @@ def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
                 raise ConfigError(f"{path} cannot be set: {'.'.join(parents[:depth])} is a value, not a section.")
         if name == "type" and (owner := declared_fields().get(".".join(parents))):
             _drop_foreign_fields(section, kinds(owner.type).get(str(values[path])))
-        section[name] = values[path]
+        section[name] = copy.deepcopy(values[path])
     return from_dict(fields)
 
 

@@ -10,7 +10,7 @@ import tyro
 from tyro.constructors import ConstructorRegistry
 
 from registry.flat import sections
-from registry.overrides import FIXED, own_reader, value_type
+from registry.overrides import own_reader, value_types
 from registry.schema import TrainConfig
 
 
@@ -33,7 +33,7 @@ def _mirror(section: Any, prefix: str, extra: list[Any]) -> type:
         if sections(field):
             inner = _mirror(value, f"{path}.", [])
             fields.append((field.name, inner, dataclasses.field(default_factory=inner)))
-        elif path not in FIXED:
-            annotation = Annotated[value_type(path), tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
+        elif path in value_types():
+            annotation = Annotated[value_types()[path], tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
             fields.append((field.name, annotation, dataclasses.field(default_factory=lambda value=value: value)))  # type: ignore[misc]
     return dataclasses.make_dataclass(type(section).__name__, fields, namespace={"__doc__": type(section).__doc__})

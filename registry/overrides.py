@@ -1,24 +1,27 @@
-"""Command-line overrides.
+"""Overrides, from a command line or from a sweep.
 
-tyro turns words into typed values, as it does for openpi. This module adds the spellings of Hydra and
-of wandb's agent, and reports all mistakes at once.
+tyro turns words into typed values, as it does for openpi. This module adds the spellings of Hydra and of wandb's
+agent, and reports all mistakes at once.
 """
 
 import ast
+import functools
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, get_origin
 
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from registry.flat import declared_fields, sections, with_values
+from registry.flat import declared_fields, section_paths, sections, with_values
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import describe, members
 from registry.serialization import kinds
 from robots import catalog
 from robots.errors import Findings, did_you_mean
+from robots.files import read_json
 from robots.spec import Robot
 
 ALIASES = {
@@ -27,19 +30,14 @@ ALIASES = {
 }
 """openpi's other names for our fields."""
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
-FIXED = ("name", "description")
-"""Fields that describe the entry itself, and have no flag."""
+_ASSIGNMENT = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
+_SECTION = dict[str, Any]  # what a whole section takes, as wandb passes nested parameters
 
 
 def override(config: TrainConfig, args: Sequence[str]) -> TrainConfig:
     """A copy of `config` with command-line overrides, such as `["--batch-size", "64", "seed=1"]`, applied."""
     findings = Findings(ConfigError)
-    return apply(config, parse(args, findings), findings)
-
-
-def apply(config: TrainConfig, values: dict[str, Any], findings: Findings) -> TrainConfig:
-    """Set the values that `parse` understood, and raise what is wrong with them along with what it found."""
+    values = parse(args, findings)
     with findings.check():
         config = with_values(config, values)
     findings.raise_if_any()
@@ -47,23 +45,39 @@ def apply(config: TrainConfig, values: dict[str, Any], findings: Findings) -> Tr
 
 
 def parse(args: Sequence[str], findings: Findings, switches: Iterable[str] = ()) -> dict[str, Any]:
-    """Read overrides into values by dotted path. The last of repeated ones wins.
+    """Read a command line into values by dotted path. The last of repeated ones wins.
 
     Args:
-        args: The words of a command line.
         findings: Receives each word that is not understood.
         switches: Names of boolean options that belong to the command and not to the config.
     """
-    types = {
-        path: value_type(path) for path, field in declared_fields().items() if not (sections(field) or path in FIXED)
-    }
-    types |= {alias: types[path] for alias, path in ALIASES.items()} | dict.fromkeys(switches, bool)
-    words = deque(args)
-    values = {}
+    types, words = _flag_types(switches), deque(args)
+    values: dict[str, Any] = {}
     while words:
         with findings.check():
-            path, value = _next_override(words, types)
-            values[ALIASES.get(path, path)] = value
+            values |= read_values(_next_overrides(words, types), findings, switches)
+    return values
+
+
+def read_values(given: Mapping[str, Any], findings: Findings, switches: Iterable[str] = ()) -> dict[str, Any]:
+    """Values by dotted path, from a mapping that may be nested and may use any spelling of a field's name.
+
+    Text is read as on the command line, since YAML and wandb hand over `1e-4` and `None` as text.
+    """
+    types, values = _flag_types(switches), {}
+    for name, value in given.items():
+        path = str(name).replace("-", "_")
+        with findings.check():
+            if path not in types:
+                raise ConfigError(f"{name} is not a field.{_suggestion(path, types)}")
+            if isinstance(value, str):
+                value = _read(name, [value], types[path])
+            if types[path] is not _SECTION:
+                values[ALIASES.get(path, path)] = value
+            elif isinstance(value, dict):
+                values |= read_values({f"{path}.{key}": item for key, item in value.items()}, findings)
+            else:
+                raise ConfigError(f"{name} is a section.{_suggestion(path, types)}")
     return values
 
 
@@ -71,52 +85,73 @@ def flag(path: str) -> str:
     return "--" + path.replace("_", "-")
 
 
-def value_type(path: str) -> Any:
-    """What a flag takes. A section's `type` takes the tag of any kind that the section may be."""
-    parent, _, name = path.rpartition(".")
-    if name == "type":
-        return Literal[tuple(kinds(declared_fields()[parent].type))]
-    return declared_fields()[path].type
+@functools.cache
+def value_types() -> dict[str, Any]:
+    """What each field's flag takes. A section's `type` takes the tag of any kind that the section may be."""
+    fields, types = declared_fields(), dict[str, Any]()
+    for path, field in fields.items():
+        if path.endswith(".type"):
+            types[path] = Literal[tuple(kinds(fields[path.removesuffix(".type")].type))]
+        elif not sections(field) and path not in ("name", "description"):
+            types[path] = field.type
+    return types
 
 
-def _next_override(words: deque[str], types: dict[str, Any]) -> tuple[str, Any]:
-    """Take one flag and its values off the front of `words`."""
+def _flag_types(switches: Iterable[str]) -> dict[str, Any]:
+    whole_sections = dict.fromkeys(section_paths(), _SECTION)
+    aliases = {alias: value_types()[path] for alias, path in ALIASES.items()}
+    return whole_sections | value_types() | aliases | dict.fromkeys(switches, bool)
+
+
+def _next_overrides(words: deque[str], types: dict[str, Any]) -> Mapping[str, Any]:
+    """Take one flag with its value, or one JSON object, off the front of `words`."""
     word = words.popleft()
+    if _is_json(word):
+        given = _read("A word that starts with {", [word], _SECTION) if word[0] == "{" else read_json(Path(word))
+        if not isinstance(given, dict):
+            raise ConfigError(f"{word} must be a JSON object of overrides.")
+        return given
     if not _starts_override(word):
         raise ConfigError(f"{word!r} belongs to no flag. Write overrides as --field value, and quote text with spaces.")
     spelling, equals, attached = word.partition("=")
-    path = spelling.removeprefix("--").replace("-", "_")
+    path = spelling.removeprefix("--").lstrip("+").replace("-", "_")
 
     positive = re.sub(r"(^|\.)no_", r"\1", path, count=1)
     if path not in types and types.get(positive) is bool:
         if equals:
             raise ConfigError(f"{spelling} takes no value. Write it alone, or write {flag(positive)}=False.")
-        return positive, False
+        return {positive: False}
 
     annotation = types.get(path)
-    if equals:
-        texts = [attached]
-    elif annotation is None or get_origin(annotation) is tuple:
-        texts = []
-        while words and not _starts_override(words[0]):
-            texts.append(words.popleft())
-    elif annotation is bool:
-        texts = [words.popleft() if words and not _starts_override(words[0]) else "True"]
-    elif words and not words[0].startswith("--"):
-        texts = [words.popleft()]
-    else:
-        raise ConfigError(f"{spelling} needs a value: {describe(annotation)}.")
-
+    texts = [attached] if equals else _take_values(words, annotation)
     if annotation is None:
         raise ConfigError(f"{spelling} is not a flag.{_suggestion(path, types)}")
-    try:
-        return path, _read(texts, annotation)
-    except ValueError:
-        raise ConfigError(f"{spelling} must be {describe(annotation)}, not {' '.join(texts)!r}.") from None
+    if annotation is _SECTION and not (texts and texts[0].startswith("{")):
+        raise ConfigError(f"{spelling} is a section.{_suggestion(path, types)}")
+    if not texts and get_origin(annotation) is not tuple:
+        raise ConfigError(f"{spelling} needs a value: {describe(annotation)}.")
+    return {path: _read(spelling, texts, annotation)}
+
+
+def _take_values(words: deque[str], annotation: Any) -> list[str]:
+    """The words that belong to a flag. An unknown flag takes all up to the next, so that it is one mistake."""
+    if annotation is bool:
+        return [words.popleft() if words and not _starts_override(words[0]) else "True"]
+    if annotation is not None and get_origin(annotation) is not tuple:
+        return [words.popleft()] if words and not words[0].startswith("--") else []
+    texts = []
+    while words and not _starts_override(words[0]):
+        texts.append(words.popleft())
+    return texts
 
 
 def _starts_override(word: str) -> bool:
-    return word.startswith("--") or _ASSIGNMENT.match(word) is not None
+    return word.startswith("--") or _ASSIGNMENT.match(word) is not None or _is_json(word)
+
+
+def _is_json(word: str) -> bool:
+    """wandb's `${args_json}`, or the path that is its `${args_json_file}`."""
+    return word.startswith("{") or (word.endswith(".json") and not (word.startswith("--") or _ASSIGNMENT.match(word)))
 
 
 def _suggestion(path: str, known: Iterable[str]) -> str:
@@ -127,16 +162,18 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
     return did_you_mean(flag(path), map(flag, known)) or " See --help."
 
 
-def _read(texts: list[str], annotation: Any) -> Any:
-    if annotation is bool:
-        texts = [texts[0].capitalize()]
-    elif get_origin(annotation) is tuple and len(texts) >= 1 and texts[0].startswith(("[", "(")):
-        texts = _list_items(" ".join(texts))
+def _read(spelling: str, texts: list[str], annotation: Any) -> Any:
     reader = own_reader(annotation) or ConstructorRegistry.get_primitive_spec(PrimitiveTypeInfo.make(annotation, set()))
     assert isinstance(reader, PrimitiveConstructorSpec), f"tyro cannot read {annotation}"
-    if reader.choices is not None and not set(texts) <= set(reader.choices):
-        raise ValueError(texts)
-    return reader.instance_from_str(texts)
+    try:
+        words = [texts[0].capitalize()] if annotation is bool else texts
+        if get_origin(annotation) is tuple and texts and texts[0].startswith(("[", "(")):
+            words = _list_items(" ".join(texts))
+        if reader.choices is not None and not set(words) <= set(reader.choices):
+            raise ValueError(words)
+        return reader.instance_from_str(words)
+    except (RecursionError, TypeError, ValueError):
+        raise ConfigError(f"{spelling} must be {describe(annotation)}, not {' '.join(texts)!r}.") from None
 
 
 def _list_items(text: str) -> list[str]:
@@ -155,7 +192,7 @@ def own_reader(annotation: Any) -> PrimitiveConstructorSpec | None:
         return PrimitiveConstructorSpec(
             nargs=1,
             metavar="{" + ",".join(["None", *catalog.names()]) + "}",
-            instance_from_str=lambda texts: None if texts == ["None"] else texts[0],
+            instance_from_str=lambda texts: _literal(texts[0]) if texts[0].startswith(("{", "None")) else texts[0],
             is_instance=lambda value: value is None or isinstance(value, Robot),
             str_from_instance=lambda robot: [robot.name if robot else "None"],
         )

@@ -16,6 +16,9 @@ from robots import catalog
 from robots.errors import UserError, did_you_mean
 from robots.spec import Robot
 
+DERIVED = "derived"
+"""The key under which `trainbook show` adds what follows from a config. Reading ignores it."""
+
 
 def to_dict(config: TrainConfig) -> dict[str, Any]:
     """The config's fields, nested as in Python, in JSON's types."""
@@ -24,6 +27,8 @@ def to_dict(config: TrainConfig) -> dict[str, Any]:
 
 def from_dict(fields: Mapping[str, Any]) -> TrainConfig:
     """Build a config from nested fields. Those left out take their defaults."""
+    if isinstance(fields, Mapping):
+        fields = {name: value for name, value in fields.items() if name != DERIVED}
     try:
         return _converter().structure(fields, TrainConfig)
     except (cattrs.BaseValidationError, UserError, _MismatchError) as error:
@@ -98,7 +103,8 @@ def _converter() -> cattrs.Converter:
     converter.register_structure_hook_func(lambda annotation: get_origin(annotation) is tuple, sequence)
     converter.register_structure_hook_func(lambda annotation: len(kinds(annotation)) > 1, union)
     converter.register_structure_hook_factory(attrs.has, section)
-    converter.register_unstructure_hook(float, float)
+    converter.register_unstructure_hook_func(lambda annotation: get_origin(annotation) is dict, copy.deepcopy)
+    converter.register_unstructure_hook(float, lambda value: value + 0.0)  # 1 and 1.0 are one config, as are 0 and -0.0
     return converter
 
 

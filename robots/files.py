@@ -47,21 +47,24 @@ def _parse_json(text: str, path: Path, first_line: int) -> Any:
         if is_lfs_pointer(path):
             raise UserError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its repository.") from error
         raise UserError(f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}.") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path} is nested too deeply, or has a number that is too long, to be read.") from error
 
 
 def write_json(path: Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replace `path` in one step, with its content on disk first."""
+def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
+    """Replace `path` in one step; with `sync`, only once its content is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_of(path)
     try:
         with draft.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+os.environ.pop("TRAINBOOK_CONFIGS", None)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own

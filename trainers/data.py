@@ -7,6 +7,7 @@ from pathlib import Path
 import attrs
 from filelock import FileLock
 
+from registry import lookup
 from registry.schema import Cameras, ConfigError, LeRobotData, Pi0Config, TrainConfig
 from registry.schema.data import BUILTIN, GENERATED
 from registry.schema.model import BYTE_TOKENIZER
@@ -16,6 +17,7 @@ from robots.datasets.generated import ANY_ARM, generate_dataset
 from robots.norm_stats import NormStats
 from robots.sim.record import record_expert
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from robots.transforms import custom
 from trainers import assets
 from trainers.assets.sources import looks_like_hub_id
 
@@ -74,8 +76,19 @@ def open_tokenizer(model: Pi0Config, *, fetch: bool) -> Tokenizer | None:
 
 
 def action_space(data: LeRobotData) -> transforms.Chain:
+    """The steps before normalisation: the user's own, and then conventions and deltas."""
     assert data.robot is not None
-    return transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
+    check_transforms(data)
+    own = [transforms.Custom.named(name, data.robot) for name in data.transforms]
+    usual = transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
+    return transforms.Chain(*own, *usual.steps)
+
+
+def check_transforms(data: LeRobotData) -> None:
+    """A config only names its transforms. Their code comes from the files that the user lists, never from it."""
+    for name in data.transforms:
+        lookup.load_user_configs()
+        custom.registered(name)
 
 
 def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePrompt:

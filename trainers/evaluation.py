@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 import attrs
 import numpy as np
@@ -11,6 +10,7 @@ from registry.schema import TrainConfig
 from robots import sim
 from robots.datasets.video import write_video
 from robots.randomness import generator
+from trainers.plots import plot_curves
 from trainers.policy import Policy
 from trainers.run import Run
 
@@ -56,20 +56,6 @@ def write_report(run: Run, policy: Policy, config: TrainConfig) -> None:
     write_video(
         run.path / "rollouts.mp4", [frame for result in results for frame in result.frames + result.frames[-1:] * 2], 4
     )
-    plot_curves(run, run.path / "loss.png")
+    plot_curves({run.path.name: run}, ("loss", "val_loss", "success_rate"), run.path / "loss.png")
     log.info("Success on %d unseen starts: %.0f%%.", len(results), 100 * success_rate(results))
     log.info("Plot: %s\nVideo: %s", run.path / "loss.png", run.path / "rollouts.mp4")
-
-
-def plot_curves(run: Run, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure, rows = Figure(figsize=(9, 3.5), layout="constrained"), run.metrics
-    losses, successes = figure.subplots(1, 2)
-    for axes, name, style in ((losses, "loss", "-"), (losses, "val_loss", "o-"), (successes, "success_rate", "o-")):
-        if points := [(row["step"], row[name]) for row in rows if name in row]:
-            axes.plot(*zip(*points, strict=True), style, label=name)
-            axes.legend()
-    losses.set(xlabel="step", yscale="log", title="Flow-matching loss")
-    successes.set(xlabel="step", ylim=(0, 1.02), title="Success on unseen starts")
-    figure.savefig(file, dpi=120)

@@ -5,11 +5,12 @@ import logging
 
 import attrs
 
+from registry import fingerprint
 from registry.schema import TrainConfig
 from registry.schema.data import GENERATED
 from robots.errors import UserError
 from trainers import backend as backends
-from trainers import console, provenance
+from trainers import console, provenance, wandb_agent
 from trainers.errors import RunFailedError, Stopped
 from trainers.loop import run_steps
 from trainers.pi0 import memory
@@ -33,13 +34,19 @@ def train(config: TrainConfig) -> Run:
         Stopped: A signal ended it, after it was saved.
     """
     with console.transcript() as transcript:
-        ingredients = _gather(config)
-        config, run = ingredients.config, Run.of(config)
+        ingredients = _gather(wandb_agent.named_for_trial(config))
+        config, run = ingredients.config, Run.of(ingredients.config)
         with contextlib.closing(SupervisedTraining(ingredients)) as algorithm, run.locked():
             run.check_may_start(config)  # again: loading the weights took time
+            if config.resume and max(run.steps, default=0) != algorithm.first_step:
+                raise UserError(f"Another process saved a checkpoint in {run.path} meanwhile. Run the command again.")
             run.begin(config, algorithm.first_step)
             transcript.write_to(run.path / LOG)
-            facts = {"device": algorithm.device.name, "dataset": str(ingredients.dataset.metadata.root)}
+            facts = {
+                "fingerprint": fingerprint(config),
+                "device": algorithm.device.name,
+                "dataset": str(ingredients.dataset.metadata.root),
+            }
             provenance.record_launch(run, algorithm.first_step, facts)
             try:
                 with contextlib.closing(Tracker(run, config, algorithm.first_step)) as tracker:

@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 import registry
-from registry.flat import declared_fields
+from registry.diff import changes
 from registry.schema import TrainConfig
 from robots import sim
 from robots.datasets import Dataset
@@ -61,7 +61,9 @@ class Preflight:
         ingredients: None while anything is pending.
     """
 
-    def __init__(self, config: TrainConfig, *, fetch: bool) -> None:
+    def __init__(
+        self, config: TrainConfig, *, fetch: bool, open_dataset: Callable[..., Dataset | None] = data.open_dataset
+    ) -> None:
         self.config = config
         self.pending: list[str] = []
         self._fetch = fetch
@@ -71,7 +73,7 @@ class Preflight:
         resumed = None
         with self._findings.check():
             resumed = self._check_run_folder()
-        dataset = self._find("the dataset", lambda: data.open_dataset(config, fetch=fetch))
+        dataset = self._find("the dataset", lambda: open_dataset(config, fetch=fetch))
         if dataset:
             self.config = data.with_layout(config, dataset.layout)
             self._check_dataset(dataset)
@@ -105,6 +107,8 @@ class Preflight:
         config = self.config
         with self._findings.check():
             backends.require(config.backend)
+        with self._findings.check():
+            data.check_transforms(config.data)
         if config.micro_batch_size and config.batch_size % config.micro_batch_size:
             nearest = max(memory.micro_batch_sizes(config.batch_size, config.micro_batch_size))
             self._findings.add(
@@ -183,8 +187,10 @@ class Preflight:
             file = resumed.stats_file()
         elif self.config.data.assets.assets_dir:
             file = statistics.borrowed_file(self.config.data, fetch=self._fetch)
+        elif dataset and not self._findings.problems:
+            file = statistics.own_file(self.config, dataset, compute_missing=self._fetch)
         else:
-            file = statistics.own_file(self.config, dataset, compute_missing=self._fetch) if dataset else None
+            file = None
         return (statistics.read_fitting(file, self.config), file) if file else None
 
 
@@ -192,11 +198,10 @@ def warn_of_surprises(ingredients: Ingredients) -> None:
     """Say what is allowed, but is more often an accident than a plan."""
     config, dataset = ingredients.config, ingredients.dataset
     if ingredients.resumed and ingredients.resumed.config:
-        before, now = registry.flatten(ingredients.resumed.config), registry.flatten(config)
-        for path, field in declared_fields().items():
-            if field.metadata["affects_results"] and path != "num_train_steps" and before.get(path) != now.get(path):
+        for change in changes(registry.flatten(ingredients.resumed.config), registry.flatten(config)):
+            if change.affects_results and change.path != "num_train_steps":
                 log.warning(
-                    "The run was started with %s=%r, and continues with %r.", path, before.get(path), now.get(path)
+                    "The run was started with %s=%r, and continues with %r.", change.path, change.old, change.new
                 )
 
     stats, robot = ingredients.stats["actions"], dataset.layout.robot

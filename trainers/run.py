@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import fcntl
 import json
 import shutil
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ STATUS = "status.json"
 METRICS = "metrics.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
+_LOCK = ".lock"
 _OUTPUTS = (METRICS, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
 
 
@@ -41,12 +43,35 @@ class Run:
         return str(self.path)
 
     @property
+    def exists(self) -> bool:
+        return (self.path / STATUS).is_file()
+
+    @property
     def config(self) -> registry.TrainConfig:
         return registry.from_dict(read_json(self.path / CONFIG))
 
     @property
     def status(self) -> dict[str, Any]:
         return read_json(self.path / STATUS)
+
+    @property
+    def state(self) -> str:
+        """That of `status`, but "killed" for a run that no process is running although it never said that it ended."""
+        if (state := self.status["state"]) != "running":
+            return state
+        try:
+            with (self.path / _LOCK).open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return state
+        except FileNotFoundError:
+            pass
+        return "killed"
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The last value of each metric, and the last logged `step`."""
+        return {name: value for row in self.metrics for name, value in row.items()}
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -68,7 +93,7 @@ class Run:
 
     def check_may_start(self, config: registry.TrainConfig) -> None:
         """A folder with other files in it, such as a launcher's logs, is as good as a new one."""
-        if (self.path / STATUS).is_file():
+        if self.exists:
             if not (config.resume or config.overwrite):
                 raise UserError(
                     f"{self.path} holds a run already. Pass --resume to continue it, --overwrite to replace it, or "
@@ -88,7 +113,7 @@ class Run:
         """Create the folder and keep other trainers out. The lock ends with its process, however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=1)  # `state` holds it for a moment
         except filelock.Timeout:
             raise UserError(
                 f"Another process is training in {self.path}. Stop it, or pass another --exp-name."
@@ -99,7 +124,7 @@ class Run:
     def begin(self, config: registry.TrainConfig, step: int) -> None:
         """Make the folder that of a run after `step` steps. Files that trainbook did not write are left alone."""
         remove_drafts(self.path)
-        if config.overwrite and (self.path / STATUS).exists():
+        if config.overwrite and self.exists:
             for saved in self.steps:
                 remove_folder(self.path / str(saved))
             for output in (self.path / name for name in _OUTPUTS):

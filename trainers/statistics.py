@@ -4,8 +4,6 @@ import hashlib
 import logging
 from pathlib import Path
 
-import attrs
-
 from registry.schema import LeRobotData, TrainConfig
 from robots import norm_stats
 from robots.datasets import Dataset
@@ -86,10 +84,9 @@ def _compute(config: TrainConfig, dataset: Dataset, path: Path) -> None:
 
 
 def _origin(content: bytes, config: TrainConfig, dataset: Dataset) -> dict[str, str]:
-    settings = [(type(step).__name__, attrs.asdict(step)) for step in action_space(config.data).steps]  # type: ignore[arg-type]
     return {
         "sha256": hashlib.sha256(content).hexdigest(),
-        "fingerprint": compute.fingerprint(dataset, (settings, config.model.action_horizon)),
+        "fingerprint": compute.fingerprint(dataset, (action_space(config.data).steps, config.model.action_horizon)),
     }
 
 

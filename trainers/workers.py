@@ -16,6 +16,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+import cloudpickle
+
+from registry.user_code import config_modules
 from robots.errors import UserError
 
 Result = TypeVar("Result")
@@ -31,7 +34,7 @@ class Workers(Generic[Result]):
     """Runs `function`, which must be picklable, in `count` processes."""
 
     def __init__(self, function: Callable[..., Result], count: int) -> None:
-        pickled = pickle.dumps(function, pickle.HIGHEST_PROTOCOL)
+        pickled = _pickled(function)
         self._workers = [_Worker(pickled) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
@@ -56,6 +59,13 @@ class Workers(Generic[Result]):
             return worker.call(args)
         finally:
             self._idle.put(worker)
+
+
+def _pickled(value: object) -> bytes:
+    """Classes from the user's script or config files travel by value: a worker could not import them by name."""
+    for module in config_modules:
+        cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps(value)
 
 
 class _Worker:

@@ -59,5 +59,6 @@ class LeRobotData:
         "Predict actions relative to the current state; grippers stay absolute. Also --data.extra-delta-transform.",
     )
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
+    transforms: tuple[str, ...] = setting((), "Your own transforms, by registered name. They run first, in order.")
     val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)
     assets: Assets = setting(Assets(), "The normalisation statistics.")

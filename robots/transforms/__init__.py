@@ -2,6 +2,7 @@
 
 from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_space
 from robots.transforms.chain import Chain, Sample, Transform
+from robots.transforms.custom import Custom, register
 from robots.transforms.images import Resize
 from robots.transforms.normalize import Normalize
 from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
@@ -9,6 +10,7 @@ from robots.transforms.request import ReadRequest
 
 __all__ = [
     "Chain",
+    "Custom",
     "DefaultPrompt",
     "DeltaActions",
     "Normalize",
@@ -20,4 +22,5 @@ __all__ = [
     "TokenizePrompt",
     "Transform",
     "action_space",
+    "register",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 Sample = Mapping[str, Any]
 """`state` [S], `actions` [T, A] in training, `prompt`, and `image` and `image_mask` by slot.
 
-Transforms of the state and the actions also take leading batch axes.
+Those of trainbook's transforms that change the state and the actions also take leading batch axes.
 """
 
 

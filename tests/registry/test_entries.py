@@ -51,6 +51,7 @@ def test_a_typo_gets_the_nearest_names():
 
 def test_a_registered_variant_is_found_and_cannot_be_replaced(monkeypatch):
     monkeypatch.setattr(registry.lookup, "_entries", dict(registry.lookup._entries))
+    monkeypatch.setattr(registry.lookup, "_registered_at", {})
     mine = registry.register(attrs.evolve(registry.get("pi05_libero"), name="mine", batch_size=64))
     assert registry.get("mine") == mine
     with pytest.raises(registry.ConfigError, match="exists already"):

@@ -12,6 +12,14 @@ COMMANDS = {
     "train": "Train an entry.",
     "compute-norm-stats": "Compute the normalisation statistics of an entry's dataset.",
     "fetch": "Download all that an entry needs, for use without a network.",
+    "list": "List the entries.",
+    "show": "Show an entry's values, and the sizes that follow from them.",
+    "new": "Print a variant of an entry as Python.",
+    "snapshot": "Write each entry's values to a text file, to be committed and reviewed.",
+    "diff": "Compare two configs, or all entries with a git revision.",
+    "sweep": "Run the grid or random search of a wandb sweep file on this machine.",
+    "runs": "List runs, or compare the given ones.",
+    "completion": "Print a completion script for bash or zsh.",
 }
 
 

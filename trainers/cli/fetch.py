@@ -1,11 +1,10 @@
 from collections.abc import Sequence
 
-from trainers.cli.arguments import read_config
-from trainers.cli.dispatch import COMMANDS
+from trainers.cli.arguments import read_request
 
 
 def main(args: Sequence[str]) -> None:
-    config, _ = read_config(args, "trainbook fetch", COMMANDS["fetch"])
+    config = read_request(args, "fetch").config()
     from trainers.staging import fetch
 
     fetch(config)

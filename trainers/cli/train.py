@@ -1,16 +1,21 @@
 from collections.abc import Sequence
 
-from trainers.cli.arguments import read_config
-from trainers.cli.dispatch import COMMANDS
+from registry import ConfigError, overrides
+from robots.errors import Findings
+from trainers import wandb_agent
+from trainers.cli.arguments import read_request
 
-_SWITCHES = {"dry_run": "Only check the config against what is on this machine. Nothing is written."}
+SWITCHES = {"dry_run": "Only check the config against what is on this machine. Nothing is written."}
 
 
 def main(args: Sequence[str]) -> None:
-    config, switches = read_config(args, "train", COMMANDS["train"], _SWITCHES)
+    request, findings = read_request(args, "train", SWITCHES), Findings(ConfigError)
+    swept = overrides.read_values(wandb_agent.swept_values(), findings, request.switches)
+    config = request.config(swept)
+    findings.raise_if_any()
     from trainers import launch
 
-    if "dry_run" in switches:
+    if request.is_on("dry_run"):
         launch.dry_run(config)
     else:
         launch.train(config)

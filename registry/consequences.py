@@ -1,0 +1,77 @@
+"""What follows from a change, and is easy to miss in a list of values.
+
+These work on flat values, since the old side may come from a release with other fields.
+"""
+
+from collections.abc import Iterator
+
+from registry.flat import Flat
+from registry.schema.model import BYTE_TOKENIZER
+
+_RECORDING = ("data.repo_id", "data.revision")
+_ACTION_SPACE = (
+    "data.robot",
+    "data.state_keys",
+    "data.action_sequence_keys",
+    "data.transforms",
+    "data.adapt_to_pi",
+    "data.use_delta_joint_actions",
+    "model.action_horizon",
+)
+_WEIGHT_SHAPES = (
+    "model.type",
+    "model.pi05",
+    "model.action_dim",
+    "model.paligemma_variant",
+    "model.action_expert_variant",
+    "model.vision_variant",
+    "model.image_size",
+)
+_SPAN = ("num_train_steps", "lr_schedule.type", "lr_schedule.warmup_steps", "lr_schedule.decay_steps")
+
+
+def consequences(old: Flat, new: Flat) -> list[str]:
+    def changed(*paths: str) -> list[str]:
+        # A field that only one side has came or went with a release, at a default that keeps results as they were.
+        return [path for path in paths if path in old and path in new and old[path] != new[path]]
+
+    def texts() -> Iterator[str]:
+        borrowed = new.get("data.assets.assets_dir") is not None
+        if (causes := changed(*_RECORDING, *_ACTION_SPACE)) and not borrowed:
+            yield f"The statistics need recomputing, as {', '.join(causes)} changed."
+        elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):
+            yield f"The borrowed statistics may no longer fit and need recomputing, as {', '.join(causes)} changed."
+
+        causes = changed(*_WEIGHT_SHAPES)
+        if changed("model.tokenizer") and BYTE_TOKENIZER in (old["model.tokenizer"], new["model.tokenizer"]):
+            causes.append("model.tokenizer")
+        if causes:
+            yield f"Old checkpoints no longer load into this model, as {', '.join(causes)} changed."
+        elif changed("model.freeze") and set(old["model.freeze"]) - set(new["model.freeze"]):
+            yield "Old checkpoints cannot be resumed: they have no optimizer state for what was frozen."
+
+        if (
+            changed(*_SPAN, "lr_schedule.peak_lr", "lr_schedule.decay_lr")
+            and (gap := _schedule_gap(new)) != _schedule_gap(old)
+            and gap
+        ):
+            yield f"The schedule no longer spans the run: {gap}."
+        if changed("batch_size") and not changed("num_train_steps"):
+            yield f"The run sees {new['batch_size'] / old['batch_size']:.3g} times as many samples."
+        if changed("batch_size", "micro_batch_size") and new["batch_size"] % (new.get("micro_batch_size") or 1):
+            yield "micro_batch_size does not divide batch_size, so the run will be refused."
+        if changed("data.val_fraction", "seed") and old.get("data.val_fraction") and new.get("data.val_fraction"):
+            yield "Other episodes are held out, so val_loss is not comparable with earlier runs."
+
+    return list(texts())
+
+
+def _schedule_gap(flat: Flat) -> str | None:
+    steps, warmup, decay = (
+        flat.get(path) for path in ("num_train_steps", "lr_schedule.warmup_steps", "lr_schedule.decay_steps")
+    )
+    if steps and warmup and warmup >= steps:
+        return f"the run ends at step {steps}, within the warm-up of {warmup}"
+    if not steps or not decay or decay == steps or flat.get("lr_schedule.peak_lr") == flat.get("lr_schedule.decay_lr"):
+        return None
+    return f"the run ends at step {steps}, and the decay at {decay}"

@@ -1,0 +1,65 @@
+"""A user's repository: which files hold their entries, and where their snapshots go."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import attrs
+
+from registry.schema import ConfigError
+from robots.errors import did_you_mean
+from robots.files import read_text
+
+VARIABLE = "TRAINBOOK_CONFIGS"
+OWN_SNAPSHOTS = Path(__file__).parent / "snapshots"
+
+_KEYS = ("configs", "snapshots")
+
+
+@attrs.frozen
+class Project:
+    """`configs` are Python files and module names. Modules are also looked for in `root`."""
+
+    root: Path
+    configs: tuple[Path | str, ...]
+    snapshots: Path
+
+
+def find() -> Project | None:
+    """The nearest `[tool.trainbook]` from the current folder upwards, along with what the variable names."""
+    here = Path.cwd()
+    named = [_source(item.strip(), here) for item in re.split("[,:]", os.environ.get(VARIABLE, "")) if item.strip()]
+    for folder in (here, *here.parents):
+        if (table := _table(folder / "pyproject.toml")) is not None:
+            listed = [_source(item, folder) for item in table.get("configs", ())]
+            return Project(folder, (*listed, *named), folder / table.get("snapshots", "snapshots"))
+    if not named:
+        return None
+    return Project(here, tuple(named), (named[0].parent if isinstance(named[0], Path) else here) / "snapshots")
+
+
+def _source(text: str, folder: Path) -> Path | str:
+    return (folder / Path(text).expanduser()).resolve() if text.endswith(".py") or "/" in text else text
+
+
+def _table(file: Path) -> dict | None:
+    # Somebody else's pyproject.toml may be broken without that being our concern.
+    if not file.is_file() or "trainbook" not in (text := read_text(file)):
+        return None
+    try:
+        table = tomllib.loads(text).get("tool", {}).get("trainbook")
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+    if table is None:
+        return None
+    if isinstance(table, dict) and (unknown := sorted(table.keys() - _KEYS)):
+        raise ConfigError(f"{file}: [tool.trainbook] has no key {unknown[0]!r}.{did_you_mean(unknown[0], _KEYS)}")
+    configs = table.get("configs", []) if isinstance(table, dict) else None
+    if not isinstance(configs, list) or not all(
+        isinstance(item, str) for item in (*configs, table.get("snapshots", ""))
+    ):
+        raise ConfigError(
+            f'{file}: write [tool.trainbook] as configs = ["experiments.py"] and snapshots = "snapshots".'
+        )
+    return table

@@ -1,0 +1,41 @@
+"""Printing results. Users' text never reaches the terminal as control characters."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_STYLES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def styled(text: str, style: str) -> str:
+    wanted = os.environ.get("FORCE_COLOR") or sys.stdout.isatty()
+    return f"\033[{_STYLES[style]}m{text}\033[0m" if wanted and not os.environ.get("NO_COLOR") else text
+
+
+def value_text(value: Any) -> str:
+    """A config's value as JSON, but a robot by its name."""
+    if isinstance(value, dict) and {"name", "state", "actions", "cameras"} <= value.keys():
+        value = value["name"]
+    return printable(json.dumps(value, ensure_ascii=False))
+
+
+def metric_text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Plain aligned columns, which are never cut or wrapped, so that they can be searched and copied."""
+    table = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    print(styled(lines[0], "bold"), *lines[1:], sep="\n")

@@ -1,0 +1,35 @@
+from collections.abc import Sequence
+
+import registry
+from registry.serialization import DERIVED
+from trainers.cli.arguments import Parser, read_request
+from trainers.cli.output import print_json, styled, value_text
+
+
+def parser() -> Parser:
+    return Parser("show", formats=["json"], add_help=False)
+
+
+def main(args: Sequence[str]) -> None:
+    options, rest = parser().parse_known_args(args)
+    config = read_request(rest, "show", usage="[--format json]").config()
+    from trainers.summary import summarize
+
+    derived = summarize(config)
+    if options.format == "json":
+        print_json(registry.to_dict(config) | {DERIVED: derived})
+        return
+    print(*(f"{path}: {value_text(value)}" for path, value in registry.flatten(config).items()), sep="\n")
+    tokens, memory = derived["tokens_per_sample"], derived["device_memory_bytes"]
+    print(
+        styled("\nWhat follows", "bold"),
+        f"fingerprint:        {derived['fingerprint']}",
+        f"parameters:         {derived['parameters']:,}, of which {derived['trainable_parameters']:,} are trained",
+        f"tokens per sample:  at most {tokens['total']} ({tokens['pictures']} for pictures, {tokens['prompt']} for the "
+        f"prompt, {tokens['actions']} for the action expert)",
+        f"device memory:      about {memory['step'] / 2**30:.3g} GiB at a micro-batch of "
+        f"{memory['at_micro_batch_size']}, of which {memory['state'] / 2**30:.3g} for weights, gradients and "
+        "optimizer state",
+        f"checkpoint size:    {derived['checkpoint_bytes'] / 1e9:.3g} GB",
+        sep="\n",
+    )
