@@ -16,6 +16,10 @@ demo:
 test *args:
     ./run pytest "$@"
 
+# Refresh the snapshots of the entries
+snapshot:
+    ./run trainbook snapshot
+
 # Format the code, and fix what ruff can
 format:
     ./run ruff check --fix .

@@ -45,6 +45,8 @@ class Clip:
 
 @attrs.frozen
 class Episode:
+    """`task` is empty unless the episode has exactly one."""
+
     index: int
     length: int
     task: str
@@ -73,12 +75,14 @@ def read_metadata(root: Path) -> Metadata:
         videos = [key for key, feature in features.items() if feature.dtype == "video"]
         v3 = version.lstrip("v").startswith("3.")
         rows = _table(root, "episodes", "episodes/*/*.parquet", prefer_parquet=v3)
-        episodes = sorted((_episode(row, info, videos) for row in rows if row["length"]), key=lambda item: item.index)
+        episodes = sorted(
+            (_episode(row, info, videos) for row in rows if int(row["length"])), key=lambda item: item.index
+        )
         tasks = dict(map(_task, _table(root, "tasks", "tasks.parquet", prefer_parquet=v3, required=False)))
         fps = float(info["fps"])
     except KeyError as error:
         raise DataError(f"The metadata in {root / 'meta'} lacks {error}. Export the dataset again.") from error
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"The metadata in {root / 'meta'} is not LeRobot's: {error}. Export the dataset again."
         ) from error
@@ -120,7 +124,9 @@ def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool, require
 
 
 def _task(row: Mapping[str, Any]) -> tuple[int, str]:
-    return int(row["task_index"]), str((row["task"] if "task" in row else row["__index_level_0__"]) or "")
+    return int(row["task_index"]), str(
+        row["__index_level_0__" if "__index_level_0__" in row and "task" not in row else "task"] or ""
+    )
 
 
 def _episode(row: Mapping[str, Any], info: Mapping[str, Any], videos: Sequence[str]) -> Episode:
@@ -141,4 +147,6 @@ def _episode(row: Mapping[str, Any], info: Mapping[str, Any], videos: Sequence[s
         if info.get("video_path")
     }
     tasks = _flat_names(row.get("tasks"))
-    return Episode(index, int(row["length"]), tasks[0] if tasks else "", path(info["data_path"], "data"), clips)
+    return Episode(
+        index, int(row["length"]), tasks[0] if len(tasks) == 1 else "", path(info["data_path"], "data"), clips
+    )

@@ -111,7 +111,7 @@ class Dataset:
         return slice(rows[0], rows[-1] + 1)
 
     def _task_texts(self, episode: Episode, task_indices: np.ndarray | None) -> list[str]:
-        """The task belongs to the row. The episode's first one stands in where the row's cannot be looked up."""
+        """The task belongs to the row. The episode's stands in where the row's cannot be looked up."""
         if task_indices is None:
             return [episode.task] * episode.length
         return [self.metadata.tasks.get(index, episode.task) for index in task_indices.tolist()]

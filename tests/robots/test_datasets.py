@@ -135,6 +135,12 @@ def test_damage_is_named(damage, message):
         open_dataset("data")
 
 
+def test_an_episode_without_a_length_is_not_dropped_silently():
+    (record_v2("data") / "meta/episodes.jsonl").write_text('{"episode_index": 7, "length": null}')
+    with pytest.raises(DataError, match="is not LeRobot's"):
+        open_dataset("data")
+
+
 def test_a_short_or_broken_video_is_named():
     root = record_v2("data")
     first, second = sorted(root.glob("videos/*/*/*.mp4"))

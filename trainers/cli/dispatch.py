@@ -1,6 +1,7 @@
 """From a command's name to its module, and from what that raises to an exit status."""
 
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 2 when refused before any work, 1 when failed, and 128 + the signal when stopped."""
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name with an accent is no reason to fail
     try:
         if name in ("-h", "--help"):
             print(
