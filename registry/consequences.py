@@ -8,11 +8,21 @@ from collections.abc import Iterator
 from registry.flat import Flat
 from registry.schema.model import BYTE_TOKENIZER
 
-_RECORDING = ("data.repo_id", "data.revision")
+_RECORDING = (
+    "data.repo_id",
+    "data.revision",
+    "data.extra_repo_ids",
+    "data.weights",
+    "data.episodes",
+    "data.exclude_episodes",
+)
 _ACTION_SPACE = (
     "data.robot",
     "data.state_keys",
     "data.action_sequence_keys",
+    "data.state_joints",
+    "data.action_joints",
+    "data.joints_by_name",
     "data.transforms",
     "data.adapt_to_pi",
     "data.use_delta_joint_actions",
@@ -36,7 +46,8 @@ def consequences(old: Flat, new: Flat) -> list[str]:
         return [path for path in paths if path in old and path in new and old[path] != new[path]]
 
     def texts() -> Iterator[str]:
-        borrowed = new.get("data.assets.assets_dir") is not None
+        source = new.get("data.statistics", "auto")
+        borrowed = source == "borrowed" or (source == "auto" and new.get("data.assets.assets_dir") is not None)
         if (causes := changed(*_RECORDING, *_ACTION_SPACE)) and not borrowed:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."
         elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):

@@ -26,7 +26,16 @@ def tiny(config: TrainConfig) -> TrainConfig:
         pytorch_compile_mode=None,
     )
     repo_id = config.data.repo_id or ""
-    data = attrs.evolve(config.data, repo_id=repo_id if repo_id.startswith(BUILTIN) else GENERATED, assets=Assets())
+    data = attrs.evolve(
+        config.data,
+        repo_id=repo_id if repo_id.startswith(BUILTIN) else GENERATED,
+        extra_repo_ids=(),
+        weights=(),
+        episodes=(),
+        exclude_episodes=(),
+        statistics="auto",
+        assets=Assets(),
+    )
     return attrs.evolve(
         config,
         name=f"{config.name.removesuffix('.tiny')}.tiny",
@@ -40,4 +49,5 @@ def tiny(config: TrainConfig) -> TrainConfig:
         micro_batch_size=None,
         num_train_steps=5,
         log_interval=1,
+        frame_cache_gb=0.0,
     )

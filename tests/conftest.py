@@ -24,5 +24,12 @@ def backend(request):
 def scratch_home(tmp_path, monkeypatch):
     """Run in an empty folder, with empty caches."""
     monkeypatch.chdir(tmp_path)
-    for variable in ("HF_HOME", "HF_LEROBOT_HOME", "OPENPI_DATA_HOME", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+    for variable in (
+        "HF_HOME",
+        "HF_LEROBOT_HOME",
+        "OPENPI_DATA_HOME",
+        "XDG_CACHE_HOME",
+        "WANDB_CACHE_DIR",
+        "WANDB_CONFIG_DIR",
+    ):
         monkeypatch.setenv(variable, str(tmp_path / variable.lower()))

@@ -11,6 +11,8 @@ import pytest
 import registry
 from robots.datasets import Dataset, read_metadata, resolve_layout
 from robots.datasets.writer import Recording, write_dataset
+from trainers.batches import Batches, batch_shape
+from trainers.preflight import Preflight
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"
@@ -28,7 +30,9 @@ def open_dataset(root, **layout):
     return Dataset(metadata, resolve_layout(metadata, **layout))
 
 
-def record(root, lengths=(5, 3, 4), cameras=("observation.images.top",), width=3, task="task {}", **options):
+def record(
+    root, lengths=(5, 3, 4), cameras=("observation.images.top",), width=3, task="task {}", names=None, **options
+):
     """A dataset in which row r has the state r, the action r + 0.5, and pictures of grey level 10 r + 20."""
     recordings = []
     for episode, start in enumerate(np.cumsum([0, *lengths[:-1]])):
@@ -37,7 +41,7 @@ def record(root, lengths=(5, 3, 4), cameras=("observation.images.top",), width=3
         pictures = (10 * rows[:, None, None, None] + 20 + np.zeros((32, 48, 3))).astype(np.uint8)
         numbers = {"observation.state": state, "action": state + 0.5}
         recordings.append(Recording(task.format(episode), numbers, dict.fromkeys(cameras, pictures)))
-    write_dataset(Path(root), recordings, fps=10, robot_type="test", names={}, **options)
+    write_dataset(Path(root), recordings, fps=10, robot_type="test", names=dict.fromkeys(numbers, names), **options)
     return Path(root)
 
 
@@ -51,6 +55,12 @@ def tiny(entry="pi05_libero", *overrides):
     """An entry at its smallest, on the backend that starts soonest."""
     quick = ["--exp-name=x", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=2"]
     return registry.override(registry.tiny(registry.get(entry)), [*quick, *map(str, overrides)])
+
+
+def batches_of(config):
+    found = Preflight(config, fetch=True).ingredients
+    shape = batch_shape(found.config, found.data, found.tokenizer)
+    return Batches(found.config, found.data, found.statistics.values, found.tokenizer, shape)
 
 
 def column(run, name):

@@ -4,67 +4,53 @@ Data order, augmentation, noise and time depend on the seed, the step and a samp
 backends, any number of workers and any micro-batch see the same numbers, and resuming needs nothing but the step.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from registry.schema import TrainConfig
-from robots.datasets import Dataset
+from robots.datasets import Mixture
 from robots.norm_stats import NormStats
 from robots.randomness import generator
 from robots.tokenizers import Tokenizer
 from robots.transforms import Sample
 from robots.transforms.augment import augment
-from trainers.data import model_chain, prompt_step, training_prompt
+from trainers.cache_filler import frame_caches
+from trainers.data import model_chain, model_prompts, prompt_step, training_prompt
+from trainers.order import Order, held_out_episodes
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, FlowBatch, draw_noise_and_time, flow_batch, padded_length
 
-log = logging.getLogger(__name__)
 
-
-def batch_shape(config: TrainConfig, dataset: Dataset, tokenizer: Tokenizer) -> BatchShape:
+def batch_shape(config: TrainConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
     """The one shape of a run: the mapped cameras, and room for the longest prompt that its data can give."""
-    step, limit = prompt_step(config.model, tokenizer), config.model.max_token_len
-    prompts = {training_prompt(config.data, task) for task in dataset.tasks}
-    most, longest = max((step.most_tokens(prompt, dataset.state.shape[1]), prompt) for prompt in prompts)
-    if most > limit and (typical := len(step.encode(longest, np.zeros(dataset.state.shape[1])))) > limit:
-        log.warning(
-            "The prompt %r takes %d tokens and is cut to %d. Raise --model.max-token-len.", longest, typical, limit
-        )
-    return BatchShape(tuple(dataset.layout.cameras), padded_length(min(most, limit)), config.model.action_horizon)
-
-
-def held_out_episodes(num_episodes: int, fraction: float, seed: int) -> np.ndarray:
-    """The positions of the validation episodes: at least one, if any are asked for, and never all."""
-    count = min(num_episodes - 1, max(1, round(fraction * num_episodes))) if fraction else 0
-    return np.sort(generator(seed, "held-out episodes").permutation(num_episodes)[:count])
+    step = prompt_step(config.model, tokenizer)
+    most = max(step.most_tokens(prompt, len(data.robot.state)) for prompt in model_prompts(config.data, data))
+    return BatchShape(data.slots, padded_length(min(most, step.length)), config.model.action_horizon)
 
 
 class Batches:
     def __init__(
-        self, config: TrainConfig, dataset: Dataset, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
+        self, config: TrainConfig, data: Mixture, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
     ) -> None:
-        self._config, self._dataset, self._shape = config, dataset, shape
+        self._config, self._data, self._shape = config, data, shape
         self._architecture = Architecture.from_config(config.model)
         self._chain = model_chain(config, stats, tokenizer)
-        self._epoch, self._order = -1, np.arange(0)
+        self.frame_caches = frame_caches(config, data)
 
-        held_out = held_out_episodes(len(dataset.metadata.episodes), config.data.val_fraction, config.seed)
-        is_held_out = np.isin(dataset.episode_of(np.arange(len(dataset))), held_out)
-        self.training_rows, self.validation_rows = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+        training, validation = [], []
+        for dataset, offset in zip(data.datasets, data.offsets, strict=False):
+            held_out = held_out_episodes(len(dataset.metadata.episodes), config.data.val_fraction, config.seed)
+            is_held_out = np.isin(dataset.episode_of(np.arange(len(dataset))), held_out)
+            training.append(offset + np.flatnonzero(~is_held_out))
+            validation.append(offset + np.flatnonzero(is_held_out))
+        self._order, self._held_out = Order(training, data.weights, config.seed), validation
+        self.training_rows, self.validation_rows = np.concatenate(training), np.concatenate(validation)
 
     def rows(self, step: int, places: range) -> list[int]:
-        """The dataset's rows at those places of a step's batch. Each epoch shows every training row once."""
-        rows = []
-        for place in places:
-            epoch, offset = divmod(step * self._config.batch_size + place, len(self.training_rows))
-            if epoch != self._epoch:
-                self._epoch = epoch
-                self._order = generator(self._config.seed, "order", epoch).permutation(self.training_rows)
-            rows.append(int(self._order[offset]))
-        return rows
+        """The data's rows at those places of a step's batch."""
+        return [self._order.row(step * self._config.batch_size + place) for place in places]
 
     def training(self, step: int, places: range) -> FlowBatch:
         generators = [generator(self._config.seed, "sample", step, place) for place in places]
@@ -72,12 +58,18 @@ class Batches:
 
     def validation(self, size: int) -> Iterator[tuple[FlowBatch, int]]:
         """The same held-out samples and noise every time, in batches of `size`, each with its count of real samples."""
-        count = min(self._config.algorithm.val_samples, len(self.validation_rows))
-        chosen = self.validation_rows[np.linspace(0, len(self.validation_rows) - 1, count).round().astype(int)]
-        for start in range(0, count, size):
+        total = min(self._config.algorithm.val_samples, len(self.validation_rows))
+        chosen = np.concatenate(
+            [
+                rows[np.linspace(0, len(rows) - 1, max(1, round(total * weight))).round().astype(int)]
+                for rows, weight in zip(self._held_out, self._data.weights, strict=True)
+                if len(rows)
+            ]
+        )
+        for start in range(0, len(chosen), size):
             rows = np.resize(chosen[start : start + size], size).tolist()
             generators = [generator(self._config.seed, "validation", row) for row in rows]
-            yield self._batch(rows, generators, augmented=False), min(size, count - start)
+            yield self._batch(rows, generators, augmented=False), min(size, len(chosen) - start)
 
     def _batch(self, rows: Sequence[int], generators: Sequence[np.random.Generator], *, augmented: bool) -> FlowBatch:
         samples = [self._chain.forward(self._read(row)) for row in rows]
@@ -91,12 +83,26 @@ class Batches:
         return flow_batch(stack(samples), noise, time, self._shape, self._architecture)
 
     def _read(self, row: int) -> Sample:
-        dataset = self._dataset
+        number, row = self._data.locate(row)
+        dataset, horizon, settings = self._data.datasets[number], self._shape.action_horizon, self._config.algorithm
+        pictures = {slot: self.frame_caches[number].picture(key, row) for slot, key in dataset.layout.cameras.items()}
+        side = self._config.model.image_size
+
+        counts = np.ones((horizon, self._config.model.action_dim), bool)
+        if settings.mask_padded_steps:
+            counts[dataset.episode_bounds[dataset.episode_of(row) + 1] - row :] = False
+        if settings.mask_padded_dimensions:
+            counts[:, dataset.actions.shape[1] :] = False
         return {
             "state": dataset.state[row],
-            "actions": dataset.action_chunks(row, self._shape.action_horizon),
+            "actions": dataset.action_chunks(row, horizon),
+            "action_mask": counts,
             "prompt": training_prompt(self._config.data, dataset.task(row)),
-            "image": {slot: dataset.picture(key, row) for slot, key in dataset.layout.cameras.items()},
+            "image": {
+                slot: pictures[slot] if slot in pictures else np.zeros((side, side, 3), np.uint8)
+                for slot in self._shape.cameras
+            },
+            "image_mask": {slot: slot in pictures for slot in self._shape.cameras},
         }
 
 

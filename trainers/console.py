@@ -21,8 +21,13 @@ class Transcript(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._unwritten: list[str] = []
         self._file: Path | None = None
+        self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if self._file is None:  # preflight may run twice
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
         if record.levelno == logging.INFO:
             terminal.print(record.getMessage())
         elif record.levelno == logging.WARNING:

@@ -11,9 +11,12 @@ from registry import lookup
 from registry.schema import Cameras, ConfigError, LeRobotData, Pi0Config, TrainConfig
 from registry.schema.data import BUILTIN, GENERATED
 from registry.schema.model import BYTE_TOKENIZER
-from robots import SLOTS, sim, transforms
-from robots.datasets import Dataset, Layout, read_metadata, resolve_layout
+from robots import SLOTS, Camera, Robot, sim, transforms
+from robots.datasets import Dataset, Layout, Mixture, read_metadata, resolve_layout
+from robots.datasets.audit import audit
+from robots.datasets.cameras import find_cameras
 from robots.datasets.generated import ANY_ARM, generate_dataset
+from robots.errors import DataError, Findings
 from robots.norm_stats import NormStats
 from robots.sim.record import record_expert
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
@@ -27,38 +30,89 @@ _EXPERT_EPISODES = 6000
 _TINY_EXPERT_EPISODES = 40
 
 
-def open_dataset(config: TrainConfig, *, fetch: bool) -> Dataset | None:
-    """None for a dataset that has yet to be downloaded or made, unless told to `fetch` it."""
-    data = config.data
+def open_data(config: TrainConfig, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
+    """Open and check the config's datasets. None if one has yet to be downloaded or made, unless told to `fetch` it."""
+    data, findings = config.data, Findings(DataError)
     if data.repo_id is None:
         raise ConfigError(f"{config.name} needs your recording. Pass --data.repo-id with its folder or its Hub id.")
-    if data.repo_id.startswith(BUILTIN):
-        root = _builtin_dataset(config, make=fetch)
-    else:
-        root = assets.resolve_dataset(data.repo_id, data.revision, fetch=fetch)
-    if root is None:
-        return None
-    metadata = read_metadata(root.absolute())
-    layout = resolve_layout(metadata, data.robot, data.cameras.by_slot(), data.state_keys, data.action_sequence_keys)
-    robot = layout.robot
-    if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
-        raise ConfigError(
-            f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
-            f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
+    repo_ids = (data.repo_id, *data.extra_repo_ids)
+    if data.weights and len(data.weights) != len(repo_ids):
+        findings.add(
+            f"There are {len(repo_ids)} datasets and {len(data.weights)} weights. Pass --data.weights with one each."
         )
-    return Dataset(metadata, layout)
+
+    datasets: list[Dataset] = []
+    for number, repo_id in enumerate(repo_ids):
+        with findings.check():
+            own = (
+                data
+                if number == 0
+                else attrs.evolve(data, repo_id=repo_id, revision=None, episodes=(), exclude_episodes=())
+            )
+            if datasets and data.robot is None:
+                own = attrs.evolve(own, robot=_with_every_slot(datasets[0].layout.robot))
+            if repo_id.startswith(BUILTIN):
+                root = _builtin_dataset(attrs.evolve(config, data=own), make=fetch)
+            else:
+                root = assets.resolve_dataset(repo_id, own.revision, fetch=fetch)
+            datasets += [_open_dataset(root.absolute(), own, check_videos=check_videos)] if root else []
+    findings.raise_if_any()
+    return Mixture(datasets, data.weights) if len(datasets) == len(repo_ids) else None
 
 
-def with_layout(config: TrainConfig, layout: Layout) -> TrainConfig:
-    """The config with everything that was read from the dataset written out, so that a checkpoint stands alone."""
-    data = attrs.evolve(
-        config.data,
-        robot=layout.robot,
-        cameras=Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True))),
-        state_keys=layout.state_keys,
-        action_sequence_keys=layout.action_keys,
-    )
-    return attrs.evolve(config, data=data)
+def _with_every_slot(robot: Robot) -> Robot:
+    """The first dataset describes the robot, and the others are held to its joints. They may have more cameras."""
+    free = [slot for slot in SLOTS if all(camera.slot != slot for camera in robot.cameras)]
+    return attrs.evolve(robot, cameras=(*robot.cameras, *(Camera(slot, slot, required=False) for slot in free)))
+
+
+def _open_dataset(root: Path, data: LeRobotData, *, check_videos: bool) -> Dataset:
+    """The layout and the files are checked apart, so that a mistake in one does not hide those in the other."""
+    findings = Findings(DataError)
+    metadata = read_metadata(root, findings)
+    if metadata.episodes:
+        metadata = metadata.choose(data.episodes, data.exclude_episodes)
+    cameras, layout = data.cameras.by_slot(), None
+    with findings.check():
+        layout = resolve_layout(
+            metadata,
+            data.robot,
+            cameras,
+            data.state_keys,
+            data.action_sequence_keys,
+            state_joints=data.state_joints,
+            action_joints=data.action_joints,
+            joints_by_name=data.joints_by_name,
+        )
+        robot = layout.robot
+        if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
+            findings.add(
+                f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
+                f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
+            )
+    shown = list(find_cameras(metadata, cameras, data.robot, Findings()).values()) if check_videos else []
+    with findings.check():
+        audit(metadata, shown)
+    findings.raise_if_any()
+
+    assert layout is not None
+    dataset = Dataset(metadata, layout)
+    for key in shown:
+        with findings.check():
+            dataset.picture(key, 0)
+    findings.raise_if_any()
+    return dataset
+
+
+def with_layout(config: TrainConfig, data: Mixture) -> TrainConfig:
+    """The config with what was read from the data written out, so that a checkpoint stands alone."""
+    filled, layout = attrs.evolve(config.data, robot=data.robot), data.datasets[0].layout
+    if all(dataset.layout == layout for dataset in data.datasets):  # or else each has to be matched again
+        cameras = Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True)))
+        filled = attrs.evolve(
+            filled, cameras=cameras, state_keys=layout.state_keys, action_sequence_keys=layout.action_keys
+        )
+    return attrs.evolve(config, data=filled)
 
 
 def dataset_name(data: LeRobotData) -> str:
@@ -113,6 +167,17 @@ def training_prompt(data: LeRobotData, task: str) -> str:
     """The prompt for a frame whose task is `task`. Empty if there is none."""
     choices = (task, data.default_prompt) if data.prompt_from_task else (data.default_prompt, task)
     return next((text for text in choices if text and text.strip()), "")
+
+
+def model_prompts(settings: LeRobotData, data: Mixture) -> set[str]:
+    """Every prompt that training will tokenise. The user's own transforms may rewrite them."""
+    steps, state = action_space(settings), data.datasets[0].state[0]
+    prompts = {training_prompt(settings, task) for task in data.tasks}
+    return (
+        {steps.forward({"state": state, "prompt": text})["prompt"] for text in prompts}
+        if settings.transforms
+        else prompts
+    )
 
 
 def _builtin_dataset(config: TrainConfig, *, make: bool) -> Path | None:

@@ -15,7 +15,7 @@ from trainers.errors import RunFailedError, Stopped
 from trainers.loop import run_steps
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
-from trainers.preflight import Ingredients, Preflight, warn_of_surprises
+from trainers.preflight import Ingredients, Preflight, warn_of_changes
 from trainers.run import LOG, Run
 from trainers.supervised import SupervisedTraining
 from trainers.tracking import Tracker
@@ -45,7 +45,7 @@ def train(config: TrainConfig) -> Run:
             facts = {
                 "fingerprint": fingerprint(config),
                 "device": algorithm.device.name,
-                "dataset": str(ingredients.dataset.metadata.root),
+                "datasets": [str(dataset.metadata.root) for dataset in ingredients.data.datasets],
             }
             provenance.record_launch(run, algorithm.first_step, facts)
             try:
@@ -68,7 +68,8 @@ def dry_run(config: TrainConfig) -> None:
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
         if checked.ingredients:
-            warn_of_surprises(checked.ingredients)
+            warn_of_changes(checked.ingredients)
+            log.info("Statistics: %s.", checked.ingredients.statistics.file)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
 
@@ -76,13 +77,13 @@ def dry_run(config: TrainConfig) -> None:
 def _gather(config: TrainConfig) -> Ingredients:
     if config.data.repo_id == GENERATED:
         log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
-    ingredients = Preflight(config, fetch=False).ingredients
-    if ingredients is None:
+    local = Preflight(config, fetch=False)
+    if (ingredients := local.ingredients) is None:
         # A device that cannot hold even the state should not cost the user a download first.
         memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
-        ingredients = Preflight(config, fetch=True).ingredients
+        ingredients = Preflight(config, fetch=True, data=local.data).ingredients
         assert ingredients is not None
-    warn_of_surprises(ingredients)
+    warn_of_changes(ingredients)
     return ingredients
 
 

@@ -61,9 +61,11 @@ def load_policy(
         raise UserError(
             f"{checkpoint.folder} does not say which robot it is for. Pass config= with an entry that does."
         )
-    stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(config.data)), config)
+    stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(config.data)), config).values
     tokenizer = checkpoint.tokenizer if checkpoint.manifest else data.open_tokenizer(config.model, fetch=True)
     assert tokenizer is not None
     model = load_model(path, backend, dtype)
     model.action_horizon = config.model.action_horizon
-    return Policy(model, config, stats, tokenizer, config.data.cameras.by_slot() if checkpoint.manifest else SLOTS)
+    return Policy(
+        model, config, stats, tokenizer, checkpoint.manifest["batch_shape"]["cameras"] if checkpoint.manifest else SLOTS
+    )

@@ -17,14 +17,15 @@ def fetch(config: TrainConfig) -> None:
         with findings.check():
             data.open_tokenizer(config.model, fetch=True)
             log.info("Tokenizer: %s is here.", config.model.tokenizer)
-        if config.data.assets.assets_dir:
+        if statistics.is_borrowed(config.data):
             with findings.check():
-                log.info("Statistics: %s", statistics.borrowed_file(config.data, fetch=True))
+                log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
         if repo_id is None:
             log.info("Dataset: none is named. Pass --data.repo-id to fetch one too.")
-        elif not repo_id.startswith(BUILTIN):
-            with findings.check():
-                log.info("Dataset: %s", assets.resolve_dataset(repo_id, config.data.revision, fetch=True))
+        for name, revision in ((repo_id, config.data.revision), *((name, None) for name in config.data.extra_repo_ids)):
+            if name and not name.startswith(BUILTIN):
+                with findings.check():
+                    log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
         if config.weight_loader.params_path:
             with findings.check():
                 log.info("Weights: %s", assets.resolve(config.weight_loader.params_path, fetch=True))

@@ -2,97 +2,183 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from registry.schema import LeRobotData, TrainConfig
-from robots import norm_stats
-from robots.datasets import Dataset
+import attrs
+import numpy as np
+
+from registry.schema import ConfigError, LeRobotData, TrainConfig
+from robots import Robot, norm_stats
+from robots.datasets import Mixture
 from robots.errors import DataError, Findings
 from robots.files import read_json, write_bytes, write_json
-from robots.norm_stats import compute
+from robots.norm_stats import compute, ranges
+from robots.norm_stats.summary import Measured
 from trainers import assets, console
-from trainers.data import action_space, dataset_name, open_dataset, with_layout
+from trainers.data import action_space, dataset_name, open_data, with_layout
 
 log = logging.getLogger(__name__)
 
 _ORIGIN = "norm_stats.origin.json"  # beside the statistics, so that openpi still reads those
-_COMPUTE_INSTEAD = "--data.assets.assets-dir None --data.assets.asset-id None"
+_USE_FRESH = "--data.statistics fresh"
+_FRAMES_TO_COMPARE = 20_000
+
+
+@attrs.frozen
+class Statistics:
+    """Statistics, and the file that they are from. `content` is that file as it was, whoever writes it later."""
+
+    values: norm_stats.NormStats
+    content: bytes
+    file: Path
+
+
+@attrs.frozen
+class Computed:
+    """`config` has the robot filled in. `measured` is before flat dimensions were widened."""
+
+    statistics: Statistics
+    measured: Mapping[str, Measured]
+    config: TrainConfig
+    data: Mixture
+
+
+def is_borrowed(data: LeRobotData) -> bool:
+    return data.statistics == "borrowed" or (data.statistics == "auto" and data.assets.assets_dir is not None)
 
 
 def asset_id(data: LeRobotData) -> str:
-    return data.assets.asset_id or dataset_name(data)
+    if not is_borrowed(data):
+        return (None if data.assets.assets_dir else data.assets.asset_id) or dataset_name(data)
+    return data.assets.asset_id or (data.robot.asset_id if data.robot else None) or dataset_name(data)
 
 
-def compute_norm_stats(config: TrainConfig) -> Path:
-    """Compute the statistics of the config's dataset, and return the file that they were written to."""
+def compute_norm_stats(config: TrainConfig, *, max_frames: int | None = None) -> Path:
+    """Compute the statistics of the config's data, and return the file that they were written to."""
+    return compute_for(config, max_frames).statistics.file
+
+
+def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
     with console.transcript():
-        dataset = open_dataset(config, fetch=True)
-        assert dataset is not None
-        config = with_layout(config, dataset.layout)
-        borrowed = config.data.assets.assets_dir
-        path = _own_file(config, dataset_name(config.data) if borrowed else asset_id(config.data))
-        _compute(config, dataset, path)
-        if borrowed:
-            log.info(
-                "%s trains with those of %s. To use the new ones, pass %s.", config.name, borrowed, _COMPUTE_INSTEAD
-            )
-    return path
+        data = open_data(config, fetch=True, check_videos=False)
+        assert data is not None
+        config = with_layout(config, data)
+        computed = _compute(config, data, max_frames)
+        if is_borrowed(config.data):
+            source = f"{_borrowed_from(config)}/{asset_id(config.data)}/{norm_stats.FILE_NAME}"
+            log.info("train uses the borrowed %s. Pass %s to use the new file.", source, _USE_FRESH)
+        else:
+            log.info("train uses that file.")
+    return computed
 
 
-def borrowed_file(data: LeRobotData, *, fetch: bool) -> Path | None:
-    assert data.assets.assets_dir is not None
+def borrowed_file(config: TrainConfig, *, fetch: bool) -> Path | None:
     try:
-        folder = assets.resolve(data.assets.assets_dir, fetch=fetch, inside=asset_id(data))
+        folder = assets.resolve(_borrowed_from(config), fetch=fetch, inside=asset_id(config.data))
     except assets.AssetError as error:
-        raise assets.AssetError(f"{error} To compute statistics from the dataset, pass {_COMPUTE_INSTEAD}.") from error
+        raise assets.AssetError(f"{error} To compute statistics from the dataset, pass {_USE_FRESH}.") from error
     return folder and folder / norm_stats.FILE_NAME
 
 
-def own_file(config: TrainConfig, dataset: Dataset, *, compute_missing: bool) -> Path | None:
+def own(config: TrainConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
     """The statistics under `assets_base_dir`. Ones that we computed from other data or settings count as missing."""
-    path = _own_file(config, asset_id(config.data))
-    if path.is_file() and not _is_stale(path, config, dataset):
-        return path
-    if not compute_missing:
-        return None
-    _compute(config, dataset, path)
-    return path
+    if (path := _own_file(config)).is_file() and not _is_stale(
+        found := read_fitting(path, config, check=False), config, data
+    ):
+        return _checked(found, config)
+    return _compute(config, data, None).statistics if compute_missing else None
 
 
-def read_fitting(path: Path, config: TrainConfig) -> norm_stats.NormStats:
+def read_fitting(path: Path, config: TrainConfig, *, check: bool = True) -> Statistics:
     """Read statistics, and check that they cover the config's robot in the way that its model needs."""
-    stats, robot, findings = norm_stats.read_norm_stats(path), config.data.robot, Findings(DataError)
-    fix = f"Run compute-norm-stats, and pass {_COMPUTE_INSTEAD}."
+    found = Statistics(norm_stats.read_norm_stats(path), path.read_bytes(), path)
+    return _checked(found, config) if check else found
+
+
+def compare_with_data(statistics: Statistics, config: TrainConfig, data: Mixture) -> None:
+    """Warn of the joints on which statistics from elsewhere miss this data."""
+    measured = compute.compute(data, action_space(config.data), config.model.action_horizon, _FRAMES_TO_COMPARE)
+    far = {key: ranges.is_far_outside(measured[key], statistics.values[key]) for key in measured}
+    if joints := "; ".join(_joint_names(far, data.robot)):
+        log.warning(
+            "The data lies far outside the range of %s in %s. Check units, signs and the order of joints, or pass %s.",
+            *(statistics.file, joints, _USE_FRESH),
+        )
+
+
+def sample_values(computed: Computed) -> dict[str, np.ndarray]:
+    """Some of the values that the statistics describe, as [values, width], in the mixture's proportions."""
+    config, data = computed.config, computed.data
+    fewest = min(len(dataset) / weight for dataset, weight in zip(data.datasets, data.weights, strict=True))
+    blocks = [
+        block
+        for dataset, weight in zip(data.datasets, data.weights, strict=True)
+        for rows in [compute.chosen_rows(dataset, weight, min(5_000, round(fewest)))]
+        for block in compute.transformed(dataset, rows, action_space(config.data), config.model.action_horizon)
+    ]
+    return {key: np.concatenate([block[key] for block in blocks]) for key in computed.measured}
+
+
+def _borrowed_from(config: TrainConfig) -> str:
+    """The folder that the config names, or else the assets of the checkpoint that it starts from."""
+    weights = config.weight_loader.params_path
+    if config.data.assets.assets_dir:
+        return config.data.assets.assets_dir
+    if weights is None:
+        raise ConfigError(
+            f"There is nothing to borrow statistics from. Pass --data.assets.assets-dir, or {_USE_FRESH}."
+        )
+    return f"{'hf://' * assets.is_hub_id(weights)}{weights.rstrip('/').removesuffix('/params')}/assets"
+
+
+def _checked(statistics: Statistics, config: TrainConfig) -> Statistics:
+    stats, robot, findings = statistics.values, config.data.robot, Findings(DataError)
+    fix = f"Pass {_USE_FRESH}." if is_borrowed(config.data) else "Run compute-norm-stats."
     for key, joints in (("state", robot.state), ("actions", robot.actions)) if robot else ():
         if (width := len(stats[key].mean)) < len(joints):
-            findings.add(f"{path} describes {width} values of {key!r}, and the robot has {len(joints)}. {fix}")
+            findings.add(
+                f"{statistics.file} describes {width} values of {key!r}, and the robot has {len(joints)}. {fix}"
+            )
     if config.model.pi05 and any(value.q01 is None or value.q99 is None for value in stats.values()):
-        findings.add(f"{path} has no quantiles, which pi0.5 normalises by. {fix}")
+        findings.add(f"{statistics.file} has no quantiles, which pi0.5 normalises by. {fix}")
     findings.raise_if_any()
-    return stats
+    return statistics
 
 
-def _own_file(config: TrainConfig, name: str) -> Path:
+def _own_file(config: TrainConfig) -> Path:
+    name = asset_id(attrs.evolve(config.data, statistics="fresh"))
     return Path(config.assets_base_dir).expanduser() / config.name / name / norm_stats.FILE_NAME
 
 
-def _compute(config: TrainConfig, dataset: Dataset, path: Path) -> None:
-    content = norm_stats.to_bytes(compute.compute(dataset, action_space(config.data), config.model.action_horizon))
-    write_bytes(path, content)
-    write_json(path.with_name(_ORIGIN), _origin(content, config, dataset))
-    log.info("Computed statistics over %d frames, and wrote %s.", len(dataset), path)
+def _compute(config: TrainConfig, data: Mixture, max_frames: int | None) -> Computed:
+    measured = compute.compute(data, action_space(config.data), config.model.action_horizon, max_frames)
+    values, path = {key: ranges.widened(found) for key, found in measured.items()}, _own_file(config)
+    statistics = Statistics(values, norm_stats.to_bytes(values), path)
+    write_bytes(path, statistics.content)
+    write_json(path.with_name(_ORIGIN), _origin(statistics, config, data))
+    log.info("Computed statistics over %d frames, and wrote %s.", min(len(data), max_frames or len(data)), path)
+    if joints := "; ".join(_joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, data.robot)):
+        log.warning("These are constant or almost constant, so their range was widened: %s.", joints)
+    return Computed(statistics, measured, config, data)
 
 
-def _origin(content: bytes, config: TrainConfig, dataset: Dataset) -> dict[str, str]:
+def _joint_names(marked: Mapping[str, np.ndarray], robot: Robot) -> Iterator[str]:
+    for key, joints in (("state", robot.state), ("actions", robot.actions)):
+        if marked[key].any():
+            yield f"{key} {', '.join(joints[index].name for index in np.flatnonzero(marked[key]))}"
+
+
+def _origin(statistics: Statistics, config: TrainConfig, data: Mixture) -> dict[str, str]:
     return {
-        "sha256": hashlib.sha256(content).hexdigest(),
-        "fingerprint": compute.fingerprint(dataset, (action_space(config.data).steps, config.model.action_horizon)),
+        "sha256": hashlib.sha256(statistics.content).hexdigest(),
+        "fingerprint": compute.fingerprint(data, (action_space(config.data).steps, config.model.action_horizon)),
     }
 
 
-def _is_stale(path: Path, config: TrainConfig, dataset: Dataset) -> bool:
+def _is_stale(statistics: Statistics, config: TrainConfig, data: Mixture) -> bool:
     """A file that somebody else wrote or edited is theirs, and is never replaced."""
-    if not path.with_name(_ORIGIN).is_file():
+    if not (origin := statistics.file.with_name(_ORIGIN)).is_file():
         return False
-    recorded, current = read_json(path.with_name(_ORIGIN)), _origin(path.read_bytes(), config, dataset)
+    recorded, current = read_json(origin), _origin(statistics, config, data)
     return recorded.get("sha256") == current["sha256"] and recorded.get("fingerprint") != current["fingerprint"]

@@ -12,6 +12,7 @@ from trainers import backend as backends
 from trainers import statistics
 from trainers.backend import Blueprint, Group
 from trainers.batches import Batches, batch_shape
+from trainers.cache_filler import CacheFiller, cache_folder
 from trainers.checkpoint.folder import TOKENIZER, Checkpoint
 from trainers.checkpoint.state import Contents, saved_state
 from trainers.evaluation import rollouts, success_rate, write_report
@@ -33,13 +34,12 @@ class SupervisedTraining:
     def __init__(self, ingredients: Ingredients) -> None:
         config, resumed = ingredients.config, ingredients.resumed
         self._config, self._ingredients = config, ingredients
-        self._stats_bytes = ingredients.stats_file.read_bytes()
         self.first_step = resumed.step if resumed else 0
 
         backend = backends.load(config.backend)
         self.device = backend.device()
         earlier = resumed.manifest if resumed and resumed.manifest else {}
-        shape = batch_shape(config, ingredients.dataset, ingredients.tokenizer)
+        shape = batch_shape(config, ingredients.data, ingredients.tokenizer)
         recorded_length = earlier.get("batch_shape", {}).get("prompt_length", 0)
         self._shape = attrs.evolve(shape, prompt_length=max(shape.prompt_length, recorded_length))
         self._fit = memory.fit(config, self._shape, self.device, at_most=earlier.get("micro_batch_size"))
@@ -47,9 +47,15 @@ class SupervisedTraining:
         self._leaves = self._blueprint.leaves
         self._trained = [leaf for leaf in self._leaves if leaf.trained]
 
-        self._batches = Batches(config, ingredients.dataset, ingredients.stats, ingredients.tokenizer, self._shape)
+        self._batches = Batches(
+            config, ingredients.data, ingredients.statistics.values, ingredients.tokenizer, self._shape
+        )
         self._describe()
         self._loader = Loader(self._batches, config, self.first_step)  # first, so that it works while the weights load
+        self._filler = None
+        if folder := cache_folder(config):
+            cap, reserve = int(config.frame_cache_gb * 1e9), 2 * memory.checkpoint_bytes(config) + memory.GIB
+            self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
         try:
             self._learner = backend.learner(
                 self._blueprint, config.optimizer, config.ema_decay, self._starting_state(), self.first_step
@@ -86,7 +92,7 @@ class SupervisedTraining:
 
     def contents(self) -> Contents:
         asset_id = statistics.asset_id(self._config.data)
-        files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._stats_bytes}
+        files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
         if self._ingredients.tokenizer.model is not None:
             files[TOKENIZER] = self._ingredients.tokenizer.model
         facts = {
@@ -104,6 +110,8 @@ class SupervisedTraining:
 
     def close(self) -> None:
         self._loader.close()
+        if self._filler:
+            self._filler.close()
 
     def _starting_state(self) -> Mapping[Group, Source]:
         start = self._ingredients.start
@@ -115,20 +123,32 @@ class SupervisedTraining:
 
     def _policy(self) -> Policy:
         model = Model(self._learner.served, self._blueprint.architecture, self._shape.action_horizon)
-        return Policy(model, self._config, self._ingredients.stats, self._ingredients.tokenizer, self._shape.cameras)
+        return Policy(
+            model, self._config, self._ingredients.statistics.values, self._ingredients.tokenizer, self._shape.cameras
+        )
 
     def _describe(self) -> None:
-        config, dataset = self._config, self._ingredients.dataset
-        log.info(
-            "Data: %s, %d episodes; %d frames to train on, %d held out. Robot: %s. Cameras: %s.",
-            dataset.metadata.root,
-            len(dataset.metadata.episodes),
-            len(self._batches.training_rows),
-            len(self._batches.validation_rows),
-            dataset.layout.robot.name,
-            ", ".join(f"{key} as {slot}" for slot, key in dataset.layout.cameras.items()) or "none",
+        config, data = self._config, self._ingredients.data
+        for dataset, weight in zip(data.datasets, data.weights, strict=True):
+            cameras = ", ".join(f"{key} as {slot}" for slot, key in dataset.layout.cameras.items()) or "none"
+            share = f", {weight:.1%} of the samples" * (len(data.datasets) > 1)
+            log.info(
+                "Data: %s, %d episodes%s. Cameras: %s.",
+                dataset.metadata.root,
+                len(dataset.metadata.episodes),
+                share,
+                cameras,
+            )
+        training, held_out = len(self._batches.training_rows), len(self._batches.validation_rows)
+        log.info("Robot: %s. %d frames to train on, %d held out.", data.robot.name, training, held_out)
+        source = (
+            "the checkpoint's"
+            if self._ingredients.resumed
+            else "borrowed"
+            if statistics.is_borrowed(config.data)
+            else "fresh"
         )
-        log.info("Statistics: %s.", self._ingredients.stats_file)
+        log.info("Statistics (%s): %s.", source, self._ingredients.statistics.file)
         log.info(
             "Step: %s on %s in %s; batch %d as %d x %d; %d prefix tokens a sample; activations %s. Training %s.",
             config.backend,

@@ -21,9 +21,9 @@ import attrs
 import registry
 from registry import overrides
 from registry.flat import flat_fingerprint
-from robots.datasets import Dataset
+from robots.datasets import Mixture
 from robots.errors import Findings, UserError
-from trainers import data, wandb_agent
+from trainers import wandb_agent
 from trainers.preflight import Preflight
 from trainers.run import Run
 from trainers.signals import stop_requests
@@ -56,14 +56,16 @@ def plan(
     """
     trials: dict[Path, Trial] = {}
     problems: dict[str, str] = {}
-    open_dataset = _remembering_the_last_dataset()
+    opened: dict[registry.LeRobotData, Mixture | None] = {}  # trials mostly share their data, which is slow to check
     for given in drawn:
         findings = Findings()
         values = overrides.read_values(given, findings, switches=["tiny"])
         with findings.check():
             trial = _trial(name, values, configure(dict(values)))
             if trials.setdefault(trial.run.path, trial) is trial and trial.state != "finished":
-                Preflight(trial.config, fetch=False, open_dataset=open_dataset)
+                opened = {
+                    trial.config.data: Preflight(trial.config, fetch=False, data=opened.get(trial.config.data)).data
+                }
         for problem in findings.problems:
             problems.setdefault(problem, f"With {describe(given)}: {problem}")
     if problems:
@@ -114,19 +116,6 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
     if not run.exists or config.overwrite:
         return Trial(values, attrs.evolve(config, resume=False))
     return Trial(values, attrs.evolve(config, resume=True), run.state)
-
-
-def _remembering_the_last_dataset() -> Callable[..., Dataset | None]:
-    """Trials mostly share their data, and reading it is the slow part of a check."""
-    last: dict[registry.LeRobotData, Dataset | None] = {}
-
-    def open_dataset(config: registry.TrainConfig, *, fetch: bool) -> Dataset | None:
-        if config.data not in last:
-            last.clear()
-            last[config.data] = data.open_dataset(config, fetch=fetch)
-        return last[config.data]
-
-    return open_dataset
 
 
 def _start(config_file: Path) -> subprocess.Popen:

@@ -29,6 +29,7 @@ _DEMO = TrainConfig(
     lr_schedule=CosineSchedule(warmup_steps=50, peak_lr=1.5e-3, decay_steps=_STEPS, decay_lr=1e-4),
     num_train_steps=_STEPS,
     num_workers=1,
+    frame_cache_gb=0.0,
     log_interval=100,
     eval_interval=500,
 )

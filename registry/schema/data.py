@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from registry.schema.fields import FRACTION, NOT_EMPTY, RELATIVE_PATH, setting, tag
+from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, setting, tag
 from robots.spec import SLOTS, Robot, Slot
 
 BUILTIN = "builtin:"
@@ -17,10 +17,12 @@ class Assets:
 
     assets_dir: str | None = setting(
         None,
-        "Borrow statistics from this path, gs:// URL or Hub id. None computes them, under assets_base_dir.",
+        "Borrow statistics from this path, gs:// URL or Hub id. None stands for the starting weights' assets.",
         NOT_EMPTY,
     )
-    asset_id: str | None = setting(None, "Name of the statistics. None takes the dataset's.", RELATIVE_PATH)
+    asset_id: str | None = setting(
+        None, "Name of the statistics. None takes the robot's if borrowed, or the dataset's.", RELATIVE_PATH
+    )
 
 
 @attrs.frozen(kw_only=True)
@@ -45,13 +47,22 @@ class LeRobotData:
         f"A path, an id under HF_LEROBOT_HOME or on the Hub, {GENERATED}, or {BUILTIN}<simulator>.",
         NOT_EMPTY,
     )
-    revision: str | None = setting(None, "Hub revision to download. None takes the newest format's tag.", NOT_EMPTY)
+    extra_repo_ids: tuple[str, ...] = setting((), "Further datasets of the same robot to mix in.")
+    weights: tuple[float, ...] = setting(
+        (), "Share of the samples for repo_id and each of extra_repo_ids. Empty goes by their frames.", ALL_POSITIVE
+    )
+    episodes: tuple[int, ...] = setting((), "The episodes of repo_id to use. Empty uses all.")
+    exclude_episodes: tuple[int, ...] = setting((), "Episodes of repo_id to leave out.")
+    revision: str | None = setting(None, "Hub revision of repo_id. None takes the newest format's tag.", NOT_EMPTY)
     robot: Robot | None = setting(None, "The robot, by its name in the catalog. None reads it from the dataset.")
     cameras: Cameras = setting(Cameras(), "Which camera feeds which input.")
     state_keys: tuple[str, ...] = setting((), "Columns that are joined into the state. Empty finds the usual one.")
     action_sequence_keys: tuple[str, ...] = setting(
         (), "Columns that are joined into the action. Empty finds the usual one."
     )
+    state_joints: tuple[str, ...] = setting((), "The recorded values that are the state, by name or position.")
+    action_joints: tuple[str, ...] = setting((), "The recorded values that are the action, by name or position.")
+    joints_by_name: bool = setting(False, "Match the robot's joints by name even where the width fits.")
     prompt_from_task: bool = setting(True, "Prefer each frame's task to default_prompt.")
     default_prompt: str | None = setting(None, "The prompt where there is no other.")
     use_delta_joint_actions: bool = setting(
@@ -61,4 +72,7 @@ class LeRobotData:
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
     transforms: tuple[str, ...] = setting((), "Your own transforms, by registered name. They run first, in order.")
     val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)
-    assets: Assets = setting(Assets(), "The normalisation statistics.")
+    statistics: Literal["auto", "borrowed", "fresh"] = setting(
+        "auto", "Borrow pre-training statistics, or compute fresh ones. auto borrows if assets.assets_dir is set."
+    )
+    assets: Assets = setting(Assets(), "Where the normalisation statistics are.")

@@ -52,6 +52,8 @@ class TrainConfig:
     num_workers: int = operational(
         2, "Processes that prepare batches. 0 prepares them in the trainer.", NOT_NEGATIVE, at_most(1024)
     )
+    frame_cache_gb: float = operational(50.0, "Disk space for decoded pictures. 0 decodes each time.", NOT_NEGATIVE)
+    frame_cache_dir: str | None = operational(None, "Their folder. None is ~/.cache/trainbook/frames.", NOT_EMPTY)
 
     log_interval: int = operational(100, "Steps between rows of metrics.", POSITIVE)
     eval_interval: int = operational(1_000, "Steps between evaluations.", POSITIVE)

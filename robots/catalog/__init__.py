@@ -1,15 +1,34 @@
 """The robots that trainbook knows by name."""
 
-from robots.catalog.aloha import ALOHA
+from robots.catalog.aloha import ALOHA, ALOHA_MOBILE
+from robots.catalog.arms import ARX, ARX_MOBILE, FIBOCOM_MOBILE, FRANKA, SO100, SO101, UR5E, UR5E_DUAL
 from robots.catalog.droid import DROID
 from robots.catalog.libero import LIBERO
 from robots.catalog.pointer import POINTER
 from robots.errors import UserError, did_you_mean
 from robots.spec import Robot
 
-__all__ = ["ALOHA", "DROID", "LIBERO", "POINTER", "get", "names", "register"]
+__all__ = [
+    "ALOHA",
+    "ALOHA_MOBILE",
+    "ARX",
+    "ARX_MOBILE",
+    "DROID",
+    "FIBOCOM_MOBILE",
+    "FRANKA",
+    "LIBERO",
+    "POINTER",
+    "SO100",
+    "SO101",
+    "UR5E",
+    "UR5E_DUAL",
+    "get",
+    "names",
+    "register",
+]
 
-_ROBOTS = {robot.name: robot for robot in (ALOHA, DROID, LIBERO, POINTER)}
+_PRE_TRAINED = (ALOHA, ALOHA_MOBILE, ARX, ARX_MOBILE, DROID, FIBOCOM_MOBILE, FRANKA, UR5E, UR5E_DUAL)
+_ROBOTS = {robot.name: robot for robot in (*_PRE_TRAINED, LIBERO, POINTER, SO100, SO101)}
 
 
 def names() -> list[str]:

@@ -1,5 +1,8 @@
 """ALOHA: two six-joint Trossen arms with parallel grippers."""
 
+import attrs
+
+from robots.catalog.parts import MOBILE_BASE
 from robots.spec import Camera, Joint, Robot
 
 
@@ -28,3 +31,5 @@ ALOHA = Robot(
     control_hz=50.0,
     asset_id="trossen",
 )
+
+ALOHA_MOBILE = attrs.evolve(ALOHA, name="aloha_mobile", actions=ALOHA.actions + MOBILE_BASE, asset_id="trossen_mobile")

@@ -2,6 +2,7 @@
 
 from robots.datasets.layout import Layout, resolve_layout
 from robots.datasets.metadata import Metadata, read_metadata
+from robots.datasets.mixture import Mixture
 from robots.datasets.reader import Dataset
 
-__all__ = ["Dataset", "Layout", "Metadata", "read_metadata", "resolve_layout"]
+__all__ = ["Dataset", "Layout", "Metadata", "Mixture", "read_metadata", "resolve_layout"]

@@ -1,14 +1,14 @@
 """A LeRobot dataset's `meta` folder, in one form for v2.0, v2.1 and v3.0."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 from robots.datasets import parquet
-from robots.errors import DataError
+from robots.errors import DataError, Findings
 from robots.files import read_json, read_json_lines
 
 INFO = "meta/info.json"
@@ -37,10 +37,11 @@ class Feature:
 
 @attrs.frozen
 class Clip:
-    """Where an episode starts in a video file."""
+    """Where an episode lies in a video file."""
 
     file: str
     start_seconds: float
+    end_seconds: float | None
 
 
 @attrs.frozen
@@ -63,9 +64,25 @@ class Metadata:
     episodes: Sequence[Episode]
     tasks: Mapping[int, str]
 
+    def choose(self, included: Collection[int], excluded: Collection[int]) -> "Metadata":
+        """Only the included episodes, or all if none is, less the excluded ones. Both are by `episode_index`."""
+        present = {episode.index for episode in self.episodes}
+        if unknown := sorted({*included, *excluded} - present):
+            raise DataError(
+                f"{self.root} has no episode {unknown[0]}; its {len(present)} run from {min(present)} to "
+                f"{max(present)}. Correct --data.episodes or --data.exclude-episodes."
+            )
+        if not (kept := set(included or present) - set(excluded)):
+            raise DataError("No episode is left. Correct --data.episodes or --data.exclude-episodes.")
+        return attrs.evolve(self, episodes=[episode for episode in self.episodes if episode.index in kept])
 
-def read_metadata(root: Path) -> Metadata:
-    """Counts and splits in `info.json` are often wrong, so they are not read: the episode table decides."""
+
+def read_metadata(root: Path, findings: Findings | None = None) -> Metadata:
+    """Counts and splits in `info.json` are often wrong, so they are not read: the episode table decides.
+
+    Args:
+        findings: Takes the lack of episodes as a problem, so that the features can still be checked.
+    """
     info = read_json(root / INFO)
     try:
         version = str(info["codebase_version"])
@@ -78,7 +95,7 @@ def read_metadata(root: Path) -> Metadata:
         episodes = sorted(
             (_episode(row, info, videos) for row in rows if int(row["length"])), key=lambda item: item.index
         )
-        tasks = dict(map(_task, _table(root, "tasks", "tasks.parquet", prefer_parquet=v3, required=False)))
+        tasks = dict(map(_task, _table(root, "tasks", "tasks.parquet", prefer_parquet=v3)))
         fps = float(info["fps"])
     except KeyError as error:
         raise DataError(f"The metadata in {root / 'meta'} lacks {error}. Export the dataset again.") from error
@@ -87,7 +104,13 @@ def read_metadata(root: Path) -> Metadata:
             f"The metadata in {root / 'meta'} is not LeRobot's: {error}. Export the dataset again."
         ) from error
     if not episodes:
-        raise DataError(f"{root} has no episodes. Record some, or give another dataset.")
+        problem = (
+            f"{root} has no episodes in meta/episodes.jsonl or under meta/episodes/, and its info.json counts "
+            f"{info.get('total_episodes', 'none')}. Copy the whole dataset, or record some."
+        )
+        if findings is None:
+            raise DataError(problem)
+        findings.add(problem)
     return Metadata(root, fps, info.get("robot_type"), features, episodes, tasks)
 
 
@@ -108,7 +131,7 @@ def _flat_names(names: Any) -> list[str]:
     return [] if names is None else [str(names)]
 
 
-def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool, required: bool = True) -> list[dict[str, Any]]:
+def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool) -> list[dict[str, Any]]:
     """A table from where its version keeps it, or else from where the other does: exports mix the two."""
     lines, files = root / "meta" / f"{name}.jsonl", sorted((root / "meta").glob(pattern))
     if files and (prefer_parquet or not lines.exists()):
@@ -116,11 +139,7 @@ def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool, require
         return [
             row for file, columns in zip(files, wanted, strict=True) for row in parquet.read(file, columns).to_pylist()
         ]
-    if lines.exists():
-        return read_json_lines(lines)
-    if required:
-        raise DataError(f"{root} has neither meta/{name}.jsonl nor meta/{pattern}. Copy the whole dataset.")
-    return []
+    return read_json_lines(lines) if lines.exists() else []
 
 
 def _task(row: Mapping[str, Any]) -> tuple[int, str]:
@@ -141,7 +160,9 @@ def _episode(row: Mapping[str, Any], info: Mapping[str, Any], videos: Sequence[s
 
     clips = {
         key: Clip(
-            path(info["video_path"], f"videos/{key}", video_key=key), row.get(f"videos/{key}/from_timestamp", 0.0)
+            path(info["video_path"], f"videos/{key}", video_key=key),
+            float(row.get(f"videos/{key}/from_timestamp") or 0),
+            row.get(f"videos/{key}/to_timestamp"),
         )
         for key in videos
         if info.get("video_path")

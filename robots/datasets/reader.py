@@ -74,7 +74,8 @@ class Dataset:
             with findings.check():
                 path = self.metadata.root / file
                 table = parquet.read(path, layout.state_keys + layout.action_keys, ("episode_index", "task_index"))
-                state, actions = (self._joined(table, keys, file) for keys in (layout.state_keys, layout.action_keys))
+                state = self._joined(table, layout.state_keys, layout.state_picks, file)
+                actions = self._joined(table, layout.action_keys, layout.action_picks, file)
                 owners, task_indices = (self._integers(table, name, file) for name in ("episode_index", "task_index"))
                 for position in positions:
                     episode = episodes[position]
@@ -88,9 +89,10 @@ class Dataset:
         state, actions = map(np.concatenate, zip(*(parts[position] for position in sorted(parts)), strict=True))
         return state, actions, list(tasks)
 
-    def _joined(self, table: pa.Table, keys: Sequence[str], file: str) -> np.ndarray:
+    def _joined(self, table: pa.Table, keys: Sequence[str], picks: Sequence[int] | None, file: str) -> np.ndarray:
         features = self.metadata.features
-        return np.hstack([parquet.matrix(table, key, features[key].width, self.metadata.root / file) for key in keys])
+        values = np.hstack([parquet.matrix(table, key, features[key].width, self.metadata.root / file) for key in keys])
+        return values if picks is None else values[:, list(picks)]
 
     def _integers(self, table: pa.Table, name: str, file: str) -> np.ndarray | None:
         if name not in table.column_names:
@@ -125,5 +127,5 @@ class Dataset:
                 raise DataError(
                     f"The {what} {joints[joint].name!r} is {values[row, joint]} in episode "
                     f"{self.metadata.episodes[position].index}, frame {row - self.episode_bounds[position]}, of "
-                    f"{self.metadata.root} ({len(bad)} such values in all). Repair or remove those episodes."
+                    f"{self.metadata.root} ({len(bad)} such values in all). Repair it, or pass --data.exclude-episodes."
                 )

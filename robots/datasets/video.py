@@ -85,6 +85,21 @@ class _Decoder:
         self._container.close()
 
 
+def measure(path: Path) -> tuple[int, float]:
+    """A video's number of frames and its frame rate, from its header."""
+    try:
+        with _pyav().open(str(path)) as container:
+            stream = container.streams.video[0]
+            rate, entries = float(stream.average_rate or stream.guessed_rate), stream.index_entries
+            if not stream.frames or len(entries) != stream.frames:  # only MP4 lists its frames
+                return len(_index(path, path.stat().st_mtime_ns)[0]), rate
+            if (last := entries[len(entries) - 1]).pos + last.size > path.stat().st_size:
+                raise unreadable(path, "it is cut short")
+            return stream.frames, rate
+    except (IndexError, OSError, _pyav().FFmpegError) as error:
+        raise unreadable(path, f"it is cut short, or not a video ({getattr(error, 'strerror', error)})") from error
+
+
 @functools.lru_cache(maxsize=4096)
 def _index(path: Path, _modified: int) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's timestamp, in the order shown, and the numbers of the keyframes. It reads packets, not pictures."""

@@ -53,5 +53,5 @@ def _stats(lists: Mapping[str, Any]) -> Stats:
     }
     for name, array in arrays.items():
         if array.shape != (len(arrays["mean"]),) or not np.isfinite(array).all():
-            raise ValueError(f"{name} is not such a list")
+            raise ValueError(f"{name} is not a list of finite numbers")
     return Stats(**arrays)

@@ -102,7 +102,7 @@ def test_every_mismatch_with_the_robot_is_reported_with_its_flag():
     state, action, camera = raised.value.problems
     assert "is 18 wide" in state
     assert "Did you mean action?" in action
-    assert f"--data.cameras.base with None or one of: {TOP}" in camera
+    assert f"--data.cameras.base {TOP}" in camera
 
 
 def _with_nan(root):
@@ -120,7 +120,7 @@ def _with_nan(root):
         (lambda root: (root / DATA_FILE).write_text("nonsense"), "cannot be read"),
         (lambda root: pq.write_table(pq.read_table(root / DATA_FILE)[:-1], root / DATA_FILE), "Episode 2 should be 4"),
         (_with_nan, "is nan in episode 1, frame 1"),
-        (lambda root: shutil.rmtree(root / "meta/episodes"), "neither meta/episodes.jsonl"),
+        (lambda root: shutil.rmtree(root / "meta/episodes"), "no episodes in meta/episodes.jsonl"),
         (lambda root: edit_json(root / "meta/info.json", lambda info: info.pop("fps")), "lacks 'fps'"),
         (lambda root: edit_json(root / "meta/info.json", lambda info: info.update(codebase_version="v1.6")), "v1.6"),
         (

@@ -90,11 +90,13 @@ def test_a_signal_leaves_no_worker_and_a_polite_one_saves(number):
 
 
 def test_a_video_that_breaks_mid_run_fails_it_with_the_files_name():
-    videos = sorted(record("data", video=True, episodes_per_file=1).rglob("*.mp4"))
-    videos[1].write_bytes(b"broken")
+    video = sorted(record("data", video=True, episodes_per_file=1).rglob("*.mp4"))[1]
+    content = video.read_bytes()
+    start, stop = content.index(b"mdat") + 4, content.index(b"moov") - 4
+    video.write_bytes(content[:start] + b"\xff" * (stop - start) + content[stop:])  # its header is still sound
     result = command("train", "pi05_lerobot", *QUICK[1:], "--no-wandb-enabled", "--data.repo-id=./data")
     assert result.returncode == 1
-    assert videos[1].name in result.stderr
+    assert video.name in result.stderr
     assert "Traceback" not in result.stderr
 
 

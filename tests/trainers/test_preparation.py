@@ -13,10 +13,9 @@ import pytest
 import registry
 import trainers
 from robots import UserError
-from tests.helpers import edit_json, record, tiny
+from tests.helpers import batches_of, edit_json, record, tiny
 from tests.vectors import REFERENCE
 from trainers import backend as backends
-from trainers.batches import Batches, batch_shape
 from trainers.leaves import assemble, fresh_weights
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
@@ -29,12 +28,6 @@ LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, 
 
 def on_recording(*flags):
     return tiny("pi05_lerobot", "--data.repo-id=./data", *flags)
-
-
-def batches_of(config):
-    found = Preflight(config, fetch=True).ingredients
-    shape = batch_shape(found.config, found.dataset, found.tokenizer)
-    return Batches(found.config, found.dataset, found.stats, found.tokenizer, shape)
 
 
 def test_all_problems_are_reported_together_and_nothing_is_written():
@@ -79,7 +72,7 @@ def test_statistics_need_no_pictures_and_no_tokenizer():
 
 def test_our_stale_statistics_are_recomputed_and_the_users_are_kept():
     def mean(*flags):
-        return Preflight(on_recording(*flags), fetch=True).ingredients.stats["actions"].mean[0]
+        return Preflight(on_recording(*flags), fetch=True).ingredients.statistics.values["actions"].mean[0]
 
     record("data")
     assert mean("--model.action-horizon=1") == 6
@@ -93,7 +86,7 @@ def test_our_stale_statistics_are_recomputed_and_the_users_are_kept():
 def test_borrowed_statistics_are_never_computed_and_must_fit():
     record("data", width=8)
     borrowed = ["--data.assets.assets-dir", REFERENCE / "pi05/assets"]
-    with pytest.raises(UserError, match=r"trossen does not exist.*--data.assets.assets-dir None"):
+    with pytest.raises(UserError, match=r"trossen does not exist.*--data.statistics fresh"):
         trainers.train(on_recording(*borrowed, "--data.assets.asset-id=trossen"))
     with pytest.raises(UserError, match="describes 7 values of 'state', and the robot has 8"):
         trainers.train(on_recording(*borrowed, "--data.assets.asset-id=demo/tiny_arm"))

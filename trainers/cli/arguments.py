@@ -106,3 +106,9 @@ def _split_name(words: list[str]) -> tuple[str | None, list[str]]:
     if words and not words[0].startswith("-"):
         return words[0], words[1:]
     return None, words
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)

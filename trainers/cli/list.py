@@ -1,16 +1,24 @@
 from collections.abc import Sequence
 
+import attrs
+
 import registry
+from robots import catalog
 from trainers.cli.arguments import Parser
 from trainers.cli.output import print_json, print_table
 
 
 def parser() -> Parser:
-    return Parser("list", formats=["json"])
+    parser = Parser("list", formats=["json"])
+    parser.add_argument("--robots", action="store_true", help="list the robots, and not the entries")
+    return parser
 
 
 def main(args: Sequence[str]) -> None:
     options = parser().parse_args(args)
+    if options.robots:
+        _list_robots(options.format)
+        return
     rows = [_row(registry.get(name)) for name in registry.names()]
     if options.format == "json":
         print_json(rows)
@@ -22,6 +30,28 @@ def main(args: Sequence[str]) -> None:
                 for row in rows
             ],
         )
+
+
+def _list_robots(format: str) -> None:
+    registry.lookup.load_user_configs()
+    robots = [catalog.get(name) for name in catalog.names()]
+    if format == "json":
+        print_json([attrs.asdict(robot) for robot in robots])
+        return
+    print_table(
+        ["name", "asset id", "Hz", "state", "actions", "action joints"],
+        [
+            [
+                robot.name,
+                robot.asset_id or "-",
+                f"{robot.control_hz:g}",
+                str(len(robot.state)),
+                str(len(robot.actions)),
+                " ".join(joint.name for joint in robot.actions),
+            ]
+            for robot in robots
+        ],
+    )
 
 
 def _row(config: registry.TrainConfig) -> dict[str, str | None]:

@@ -1,4 +1,3 @@
-import argparse
 import contextlib
 import logging
 import math
@@ -7,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainers.cli.arguments import Parser, read_request
+from trainers.cli.arguments import Parser, positive, read_request
 from trainers.cli.output import metric_text, print_json, print_table, value_text
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 def parser() -> Parser:
     parser = Parser("sweep", formats=["json"], epilog="Any override of `train` may follow. Swept values win over it.")
     parser.add_argument("file", type=Path, metavar="FILE", help="a wandb sweep file whose command is `train NAME`")
-    parser.add_argument("--count", type=_positive, help="at most so many trials (default: the file's run_cap)")
+    parser.add_argument("--count", type=positive, help="at most so many trials (default: the file's run_cap)")
     parser.add_argument("--search-seed", type=int, default=0, help="decides the draws of a random search")
     parser.add_argument("--dry-run", action="store_true", help="check and list the trials, and run none")
     return parser
@@ -36,8 +35,8 @@ def main(args: Sequence[str]) -> int:
     from trainers import console
     from trainers.sweep import plan, run_trials
 
-    trials = plan(sweep.name, drawn, request.config)
     with contextlib.redirect_stdout(sys.stderr), console.transcript():
+        trials = plan(sweep.name, drawn, request.config)
         for key in sweep.ignored:
             log.warning("%s is for wandb's server, and is ignored here.", key)
         stopped_by = None if options.dry_run else run_trials(trials)
@@ -88,9 +87,3 @@ def _ranking(sweep: "Sweep", trials: Sequence["Trial"]) -> tuple[str, list[dict[
     sign = -1 if sweep.maximize else 1
     rows.sort(key=lambda row: math.inf if row["result"] is None or math.isnan(row["result"]) else sign * row["result"])
     return metric, [row | {"rank": rank} if row["result"] is not None else row for rank, row in enumerate(rows, 1)]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
-    return int(text)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import psutil
 
+from trainers import host
 from trainers.backend import Blueprint, Device
 
 # JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
@@ -23,7 +23,7 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 def device() -> Device:
     first = jax.local_devices()[0]
     if first.platform == "cpu":
-        return Device("CPU", psutil.virtual_memory().available, is_accelerator=False)
+        return Device("CPU", host.available_memory(), is_accelerator=False)
     return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
 
 

@@ -54,7 +54,7 @@ class Pi0(nnx.Module):
     def loss(self, batch: FlowBatch) -> jax.Array:
         cache = self.encode(batch.observation)
         predicted = self.velocity(batch.observation, cache, batch.noisy_actions, batch.time_embedding)
-        return jnp.mean(jnp.square(predicted - batch.velocity), axis=-1)
+        return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1)
 
     def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
         cache = self.encode(observation)

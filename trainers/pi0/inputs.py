@@ -45,6 +45,7 @@ class FlowBatch(NamedTuple):
     noisy_actions: Array  # float32 [B, T, A]
     time_embedding: Array  # float32 [B, E]
     velocity: Array  # float32 [B, T, A]
+    loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
 
     def split(self, size: int) -> list["FlowBatch"]:
         """Micro-batches of `size` samples, as views."""
@@ -120,14 +121,19 @@ def observe(batch: Batch, shape: BatchShape, architecture: Architecture) -> Obse
 def flow_batch(
     batch: Batch, noise: np.ndarray, time: np.ndarray, shape: BatchShape, architecture: Architecture
 ) -> FlowBatch:
-    """Mix the batch's actions with `noise` [B, T, A] at `time` [B]: 0 is the actions, 1 the noise."""
+    """Mix the batch's actions with `noise` [B, T, A] at `time` [B]: 0 is the actions, 1 the noise.
+
+    An `action_mask` [B, T, A] in the batch leaves values out of the loss. Every sample still counts the same.
+    """
     actions, noise, time = (np.asarray(array, np.float32) for array in (batch["actions"], noise, time))
     weight = time[:, None, None]
+    counts = np.asarray(batch.get("action_mask", np.ones_like(actions)), np.float32)
     return FlowBatch(
         observation=observe(batch, shape, architecture),
         noisy_actions=weight * noise + (1 - weight) * actions,
         time_embedding=embed_time(time, architecture.expert.width),
         velocity=noise - actions,
+        loss_weight=counts / counts.mean(axis=(1, 2), keepdims=True),
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import psutil
 import torch
 
+from trainers import host
 from trainers.backend import Blueprint, Device
 
 
@@ -19,7 +19,7 @@ def torch_device() -> torch.device:
 
 def device() -> Device:
     if not torch.cuda.is_available():
-        return Device("CPU", psutil.virtual_memory().available, is_accelerator=False)
+        return Device("CPU", host.available_memory(), is_accelerator=False)
     free, _ = torch.cuda.mem_get_info()
     return Device(torch.cuda.get_device_name(), free + torch.cuda.memory_reserved(), is_accelerator=True)
 

@@ -66,7 +66,7 @@ class Pi0(nn.Module):
     def loss(self, batch: FlowBatch) -> Tensor:
         cache = self.encode(batch.observation)
         predicted = self.velocity(batch.observation, cache, batch.noisy_actions, batch.time_embedding)
-        return (predicted - batch.velocity).square().mean(dim=-1)
+        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1)
 
     def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
         cache, actions = self.encode(observation), noise

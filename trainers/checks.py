@@ -1,0 +1,113 @@
+"""Preflight's single checks. Each yields its problems, with their fixes."""
+
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+import numpy as np
+
+import registry
+from registry.schema import TrainConfig
+from robots import sim
+from robots.datasets import Mixture
+from robots.tokenizers import Tokenizer
+from trainers import host
+from trainers.data import model_prompts, prompt_step
+from trainers.pi0 import memory
+from trainers.pi0.architecture import Architecture
+from trainers.pi0.table import leaves_of
+from trainers.run import Run
+
+log = logging.getLogger(__name__)
+
+PLACEHOLDER = re.compile(r"(^|/)path/to(/|$)|^your_hf_username/")
+_WORKER_BYTES = 2**28  # an interpreter with its libraries and decoders
+
+
+def settings(config: TrainConfig) -> Iterator[str]:
+    for path, value in registry.flatten(config).items():
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and path != "description" and PLACEHOLDER.search(text):
+                yield f"{path} is still the placeholder {text}. Pass --{path.replace('_', '-')} with the real one."
+    if config.micro_batch_size and config.batch_size % config.micro_batch_size:
+        nearest = max(memory.micro_batch_sizes(config.batch_size, config.micro_batch_size))
+        yield (
+            f"micro_batch_size={config.micro_batch_size} does not divide batch_size={config.batch_size}. "
+            f"Pass a divisor, such as --micro-batch-size {nearest}."
+        )
+    if config.fsdp_devices != 1:
+        yield f"fsdp_devices={config.fsdp_devices}, and trainbook trains on one device. Pass --fsdp-devices 1."
+
+
+def robot_and_model(config: TrainConfig) -> Iterator[str]:
+    robot, model, simulator = config.data.robot, config.model, config.algorithm.simulator
+    if robot is None:
+        return
+    if (width := max(len(robot.state), len(robot.actions))) > model.action_dim:
+        # Pre-trained projections have the old width, so a wider model could not load them.
+        fix = f"--data.state-joints and --data.action-joints with at most {model.action_dim} each"
+        fix = fix if config.weight_loader.params_path else f"--model.action-dim {width}"
+        yield f"The robot {robot.name} has {width} joints, and the model takes {model.action_dim}. Pass {fix}."
+    if simulator and (simulated := sim.make(simulator).robot) != robot:
+        yield (
+            f"The simulator {simulator} has the robot {simulated.name}, not {robot.name}. "
+            f"Pass --data.robot {simulated.name}, or --algorithm.simulator None."
+        )
+
+
+def episodes_and_prompts(config: TrainConfig, data: Mixture, tokenizer: Tokenizer | None) -> Iterator[str]:
+    if config.data.val_fraction and all(len(dataset.metadata.episodes) == 1 for dataset in data.datasets):
+        yield "The dataset has one episode, so none can be held out. Pass --data.val-fraction 0."
+    prompts = model_prompts(config.data, data)
+    if "" in prompts:
+        yield "Some of the dataset's frames have no task. Pass --data.default-prompt with the instruction."
+    if tokenizer is None:
+        return
+    if tokenizer.vocab_size > (known := Architecture.from_config(config.model).vocab_size):
+        yield f"The tokenizer has {tokenizer.vocab_size} tokens, and the model {known}. Pass another --model.tokenizer."
+    step, state = prompt_step(config.model, tokenizer), np.ones(len(data.robot.state))
+    length, longest = max((len(step.encode(prompt, state)), prompt) for prompt in prompts)
+    if length > step.length:
+        yield (
+            f"The prompt {longest[:200]!r} takes {length} tokens{' with the state' * step.with_state}, and the limit "
+            f"is {step.length}. Pass --model.max-token-len {length}."
+        )
+
+
+def disk(config: TrainConfig, run: Run) -> Iterator[str]:
+    existing = next(folder for folder in (run.path, *run.path.parents) if folder.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another --checkpoint-base-dir."
+        return
+    each, free = memory.checkpoint_bytes(config), shutil.disk_usage(existing).free
+    saves = range(config.save_interval, config.num_train_steps, config.save_interval)
+    # The newest checkpoint goes only once the next is whole.
+    at_once = 2 if saves else 1
+    room = free // each + len(run.steps)
+    if room < at_once or (config.resume and free < each):
+        yield (
+            f"A checkpoint takes {each / 1e9:.1f} GB, the run needs room for {at_once} at once, and {existing} has "
+            f"{free / 1e9:.1f} GB free. Make room, or pass another --checkpoint-base-dir."
+        )
+    elif config.keep_period and room < (kept := at_once + (saves.stop - 1) // math.lcm(config.keep_period, saves.step)):
+        log.warning(
+            "The run keeps up to %d checkpoints of %.1f GB, and %s has room for %d. Make room in time, or pass "
+            "--keep-period None.",
+            *(kept, each / 1e9, existing, room),
+        )
+
+
+def host_memory(config: TrainConfig, data: Mixture | None) -> Iterator[str]:
+    """Each worker holds the dataset's numbers; some batches are in flight; weights pass through a leaf at a time."""
+    numbers = sum(dataset.state.nbytes + dataset.actions.nbytes for dataset in data.datasets) if data else 0
+    batch = config.batch_size * (len(data.slots) if data else 3) * 3 * config.model.image_size**2
+    weights = 2 * 4 * max(leaf.size for leaf in leaves_of(config.model))
+    needed = config.num_workers * (_WORKER_BYTES + numbers) + 6 * batch + weights
+    if needed > (available := host.available_memory()):
+        yield (
+            f"The run needs about {needed / memory.GIB:.1f} GiB of host memory, and this machine or its container has "
+            f"{available / memory.GIB:.1f} GiB. Raise that, or pass a smaller --num-workers or --batch-size."
+        )
