@@ -95,7 +95,12 @@ def samples_per_second(root: Path, *flags: str) -> float:
         "weight_loader.allow_random=True",
         f"frame_cache_dir={root.parent}/frames",
     ]
-    common += [f"assets_base_dir={root.parent}/assets", f"checkpoint_base_dir={root.parent}", *flags]
+    common += [
+        f"assets_base_dir={root.parent}/assets",
+        f"checkpoint_base_dir={root.parent}",
+        "num_train_steps=1",
+        *flags,
+    ]
     found = Preflight(registry.override(registry.get("pi05_lerobot_lora"), common), fetch=True).ingredients
     config, shape = found.config, batch_shape(found.config, found.data, found.tokenizer)
     batches = Batches(config, found.data, found.statistics.values, found.tokenizer, shape)

@@ -24,7 +24,7 @@ class Pi0Config:
     action_horizon: int = setting(50, "Steps in one chunk of actions.", POSITIVE, at_most(10_000))
     max_token_len: int = setting(
         attrs.Factory(lambda self: 200 if self.pi05 else 48, takes_self=True),
-        "Prompts are cut to this many tokens. Unused tokens cost nothing.",
+        "The most tokens in a prompt; a longer request is cut. Unused tokens cost nothing.",
         POSITIVE,
         at_most(100_000),
     )

@@ -60,11 +60,11 @@ def find_vector(
         )
     elif len(picks or names) != len(joints) or (by_name and picks is None):
         unmatched = [joint.name for joint, index in zip(joints, matches, strict=True) if index is None]
+        unnamed = f", of which the dataset does not name {', '.join(unmatched)}" if unmatched and not picks else ""
         raise DataError(
-            f"{source} is {len(picks or names)} wide, and the robot {robot.name} has {len(joints)} joints there"
-            + (f", of which the dataset does not name {', '.join(unmatched)}. " if unmatched and not picks else ". ")
-            + f"Pass --data.{what}-joints with {len(joints)} of {', '.join(names)}; or {_COLUMN_FLAGS[what]} with other "
-            f"columns; or --data.robot None to take the robot as it was recorded."
+            f"{source} is {len(picks or names)} wide, and the robot {robot.name} has {len(joints)} joints "
+            f"there{unnamed}. Pass --data.{what}-joints with {len(joints)} of {', '.join(names)}; or "
+            f"{_COLUMN_FLAGS[what]} with other columns; or --data.robot None to take the robot as it was recorded."
         )
     elif picks is None and (moved := [place for place, index in enumerate(matches) if index not in (None, place)]):
         log.warning(
