@@ -16,7 +16,7 @@ from robots.datasets import Dataset, Layout, Mixture, read_metadata, resolve_lay
 from robots.datasets.audit import audit
 from robots.datasets.cameras import find_cameras
 from robots.datasets.generated import ANY_ARM, generate_dataset
-from robots.errors import DataError, Findings
+from robots.errors import Findings
 from robots.norm_stats import NormStats
 from robots.sim.record import record_expert
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
@@ -30,9 +30,13 @@ _EXPERT_EPISODES = 6000
 _TINY_EXPERT_EPISODES = 40
 
 
-def open_data(config: TrainConfig, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
-    """Open and check the config's datasets. None if one has yet to be downloaded or made, unless told to `fetch` it."""
-    data, findings = config.data, Findings(DataError)
+def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
+    """Open and check the config's datasets. If problems go into `findings`, the result is only good for more checks.
+
+    Returns:
+        None if one cannot be opened, or has yet to be downloaded or made and `fetch` is off.
+    """
+    data = config.data
     if data.repo_id is None:
         raise ConfigError(f"{config.name} needs your recording. Pass --data.repo-id with its folder or its Hub id.")
     repo_ids = (data.repo_id, *data.extra_repo_ids)
@@ -55,9 +59,11 @@ def open_data(config: TrainConfig, *, fetch: bool, check_videos: bool = True) ->
                 root = _builtin_dataset(attrs.evolve(config, data=own), make=fetch)
             else:
                 root = assets.resolve_dataset(repo_id, own.revision, fetch=fetch)
-            datasets += [_open_dataset(root.absolute(), own, check_videos=check_videos)] if root else []
-    findings.raise_if_any()
-    return Mixture(datasets, data.weights) if len(datasets) == len(repo_ids) else None
+            if root and (dataset := _open_dataset(root.absolute(), own, findings, check_videos=check_videos)):
+                datasets.append(dataset)
+    if len(datasets) < len(repo_ids):
+        return None
+    return Mixture(datasets, data.weights if len(data.weights) == len(datasets) else ())
 
 
 def _with_every_slot(robot: Robot) -> Robot:
@@ -66,41 +72,42 @@ def _with_every_slot(robot: Robot) -> Robot:
     return attrs.evolve(robot, cameras=(*robot.cameras, *(Camera(slot, slot, required=False) for slot in free)))
 
 
-def _open_dataset(root: Path, data: LeRobotData, *, check_videos: bool) -> Dataset:
-    """The layout and the files are checked apart, so that a mistake in one does not hide those in the other."""
-    findings = Findings(DataError)
-    metadata = read_metadata(root, findings)
+def _open_dataset(root: Path, data: LeRobotData, findings: Findings, *, check_videos: bool) -> Dataset | None:
+    """Go as far as possible: a wrong camera or a broken file does not hide what is wrong with the rest."""
+    metadata, layout = read_metadata(root, findings), None
     if metadata.episodes:
         metadata = metadata.choose(data.episodes, data.exclude_episodes)
-    cameras, layout = data.cameras.by_slot(), None
     with findings.check():
         layout = resolve_layout(
             metadata,
             data.robot,
-            cameras,
+            data.cameras.by_slot(),
             data.state_keys,
             data.action_sequence_keys,
             state_joints=data.state_joints,
             action_joints=data.action_joints,
             joints_by_name=data.joints_by_name,
+            camera_findings=findings,
         )
-        robot = layout.robot
-        if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
-            findings.add(
-                f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
-                f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
-            )
-    shown = list(find_cameras(metadata, cameras, data.robot, Findings()).values()) if check_videos else []
-    with findings.check():
-        audit(metadata, shown)
-    findings.raise_if_any()
+    cameras = layout.cameras if layout else find_cameras(metadata, data.cameras.by_slot(), data.robot, Findings())
+    shown = list(cameras.values()) if check_videos else []
+    broken = audit(metadata, shown, findings)
+    if layout is None or len(broken) == len(metadata.episodes):
+        return None
+    if 0 < len(broken) <= 100:
+        left_out = " ".join(map(str, sorted({*broken, *data.exclude_episodes})))
+        findings.problems[-1] += f" To train without the broken files, pass --data.exclude-episodes {left_out}"
 
-    assert layout is not None
-    dataset = Dataset(metadata, layout)
+    robot = layout.robot
+    if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
+        findings.add(
+            f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
+            f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
+        )
+    dataset = Dataset(metadata.choose((), broken), layout)
     for key in shown:
         with findings.check():
             dataset.picture(key, 0)
-    findings.raise_if_any()
     return dataset
 
 

@@ -72,7 +72,7 @@ class Preflight:
             resumed = self._check_run_folder(config)
 
         self.data = data = data or self._find(
-            "the dataset", lambda: open_data(config, fetch=fetch), config.data.repo_id
+            "the dataset", lambda: open_data(config, findings, fetch=fetch), config.data.repo_id
         )
         config = with_layout(config, data) if data else config
         tokenizer = (

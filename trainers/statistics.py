@@ -61,7 +61,8 @@ def compute_norm_stats(config: TrainConfig, *, max_frames: int | None = None) ->
 
 def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
     with console.transcript():
-        data = open_data(config, fetch=True, check_videos=False)
+        data = open_data(config, findings := Findings(DataError), fetch=True, check_videos=False)
+        findings.raise_if_any()
         assert data is not None
         config = with_layout(config, data)
         computed = _compute(config, data, max_frames)

@@ -14,8 +14,12 @@ log = logging.getLogger(__name__)
 _SPARE_FRAMES = 2  # recorders often leave a frame or two after the last row
 
 
-def audit(metadata: Metadata, cameras: Iterable[str]) -> None:
-    """Raise a problem for each file that is missing, a Git LFS pointer, cut short, or shorter than its episodes."""
+def audit(metadata: Metadata, cameras: Iterable[str], findings: Findings) -> list[int]:
+    """Report each file that is missing, a Git LFS pointer, cut short, or shorter than its episodes.
+
+    Returns:
+        The indices of the episodes in those files.
+    """
     files: dict[tuple[str, str | None], list[Episode]] = defaultdict(list)
     videos = [key for key in cameras if metadata.features[key].dtype == "video"]
     if videos and metadata.episodes and not metadata.episodes[0].clips:
@@ -30,18 +34,15 @@ def audit(metadata: Metadata, cameras: Iterable[str]) -> None:
         try:
             _check_table(metadata, file, episodes) if key is None else _check_video(metadata, file, key, episodes)
         except UserError as error:
-            indices = " ".join(str(episode.index) for episode in episodes)
-            return (
-                f"{error} Or leave its episodes out: --data.exclude-episodes {indices}"
-                if len(episodes) <= 20
-                else str(error)
-            )
+            return str(error)
         return None
 
     with ThreadPoolExecutor(8) as pool:
-        findings = Findings(DataError)
-        findings.problems += filter(None, pool.map(problem_of, files))
-    findings.raise_if_any()
+        problems = {
+            place: problem for place, problem in zip(files, pool.map(problem_of, files), strict=True) if problem
+        }
+    findings.problems += problems.values()
+    return sorted({episode.index for place in problems for episode in files[place]})
 
 
 def _check_table(metadata: Metadata, file: str, episodes: Sequence[Episode]) -> None:

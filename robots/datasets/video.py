@@ -97,7 +97,7 @@ def measure(path: Path) -> tuple[int, float]:
                 raise unreadable(path, "it is cut short")
             return stream.frames, rate
     except (IndexError, OSError, _pyav().FFmpegError) as error:
-        raise unreadable(path, f"it is cut short, or not a video ({getattr(error, 'strerror', error)})") from error
+        raise unreadable(path, "it is cut short, or not a video") from error
 
 
 @functools.lru_cache(maxsize=4096)

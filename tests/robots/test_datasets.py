@@ -18,13 +18,14 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1
 
 
 def record_v2(root, lengths=(40, 6), first_episode=7, encoding="utf-8"):
-    """Per-episode files, as a hand-made export has them: no index columns, long GOPs, wrong counts, CRLF."""
+    """Per-episode files, as a hand-made export has them: no indices, a drifting clock, long GOPs, CRLF."""
     root, row = Path(root), 0
     (root / "meta").mkdir(parents=True)
     (root / "data/chunk-000").mkdir(parents=True)
     for episode, length in enumerate(lengths, first_episode):
         rows = list(range(row, row := row + length))
         columns = {"observation.state": [[float(r), 0.0] for r in rows], "action": [r + 0.5 for r in rows]}
+        columns["timestamp"] = 1.7e9 + np.cumsum(np.random.default_rng(0).uniform(0.02, 0.06, length))
         pq.write_table(pa.table(columns), root / f"data/chunk-000/episode_{episode:06d}.parquet")
         frames = [np.full((32, 48, 3), 5 * r + 20, np.uint8) for r in rows]
         write_video(root / f"videos/chunk-000/{TOP}/episode_{episode:06d}.mp4", frames, 30, keyframe_interval=16)

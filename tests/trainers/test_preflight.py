@@ -92,6 +92,14 @@ def test_one_run_reports_all_problems_and_their_fixes_give_the_narrow_recordings
     )
 
 
+def test_broken_files_and_a_wrong_camera_do_not_hide_the_other_problems():
+    (record("data", width=40, task="", episodes_per_file=1) / "data/chunk-000/file-000.parquet").unlink()
+    with pytest.raises(UserError) as raised:
+        Preflight(tiny("pi05_lerobot", "--data.repo-id=./data", "--data.cameras.base=front"), fetch=False)
+    fixes = ("--data.cameras.base", "--data.exclude-episodes 0", "--model.action-dim 40", "--data.default-prompt")
+    assert all(fix in problem for fix, problem in zip(fixes, raised.value.problems, strict=True))
+
+
 def test_the_suggested_exclusion_trains_without_a_repair(capsys):
     (record("data", episodes_per_file=1) / "data/chunk-000/file-001.parquet").unlink()
     fix = re.search(r"--data.exclude-episodes .*", train(capsys, "pi05_lerobot", *QUICK, "--data.repo-id=./data")[1])[0]
