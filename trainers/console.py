@@ -2,13 +2,31 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console
 
-terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Stdout:
+    """Standard output, on which a failed write is no error: a run whose terminal was closed still has to save."""
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stdout.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stdout, name)
+
+
+terminal = Console(file=cast(TextIO, _Stdout()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _LOGGERS = ("robots", "trainers")
 
@@ -73,6 +91,7 @@ def progress_bar(*columns: progress.ProgressColumn) -> progress.Progress:
         progress.TimeRemainingColumn(),
         console=terminal,
         transient=True,
+        redirect_stdout=False,
         refresh_per_second=4,
         speed_estimate_period=300,
         disable=not terminal.is_terminal,

@@ -5,7 +5,7 @@ import logging
 from registry.schema import TrainConfig
 from registry.schema.data import BUILTIN
 from robots.errors import Findings
-from trainers import assets, console, data, statistics
+from trainers import assets, console, data, starting_weights, statistics
 
 log = logging.getLogger(__name__)
 
@@ -28,5 +28,5 @@ def fetch(config: TrainConfig) -> None:
                     log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
         if config.weight_loader.params_path:
             with findings.check():
-                log.info("Weights: %s", assets.resolve(config.weight_loader.params_path, fetch=True))
+                log.info("Weights: %s", starting_weights.locate(config.weight_loader.params_path, fetch=True))
     findings.raise_if_any()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 import attrs
 
@@ -56,7 +57,7 @@ def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
                 f"with a checkpoint, or --weight-loader.allow-random if you mean that."
             )
         return StartingWeights(config, None)
-    if (path := assets.resolve(loader.params_path, fetch=fetch)) is None:
+    if (path := locate(loader.params_path, fetch=fetch)) is None:
         return None
 
     checkpoint = Checkpoint(path)
@@ -74,6 +75,12 @@ def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
             "--model.action-expert-variant."
         )
     return StartingWeights(config, checkpoint)
+
+
+def locate(source: str, *, fetch: bool) -> Path | None:
+    """Of a checkpoint in a bucket only `params` is wanted, and its folder in the cache may so far hold only assets."""
+    whole_checkpoint = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith("/params")
+    return assets.resolve(source, fetch=fetch, inside="params" if whole_checkpoint else "")
 
 
 def count(leaves: Sequence[Leaf]) -> str:

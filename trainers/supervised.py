@@ -1,6 +1,7 @@
 """Supervised training: a step is one update on a batch of recorded actions."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 
@@ -25,7 +26,7 @@ from trainers.policy import Policy
 from trainers.preflight import Ingredients
 from trainers.run import Run
 from trainers.starting_weights import count
-from trainers.update import update
+from trainers.update import DivergedError, update
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +92,8 @@ class SupervisedTraining:
         return metrics
 
     def contents(self) -> Contents:
+        if not math.isfinite(self._learner.norm("params", self._trained)):
+            raise DivergedError("The weights have overflowed, so they were not saved.")
         asset_id = statistics.asset_id(self._config.data)
         files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
         if self._ingredients.tokenizer.model is not None:

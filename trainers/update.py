@@ -10,7 +10,7 @@ from trainers.pi0.inputs import FlowBatch
 
 
 class DivergedError(RuntimeError):
-    """The loss or the gradient is not finite. The weights were left as they were."""
+    """The loss, the gradient or the weights are not finite."""
 
 
 class Update(NamedTuple):

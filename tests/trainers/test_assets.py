@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import command, record, train_tokenizer
 from tests.trainers.servers import Hub, Storage, files_under, serving
 from tests.vectors import REFERENCE
-from trainers import read_params
+from trainers import read_params, starting_weights
 from trainers.assets import AssetError, gcs, resolve, resolve_dataset
 
 BIG = random.Random(0).randbytes(300_000)
@@ -52,6 +52,12 @@ def test_a_checkpoint_lands_in_openpis_cache_and_is_not_fetched_twice(storage):
     storage.requests.clear()
     assert resolve("s3://openpi-assets/checkpoints/x/params", fetch=True) == path
     assert not storage.requests
+
+
+def test_a_checkpoint_whose_assets_are_cached_still_gets_its_weights(storage):
+    storage.files |= files_under(REFERENCE / "pi05", "bucket/x/")
+    resolve("gs://bucket/x/assets", fetch=True, inside="demo/tiny_arm")
+    assert len(read_params(starting_weights.locate("gs://bucket/x", fetch=True))) == 51
 
 
 def test_a_dropped_connection_continues_where_it_ended(storage):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -87,6 +89,20 @@ def test_a_signal_leaves_no_worker_and_a_polite_one_saves(number):
     if number == signal.SIGTERM:
         run = trainers.Run(RUN)
         assert (process.returncode, run.status["state"], run.steps) == (143, "stopped", column(run, "step")[-1:])
+
+
+def test_a_terminal_shows_a_progress_bar_and_closing_it_saves_the_run():
+    ours, theirs = pty.openpty()
+    line = command_line("train", *QUICK, "--no-wandb-enabled", "--num-train-steps=100000", "--num-workers=0")
+    with subprocess.Popen(line, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while not re.search(rb"[1-9]/100000", shown):
+            shown += os.read(ours, 4096)
+        os.close(ours)
+        process.send_signal(signal.SIGHUP)
+    run = trainers.Run(RUN)
+    assert (process.returncode, run.status["state"], run.steps) == (129, "stopped", column(run, "step")[-1:])
 
 
 def test_a_video_that_breaks_mid_run_fails_it_with_the_files_name():

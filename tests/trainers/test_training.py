@@ -171,5 +171,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
     run = trainers.train(tiny())
     with pytest.raises(RunFailedError, match="The loss is"):
         trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=9", "--lr-schedule.peak-lr=1e30"))
+    with pytest.raises(RunFailedError, match="were not saved"):
+        trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=1e30"))
     assert (run.status["state"], run.steps) == ("failed", [2])
     assert "lr_schedule.peak_lr=0.001, and continues with 1e+30" in (run.path / "train.log").read_text()

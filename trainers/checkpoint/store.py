@@ -8,17 +8,19 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
-import tensorstore as ts
 import xxhash
 
 from robots.errors import UserError
 from robots.files import read_json, write_json
 from trainers.leaves import Leaf
 from trainers.threads import map_ahead
+
+if TYPE_CHECKING:
+    import tensorstore
 
 METADATA = "_METADATA"
 _MAX_CHUNK_ELEMENTS = 2**26  # 256 MiB of float32: a layer's largest weight
@@ -50,7 +52,9 @@ def write_tree(folder: Path, entries: Sequence[Entry]) -> dict[str, dict[str, An
             "metadata": {"compressor": None, "chunks": _chunks(entry.leaf)},
         }
         try:
-            array = ts.open(spec, create=True, open=True, dtype=piece.dtype, shape=entry.leaf.shape).result()
+            array = (
+                _tensorstore().open(spec, create=True, open=True, dtype=piece.dtype, shape=entry.leaf.shape).result()
+            )
             array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()
         except ValueError as error:  # tensorstore's name for any failure, a full disk too
             raise OSError(f"Cannot write {entry.path} in {folder}: {_cause(error)}") from error
@@ -91,7 +95,7 @@ class Tree:
         self._ocdbt = (folder / "manifest.ocdbt").exists() or bool(metadata.get("use_ocdbt"))
         # Otherwise a lost chunk file reads as zeros. Older orbax leaves out chunks that really are all zeros.
         self._every_chunk_is_stored = bool(metadata.get("store_array_data_equal_to_fill_value"))
-        self._context = ts.Context()
+        self._context = _tensorstore().Context()
 
     @property
     def paths(self) -> list[str]:
@@ -126,10 +130,10 @@ class Tree:
 
         return map_ahead(read_layer, range(leaf.num_layers))
 
-    def _open(self, path: str) -> ts.TensorStore:
+    def _open(self, path: str) -> "tensorstore.TensorStore":
         spec = _spec(self.folder, self._keys[path], ocdbt=self._ocdbt, zarr3=self._zarr3)
         spec["fill_missing_data_reads"] = not self._every_chunk_is_stored
-        return ts.open(spec, read=True, context=self._context).result()
+        return _tensorstore().open(spec, read=True, context=self._context).result()
 
     def _verify(self, path: str, index: int, piece: np.ndarray) -> None:
         if path in self._records and checksum(piece) != self._records[path]["xxh3"][index]:
@@ -144,6 +148,13 @@ class Tree:
 
     def _damaged(self, path: str, cause: str) -> CheckpointError:
         return CheckpointError(f"{path} in {self.folder} is damaged: {cause}. Copy or download the whole folder again.")
+
+
+def _tensorstore() -> Any:
+    """Importing it takes a second, which a refused run and a listing of runs should not wait for."""
+    import tensorstore
+
+    return tensorstore
 
 
 def _spec(folder: Path, keys: Sequence[str], *, ocdbt: bool, zarr3: bool) -> dict[str, Any]:

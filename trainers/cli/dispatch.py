@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -61,5 +62,10 @@ def compute_norm_stats_main() -> int:
 
 
 def _end(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    try:
+        sys.stdout.flush()
+        print(message, file=sys.stderr)
+    except OSError:  # the terminal is gone; Python would fail on it again as it exits, with a status of its own
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return status
