@@ -10,12 +10,12 @@ from registry.schema import TrainConfig
 from registry.schema.data import GENERATED
 from robots.errors import UserError
 from trainers import backend as backends
-from trainers import console, provenance, wandb_agent
+from trainers import console, provenance, resuming, wandb_agent
 from trainers.errors import RunFailedError, Stopped
 from trainers.loop import run_steps
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
-from trainers.preflight import Ingredients, Preflight, warn_of_changes
+from trainers.preflight import Ingredients, Preflight
 from trainers.run import LOG, Run
 from trainers.supervised import SupervisedTraining
 from trainers.tracking import Tracker
@@ -44,6 +44,7 @@ def train(config: TrainConfig) -> Run:
             transcript.write_to(run.path / LOG)
             facts = {
                 "fingerprint": fingerprint(config),
+                "changes": [attrs.asdict(change) for change in ingredients.changes],
                 "device": algorithm.device.name,
                 "datasets": [str(dataset.metadata.root) for dataset in ingredients.data.datasets],
             }
@@ -68,7 +69,6 @@ def dry_run(config: TrainConfig) -> None:
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
         if checked.ingredients:
-            warn_of_changes(checked.ingredients)
             log.info("Statistics: %s.", checked.ingredients.statistics.file)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
@@ -83,7 +83,8 @@ def _gather(config: TrainConfig) -> Ingredients:
         memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
         ingredients = Preflight(config, fetch=True, data=local.data).ingredients
         assert ingredients is not None
-    warn_of_changes(ingredients)
+    for change in ingredients.changes:
+        log.warning("The run continues with a change to %s.", resuming.describe(change))
     return ingredients
 
 

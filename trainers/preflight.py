@@ -4,20 +4,18 @@ The checks run first on what is on this machine, without a framework. If somethi
 wrong, they run again and fetch it.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import attrs
 
-import registry
-from registry.diff import changes
+from registry.diff import Change
 from registry.schema import TrainConfig
 from robots.datasets import Mixture
 from robots.errors import Findings
 from robots.tokenizers import Tokenizer
 from trainers import backend as backends
-from trainers import checks, starting_weights, statistics
+from trainers import checks, resuming, starting_weights, statistics
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.state import saved_state
 from trainers.data import check_transforms, open_data, open_tokenizer, with_layout
@@ -25,8 +23,6 @@ from trainers.pi0.table import leaves_of
 from trainers.run import Run
 from trainers.starting_weights import StartingWeights
 from trainers.statistics import Statistics
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -40,6 +36,7 @@ class Ingredients:
     tokenizer: Tokenizer
     statistics: Statistics
     start: StartingWeights | Checkpoint
+    changes: Sequence[Change]  # from the run that is resumed
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -62,6 +59,8 @@ class Preflight:
         self._fetch = fetch
         self._findings = findings = Findings()
 
+        if config.resume_or_start and config.exp_name:
+            config = attrs.evolve(config, resume=Run.of(config).exists)
         findings.problems += checks.settings(config)
         with findings.check():
             backends.require(config.backend)
@@ -83,6 +82,10 @@ class Preflight:
         findings.problems += checks.robot_and_model(config)
         with findings.check():
             findings.problems += checks.episodes_and_prompts(config, data, tokenizer) if data else ()
+        changes = []
+        if resumed and data:
+            with findings.check():
+                changes = resuming.check_changes(resumed, config, data)
         findings.problems += checks.host_memory(config, data)
         stats = self._find("the statistics", lambda: self._statistics(config, resumed), config.data.assets.assets_dir)
         if fetch:
@@ -94,7 +97,9 @@ class Preflight:
 
         self.ingredients = None
         if data and tokenizer and stats and start:
-            self.ingredients = Ingredients(config=config, data=data, tokenizer=tokenizer, statistics=stats, start=start)
+            self.ingredients = Ingredients(
+                config=config, data=data, tokenizer=tokenizer, statistics=stats, start=start, changes=changes
+            )
 
     def _find(self, what: str, find: Callable[[], T | None], source: str | None) -> T | None:
         if checks.PLACEHOLDER.search(source or ""):  # reported already
@@ -130,13 +135,3 @@ class Preflight:
         if usable:
             statistics.compare_with_data(found, config, usable)
         return found
-
-
-def warn_of_changes(ingredients: Ingredients) -> None:
-    """Say how a resumed run differs from the one that was saved."""
-    if ingredients.resumed and ingredients.resumed.config:
-        for change in changes(registry.flatten(ingredients.resumed.config), registry.flatten(ingredients.config)):
-            if change.affects_results and change.path != "num_train_steps":
-                log.warning(
-                    "The run was started with %s=%r, and continues with %r.", change.path, change.old, change.new
-                )

@@ -145,5 +145,5 @@ class Run:
 
 
 def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
-    """Without the two flags that belong to one launch: training a stored config again must not overwrite its run."""
-    return attrs.evolve(config, resume=False, overwrite=False)
+    """Without the flags that belong to one launch: training a stored config again must not overwrite its run."""
+    return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)

@@ -24,6 +24,7 @@ from trainers.pi0 import memory
 from trainers.pi0.table import is_kernel
 from trainers.policy import Policy
 from trainers.preflight import Ingredients
+from trainers.resuming import data_fingerprint
 from trainers.run import Run
 from trainers.starting_weights import count
 from trainers.update import DivergedError, update
@@ -35,6 +36,7 @@ class SupervisedTraining:
     def __init__(self, ingredients: Ingredients) -> None:
         config, resumed = ingredients.config, ingredients.resumed
         self._config, self._ingredients = config, ingredients
+        self._data_fingerprint = data_fingerprint(ingredients.data)
         self.first_step = resumed.step if resumed else 0
 
         backend = backends.load(config.backend)
@@ -100,6 +102,7 @@ class SupervisedTraining:
             files[TOKENIZER] = self._ingredients.tokenizer.model
         facts = {
             "asset_id": asset_id,
+            "data_fingerprint": self._data_fingerprint,
             "batch_shape": attrs.asdict(self._shape),
             "micro_batch_size": self._fit.micro_batch_size,
         }

@@ -62,6 +62,8 @@ class TrainConfig:
         5_000, "Checkpoints at multiples of this step are kept, besides the newest.", POSITIVE
     )
     resume: bool = operational(False, "Continue the run of this name from its newest checkpoint.")
+    resume_or_start: bool = operational(False, "Resume if there is a run of this name: for jobs that get restarted.")
+    allow_config_change: bool = operational(False, "Resume although the config or the data changes the results.")
     overwrite: bool = operational(False, "Delete the run of this name and start again.")
 
     checkpoint_base_dir: str = operational("./checkpoints", "Runs go in <this>/<name>/<exp_name>.", NOT_EMPTY)
@@ -73,5 +75,5 @@ class TrainConfig:
     )
 
     def __attrs_post_init__(self) -> None:
-        if self.resume and self.overwrite:
+        if (self.resume or self.resume_or_start) and self.overwrite:
             raise FieldError("resume", "cannot be combined with overwrite. Keep the run or replace it: pass one.")

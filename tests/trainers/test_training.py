@@ -143,6 +143,27 @@ def test_resuming_drops_the_rows_beyond_the_checkpoint():
     assert 99.0 not in column(run, "loss")
 
 
+def test_a_resume_that_changes_results_needs_a_flag_and_is_recorded():
+    trainers.train(tiny())
+    changed = ["--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=0.01"]
+    with pytest.raises(UserError, match=r"(?s)lr_schedule.peak_lr: 0.001 -> 0.01.*--allow-config-change"):
+        trainers.train(tiny("pi05_libero", *changed))
+    run = trainers.train(tiny("pi05_libero", *changed, "--allow-config-change"))
+    launches = json.loads((run.path / "provenance.json").read_text())["launches"]
+    assert [[change["path"] for change in launch["changes"]] for launch in launches] == [[], ["lr_schedule.peak_lr"]]
+
+
+def test_a_dataset_may_move_between_launches_but_not_change():
+    def launch(folder, steps):
+        flags = ["--resume-or-start", "--data.repo-id", folder, "--num-train-steps", steps, "--micro-batch-size", steps]
+        return trainers.train(tiny("pi05_lerobot", *flags))
+
+    launch(record("here"), 1)
+    assert column(launch(Path("here").rename("there"), 2), "step") == [1, 2]
+    with pytest.raises(UserError, match="the content of the data"):
+        launch(record("other", lengths=(5, 3, 5)), 3)
+
+
 def test_a_run_is_replaced_only_on_request_and_only_after_the_checks():
     run = trainers.train(tiny("pi05_libero", "--num-train-steps=3"))
     (run.path / "notes.txt").write_text("mine")
@@ -170,8 +191,15 @@ def test_a_folder_of_openpis_is_never_overwritten():
 def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
     run = trainers.train(tiny())
     with pytest.raises(RunFailedError, match="The loss is"):
-        trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=9", "--lr-schedule.peak-lr=1e30"))
+        trainers.train(
+            tiny(
+                "pi05_libero", "--resume", "--num-train-steps=9", "--lr-schedule.peak-lr=1e30", "--allow-config-change"
+            )
+        )
     with pytest.raises(RunFailedError, match="were not saved"):
-        trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=1e30"))
+        trainers.train(
+            tiny(
+                "pi05_libero", "--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=1e30", "--allow-config-change"
+            )
+        )
     assert (run.status["state"], run.steps) == ("failed", [2])
-    assert "lr_schedule.peak_lr=0.001, and continues with 1e+30" in (run.path / "train.log").read_text()
