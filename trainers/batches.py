@@ -17,7 +17,7 @@ from robots.tokenizers import Tokenizer
 from robots.transforms import Sample
 from robots.transforms.augment import augment
 from trainers.cache_filler import frame_caches
-from trainers.data import model_chain, model_prompts, prompt_step, training_prompt
+from trainers.chain import model_chain, model_prompts, prompt_step, training_prompt
 from trainers.order import Order, held_out_episodes
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, FlowBatch, draw_noise_and_time, flow_batch, padded_length

@@ -15,7 +15,7 @@ from robots import sim
 from robots.datasets import Mixture
 from robots.tokenizers import Tokenizer
 from trainers import host
-from trainers.data import model_prompts, prompt_step
+from trainers.chain import model_prompts, prompt_step
 from trainers.pi0 import memory
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.table import leaves_of

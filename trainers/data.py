@@ -1,4 +1,4 @@
-"""A config's dataset, and the chain of transforms that leads from it to the model."""
+"""A config's datasets: finding or making them, and checking them."""
 
 import hashlib
 import logging
@@ -7,20 +7,15 @@ from pathlib import Path
 import attrs
 from filelock import FileLock
 
-from registry import lookup
-from registry.schema import Cameras, ConfigError, LeRobotData, Pi0Config, TrainConfig
+from registry.schema import Cameras, ConfigError, LeRobotData, TrainConfig
 from registry.schema.data import BUILTIN, GENERATED
-from registry.schema.model import BYTE_TOKENIZER
-from robots import SLOTS, Camera, Robot, sim, transforms
+from robots import SLOTS, Camera, Robot, sim
 from robots.datasets import Dataset, Layout, Mixture, read_metadata, resolve_layout
 from robots.datasets.audit import audit
 from robots.datasets.cameras import find_cameras
 from robots.datasets.generated import ANY_ARM, generate_dataset
 from robots.errors import Findings
-from robots.norm_stats import NormStats
 from robots.sim.record import record_expert
-from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
-from robots.transforms import custom
 from trainers import assets
 from trainers.assets.sources import looks_like_hub_id
 
@@ -48,11 +43,7 @@ def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_vid
     datasets: list[Dataset] = []
     for number, repo_id in enumerate(repo_ids):
         with findings.check():
-            own = (
-                data
-                if number == 0
-                else attrs.evolve(data, repo_id=repo_id, revision=None, episodes=(), exclude_episodes=())
-            )
+            own = _settings_for(repo_id, data, is_first=number == 0)
             if datasets and data.robot is None:
                 own = attrs.evolve(own, robot=_with_every_slot(datasets[0].layout.robot))
             if repo_id.startswith(BUILTIN):
@@ -64,6 +55,12 @@ def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_vid
     if len(datasets) < len(repo_ids):
         return None
     return Mixture(datasets, data.weights if len(data.weights) == len(datasets) else ())
+
+
+def _settings_for(repo_id: str, data: LeRobotData, *, is_first: bool) -> LeRobotData:
+    if repo_id == GENERATED:  # it has just the robot's joints, so there are none to pick
+        data = attrs.evolve(data, state_joints=(), action_joints=())
+    return data if is_first else attrs.evolve(data, repo_id=repo_id, revision=None, episodes=(), exclude_episodes=())
 
 
 def _with_every_slot(robot: Robot) -> Robot:
@@ -126,65 +123,6 @@ def dataset_name(data: LeRobotData) -> str:
     """A Hub id as it is, and of a path only the last folder, so that the name is safe to use in other paths."""
     repo_id = (data.repo_id or "").removeprefix(BUILTIN)
     return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
-
-
-def open_tokenizer(model: Pi0Config, *, fetch: bool) -> Tokenizer | None:
-    if model.tokenizer == BYTE_TOKENIZER:
-        return ByteTokenizer()
-    names_file = model.tokenizer.endswith(".model") or Path(model.tokenizer).expanduser().is_file()
-    path = assets.resolve(model.tokenizer, fetch=fetch, inside="" if names_file else "tokenizer.model")
-    return SentencePieceTokenizer(path) if path else None
-
-
-def action_space(data: LeRobotData) -> transforms.Chain:
-    """The steps before normalisation: the user's own, and then conventions and deltas."""
-    assert data.robot is not None
-    check_transforms(data)
-    own = [transforms.Custom.named(name, data.robot) for name in data.transforms]
-    usual = transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
-    return transforms.Chain(*own, *usual.steps)
-
-
-def check_transforms(data: LeRobotData) -> None:
-    """A config only names its transforms. Their code comes from the files that the user lists, never from it."""
-    for name in data.transforms:
-        lookup.load_user_configs()
-        custom.registered(name)
-
-
-def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
-    return transforms.TokenizePrompt(
-        tokenizer, model.max_token_len, with_state=model.pi05 and model.discrete_state_input
-    )
-
-
-def model_chain(config: TrainConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
-    """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
-    return transforms.Chain(
-        action_space(config.data),
-        transforms.Normalize(stats, quantiles=config.model.pi05),
-        transforms.DefaultPrompt(config.data.default_prompt),
-        transforms.Resize(config.model.image_size),
-        prompt_step(config.model, tokenizer),
-        transforms.Pad(config.model.action_dim),
-    )
-
-
-def training_prompt(data: LeRobotData, task: str) -> str:
-    """The prompt for a frame whose task is `task`. Empty if there is none."""
-    choices = (task, data.default_prompt) if data.prompt_from_task else (data.default_prompt, task)
-    return next((text for text in choices if text and text.strip()), "")
-
-
-def model_prompts(settings: LeRobotData, data: Mixture) -> set[str]:
-    """Every prompt that training will tokenise. The user's own transforms may rewrite them."""
-    steps, state = action_space(settings), data.datasets[0].state[0]
-    prompts = {training_prompt(settings, task) for task in data.tasks}
-    return (
-        {steps.forward({"state": state, "prompt": text})["prompt"] for text in prompts}
-        if settings.transforms
-        else prompts
-    )
 
 
 def _builtin_dataset(config: TrainConfig, *, make: bool) -> Path | None:

@@ -11,7 +11,7 @@ from robots import SLOTS, UserError
 from robots.norm_stats import NormStats
 from robots.tokenizers import Tokenizer
 from robots.transforms import Chain, ReadRequest
-from trainers import data, statistics
+from trainers import chain, statistics
 from trainers.batches import stack
 from trainers.checkpoint.folder import Checkpoint, PathLike
 from trainers.model import Model, load_model
@@ -30,7 +30,7 @@ class Policy:
         assert config.data.robot is not None
         self.model, self.config = model, config
         self.metadata = config.policy_metadata or {}
-        self._chain = Chain(ReadRequest(config.data.robot, slots), data.model_chain(config, stats, tokenizer))
+        self._chain = Chain(ReadRequest(config.data.robot, slots), chain.model_chain(config, stats, tokenizer))
 
     def infer(self, observation: Mapping[str, Any], *, noise: np.ndarray | None = None) -> dict[str, Any]:
         """`{"actions": [T, robot's width]}` for one request, from `noise` [T, A] or a new draw."""
@@ -62,7 +62,7 @@ def load_policy(
             f"{checkpoint.folder} does not say which robot it is for. Pass config= with an entry that does."
         )
     stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(config.data)), config).values
-    tokenizer = checkpoint.tokenizer if checkpoint.manifest else data.open_tokenizer(config.model, fetch=True)
+    tokenizer = checkpoint.tokenizer if checkpoint.manifest else chain.open_tokenizer(config.model, fetch=True)
     assert tokenizer is not None
     model = load_model(path, backend, dtype)
     model.action_horizon = config.model.action_horizon

@@ -16,9 +16,10 @@ from robots.errors import Findings
 from robots.tokenizers import Tokenizer
 from trainers import backend as backends
 from trainers import checks, resuming, starting_weights, statistics
+from trainers.chain import check_transforms, open_tokenizer
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.state import saved_state
-from trainers.data import check_transforms, open_data, open_tokenizer, with_layout
+from trainers.data import open_data, with_layout
 from trainers.pi0.table import leaves_of
 from trainers.run import Run
 from trainers.starting_weights import StartingWeights

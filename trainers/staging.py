@@ -5,7 +5,7 @@ import logging
 from registry.schema import TrainConfig
 from registry.schema.data import BUILTIN
 from robots.errors import Findings
-from trainers import assets, console, data, starting_weights, statistics
+from trainers import assets, chain, console, starting_weights, statistics
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ def fetch(config: TrainConfig) -> None:
     findings, repo_id = Findings(), config.data.repo_id
     with console.transcript():
         with findings.check():
-            data.open_tokenizer(config.model, fetch=True)
+            chain.open_tokenizer(config.model, fetch=True)
             log.info("Tokenizer: %s is here.", config.model.tokenizer)
         if statistics.is_borrowed(config.data):
             with findings.check():

@@ -16,7 +16,8 @@ from robots.files import read_json, write_bytes, write_json
 from robots.norm_stats import compute, ranges
 from robots.norm_stats.summary import Measured
 from trainers import assets, console
-from trainers.data import action_space, dataset_name, open_data, with_layout
+from trainers.chain import action_space
+from trainers.data import dataset_name, open_data, with_layout
 
 log = logging.getLogger(__name__)
 

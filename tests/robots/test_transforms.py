@@ -14,7 +14,7 @@ from robots.transforms import Chain, ReadRequest
 from robots.transforms.images import resize_with_pad
 from tests.helpers import train_tokenizer
 from tests.vectors import read_arrays, read_json
-from trainers.data import model_chain
+from trainers.chain import model_chain
 
 CASES = {name: case for name, case in read_json("transforms.json").items() if "fast" not in name and name != "msgpack"}
 ARRAYS = read_arrays("transforms.npz")

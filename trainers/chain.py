@@ -1,0 +1,72 @@
+"""A config's tokenizer and prompts, and the chain of transforms that leads to its model."""
+
+from pathlib import Path
+
+from registry import lookup
+from registry.schema import LeRobotData, Pi0Config, TrainConfig
+from registry.schema.model import BYTE_TOKENIZER
+from robots import transforms
+from robots.datasets import Mixture
+from robots.norm_stats import NormStats
+from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from robots.transforms import custom
+from trainers import assets
+
+
+def open_tokenizer(model: Pi0Config, *, fetch: bool) -> Tokenizer | None:
+    if model.tokenizer == BYTE_TOKENIZER:
+        return ByteTokenizer()
+    names_file = model.tokenizer.endswith(".model") or Path(model.tokenizer).expanduser().is_file()
+    path = assets.resolve(model.tokenizer, fetch=fetch, inside="" if names_file else "tokenizer.model")
+    return SentencePieceTokenizer(path) if path else None
+
+
+def action_space(data: LeRobotData) -> transforms.Chain:
+    """The steps before normalisation: the user's own, and then conventions and deltas."""
+    assert data.robot is not None
+    check_transforms(data)
+    own = [transforms.Custom.named(name, data.robot) for name in data.transforms]
+    usual = transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
+    return transforms.Chain(*own, *usual.steps)
+
+
+def check_transforms(data: LeRobotData) -> None:
+    """A config only names its transforms. Their code comes from the files that the user lists, never from it."""
+    for name in data.transforms:
+        lookup.load_user_configs()
+        custom.registered(name)
+
+
+def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+    return transforms.TokenizePrompt(
+        tokenizer, model.max_token_len, with_state=model.pi05 and model.discrete_state_input
+    )
+
+
+def model_chain(config: TrainConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
+    """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
+    return transforms.Chain(
+        action_space(config.data),
+        transforms.Normalize(stats, quantiles=config.model.pi05),
+        transforms.DefaultPrompt(config.data.default_prompt),
+        transforms.Resize(config.model.image_size),
+        prompt_step(config.model, tokenizer),
+        transforms.Pad(config.model.action_dim),
+    )
+
+
+def training_prompt(data: LeRobotData, task: str) -> str:
+    """The prompt for a frame whose task is `task`. Empty if there is none."""
+    choices = (task, data.default_prompt) if data.prompt_from_task else (data.default_prompt, task)
+    return next((text for text in choices if text and text.strip()), "")
+
+
+def model_prompts(settings: LeRobotData, data: Mixture) -> set[str]:
+    """Every prompt that training will tokenise. The user's own transforms may rewrite them."""
+    steps, state = action_space(settings), data.datasets[0].state[0]
+    prompts = {training_prompt(settings, task) for task in data.tasks}
+    return (
+        {steps.forward({"state": state, "prompt": text})["prompt"] for text in prompts}
+        if settings.transforms
+        else prompts
+    )
