@@ -19,6 +19,11 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
+def nearest_existing(path: Path) -> Path:
+    """The absolute `path` itself, or the closest thing above it that exists."""
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
+
+
 def read_text(path: Path) -> str:
     """Read UTF-8 with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
     try:

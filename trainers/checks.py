@@ -13,6 +13,7 @@ import registry
 from registry.schema import TrainConfig
 from robots import sim
 from robots.datasets import Mixture
+from robots.files import nearest_existing
 from robots.tokenizers import Tokenizer
 from trainers import host
 from trainers.chain import model_prompts, prompt_step
@@ -78,7 +79,7 @@ def episodes_and_prompts(config: TrainConfig, data: Mixture, tokenizer: Tokenize
 
 
 def disk(config: TrainConfig, run: Run) -> Iterator[str]:
-    existing = next(folder for folder in (run.path, *run.path.parents) if folder.exists())
+    existing = nearest_existing(run.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another --checkpoint-base-dir."
         return

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from robots import norm_stats
+from robots.files import nearest_existing
 from trainers import backend as backends
 from trainers import statistics
 from trainers.backend import Blueprint, Group
@@ -57,7 +58,8 @@ class SupervisedTraining:
         self._loader = Loader(self._batches, config, self.first_step)  # first, so that it works while the weights load
         self._filler = None
         if folder := cache_folder(config):
-            cap, reserve = int(config.frame_cache_gb * 1e9), 2 * memory.checkpoint_bytes(config) + memory.GIB
+            shared = nearest_existing(folder).stat().st_dev == nearest_existing(Run.of(config).path).stat().st_dev
+            cap, reserve = int(config.frame_cache_gb * 1e9), memory.GIB + 2 * memory.checkpoint_bytes(config) * shared
             self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
         try:
             self._learner = backend.learner(
