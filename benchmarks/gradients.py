@@ -42,8 +42,10 @@ def main() -> None:
     for blueprint in (plain, tuned):
         state = {"params": fresh_weights(0, noise_for_zeros=True)}
         learner = backend.learner(blueprint, config.optimizer, None, state, 0)
-        losses.append(float(learner.accumulate(batch, 1.0)))
-        slices = {leaf: [learner.read("gradient", leaf, layer) for layer in leaf.layers] for leaf in blueprint.leaves}
+        losses.append(float(np.mean(learner.accumulate(batch, 1.0).tolist())))
+        slices = {
+            leaf: [learner.fetch("gradient", leaf, layer)() for layer in leaf.layers] for leaf in blueprint.leaves
+        }
         gradients.append({leaf.name: assemble(leaf, pieces) for leaf, pieces in slices.items()})
 
     errors = {

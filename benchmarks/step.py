@@ -87,8 +87,8 @@ def main() -> None:
         "first_step_seconds": round(seconds[0], 1),
         "peak_gib": peak and round(peak / 2**30, 1),
         "estimated_gib": round(fit.estimated_bytes / 2**30, 1),
-        "first_update": results[0]._asdict(),
-        "last_update": results[-1]._asdict(),
+        "first_update": {"loss": results[0].loss, "grad_norm": results[0].grad_norm},
+        "last_update": {"loss": results[-1].loss, "grad_norm": results[-1].grad_norm},
     }
     print(json.dumps(report))
 

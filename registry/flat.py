@@ -60,7 +60,8 @@ def fingerprint(config: TrainConfig) -> str:
 
 
 def flat_fingerprint(flat: Flat) -> str:
-    deciding = {path: value for path, value in flat.items() if affects_results(path)}
+    # Without the unset ones, so that a new optional field changes no fingerprint.
+    deciding = {path: value for path, value in flat.items() if affects_results(path) and value is not None}
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 

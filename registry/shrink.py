@@ -29,6 +29,8 @@ def tiny(config: TrainConfig) -> TrainConfig:
     data = attrs.evolve(
         config.data,
         repo_id=repo_id if repo_id.startswith(BUILTIN) else GENERATED,
+        revision=None,
+        sha256=(),
         extra_repo_ids=(),
         weights=(),
         episodes=(),

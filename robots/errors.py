@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 _SHOWN = 30
 
@@ -55,3 +55,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known words. Empty when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
+
+
+def abridged(items: Sequence[str], limit: int = 6) -> str:
+    return "; ".join(items[:limit]) + (f"; and {len(items) - limit} more" if len(items) > limit else "")

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -63,7 +64,7 @@ def write_json(path: Path, value: Any) -> None:
 def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
     """Replace `path` in one step; with `sync`, only once its content is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    draft = draft_of(path)
     try:
         with draft.open("wb") as file:
             file.write(content)
@@ -78,7 +79,7 @@ def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a hidden folder to fill. It takes the name `path` only if the block succeeds."""
-    draft = _draft_of(path)
+    draft = draft_of(path)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -87,16 +88,37 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def publish_folder(draft: Path, path: Path) -> None:
+    """Rename a folder whose files are synced, so that it is whole under its name even after a loss of power."""
+    for folder, _, _ in os.walk(draft):
+        sync(Path(folder))
+    draft.rename(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
 def remove_folder(path: Path) -> None:
     """Hide the folder in one step before deleting it, so that no part of it is ever seen under its name."""
-    shutil.rmtree(path.rename(_draft_of(path)))
+    shutil.rmtree(path.rename(draft_of(path)))
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove the unfinished folders that a killed process left in `folder`."""
-    for draft in folder.glob(".*.draft"):
-        shutil.rmtree(draft, ignore_errors=True)
+    """Remove what a killed process left unfinished in `folder`."""
+    for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.draft"):
+        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
-def _draft_of(path: Path) -> Path:
+def draft_of(path: Path) -> Path:
+    """A new hidden name beside `path`."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")

@@ -15,6 +15,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="how often the fault test kills each backend's run")
+
+
 @pytest.fixture(params=["jax", "torch"])
 def backend(request):
     return request.param

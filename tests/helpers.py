@@ -3,15 +3,18 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import registry
 from robots.datasets import Dataset, read_metadata, resolve_layout
 from robots.datasets.writer import Recording, write_dataset
 from trainers.batches import Batches, batch_shape
+from trainers.cli import main
 from trainers.preflight import Preflight
 
 ROOT = Path(__file__).parents[1]
@@ -51,10 +54,67 @@ def edit_json(path, change):
     Path(path).write_text(json.dumps(content))
 
 
+QUICK = ("--exp-name=x", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=2")
+
+
 def tiny(entry="pi05_libero", *overrides):
     """An entry at its smallest, on the backend that starts soonest."""
-    quick = ["--exp-name=x", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=2"]
-    return registry.override(registry.tiny(registry.get(entry)), [*quick, *map(str, overrides)])
+    return registry.override(registry.tiny(registry.get(entry)), [*QUICK, *map(str, overrides)])
+
+
+def train_args(*overrides, entry="pi05_libero"):
+    """The command line for `tiny`."""
+    return ["train", entry, "--tiny", *QUICK, *map(str, overrides)]
+
+
+def train(*overrides, **entry):
+    """The exit status of the command, run in this process."""
+    return main(train_args(*overrides, **entry))
+
+
+def start(*overrides, entry="pi05_libero", **options):
+    """The command in a process of its own."""
+    line = command_line(*train_args(*overrides, entry=entry))
+    return subprocess.Popen(line, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options)
+
+
+def read_until(process, text):
+    line = next((line for line in process.stdout if text in line), None)
+    assert line is not None, process.stderr.read()
+    return line
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+    return result
+
+
+def have_ended(processes, seconds=10):
+    """Zombies count: in a container nobody may be there to collect them."""
+
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_until(lambda: not any(map(runs, processes)), seconds)
+
+
+def outcome(run):
+    """All of a run that must not depend on how often it was interrupted."""
+    manifest = json.loads((run.checkpoint / "manifest.json").read_text())
+    rows = [{name: value for name, value in row.items() if "second" not in name} for row in run.metrics]
+    return {"steps": run.steps, "rows": rows, "arrays": manifest["arrays"], "tally": manifest["tally"]}
+
+
+def flip_byte(file, position=-1):
+    content = bytearray(file.read_bytes())
+    content[position] ^= 1
+    file.write_bytes(content)
 
 
 def batches_of(config):

@@ -2,8 +2,8 @@
 
 import importlib
 import importlib.util
-from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol, SupportsFloat
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 import attrs
 import numpy as np
@@ -29,6 +29,7 @@ class Blueprint:
     Attributes:
         freeze: Parts that are not trained. Their weights are held in `dtype`; all others in float32.
         recompute: Keep only each layer's input, and run the layer again in the backward pass.
+        deterministic: Use only kernels that give the same bits each time.
     """
 
     architecture: Architecture
@@ -36,6 +37,7 @@ class Blueprint:
     freeze: tuple[str, ...] = ()
     recompute: bool = False
     compile_mode: CompileMode | None = None
+    deterministic: bool = False
 
     @classmethod
     def from_config(cls, config: TrainConfig, *, recompute: bool = False) -> "Blueprint":
@@ -45,6 +47,7 @@ class Blueprint:
             freeze=config.model.freeze,
             recompute=recompute,
             compile_mode=config.model.pytorch_compile_mode,
+            deterministic=config.deterministic,
         )
 
     @property
@@ -57,6 +60,12 @@ class Device:
     name: str
     memory_bytes: int
     is_accelerator: bool
+
+
+class Pending(Protocol):
+    """An array on the device, which may still be being computed."""
+
+    def tolist(self) -> Any: ...
 
 
 class Network(Protocol):
@@ -76,8 +85,8 @@ class Learner(Protocol):
     def served(self) -> Network:
         """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
 
-    def accumulate(self, batch: FlowBatch, weight: float) -> SupportsFloat:
-        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns that loss without waiting."""
+    def accumulate(self, batch: FlowBatch, weight: float) -> Pending:
+        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample."""
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         """The L2 norm over the given leaves."""
@@ -85,8 +94,11 @@ class Learner(Protocol):
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
         """Take an AdamW step along the scaled gradient sum, update the moving average, and clear the sum."""
 
-    def read(self, group: Group, leaf: Leaf, layer: int | None) -> np.ndarray:
-        """One slice of the state. It may share memory with the state until the next `apply`."""
+    def discard(self) -> None:
+        """Clear the gradient sum, and only count the step."""
+
+    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
+        """A function that copies one slice of the state to the host. Any thread may call it, before the next step."""
 
     def peak_memory_bytes(self) -> int | None:
         """The most that the accelerator has held, once queued work has finished. None on a CPU."""

@@ -79,19 +79,21 @@ def episodes_and_prompts(config: TrainConfig, data: Mixture, tokenizer: Tokenize
 
 
 def disk(config: TrainConfig, run: Run) -> Iterator[str]:
-    existing = nearest_existing(run.path)
+    existing, flag = nearest_existing(run.path), "--run-dir" if config.run_dir else "--checkpoint-base-dir"
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another --checkpoint-base-dir."
+        yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another {flag}."
         return
     each, free = memory.checkpoint_bytes(config), shutil.disk_usage(existing).free
     saves = range(config.save_interval, config.num_train_steps, config.save_interval)
     # The newest checkpoint goes only once the next is whole.
-    at_once = 2 if saves else 1
+    validates = bool(config.data.val_fraction or config.algorithm.simulator)
+    evaluations = range(config.eval_interval, config.num_train_steps, config.eval_interval)
+    at_once = 1 + min(config.keep_last, len(saves)) + bool(config.keep_best and validates and evaluations)
     room = free // each + len(run.steps)
-    if room < at_once or (config.resume and free < each):
+    if room < at_once or (config.resume and free < each and config.num_train_steps not in run.steps):
         yield (
             f"A checkpoint takes {each / 1e9:.1f} GB, the run needs room for {at_once} at once, and {existing} has "
-            f"{free / 1e9:.1f} GB free. Make room, or pass another --checkpoint-base-dir."
+            f"{free / 1e9:.1f} GB free. Make room, or pass another {flag}."
         )
     elif config.keep_period and room < (kept := at_once + (saves.stop - 1) // math.lcm(config.keep_period, saves.step)):
         log.warning(

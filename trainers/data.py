@@ -17,6 +17,7 @@ from robots.datasets.generated import ANY_ARM, generate_dataset
 from robots.errors import Findings
 from robots.sim.record import record_expert
 from trainers import assets
+from trainers.assets import pins
 from trainers.assets.sources import looks_like_hub_id
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,9 @@ def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_vid
                 root = _builtin_dataset(attrs.evolve(config, data=own), make=fetch)
             else:
                 root = assets.resolve_dataset(repo_id, own.revision, fetch=fetch)
+                if root:
+                    with findings.check():
+                        pins.check([root], own.sha256, own.revision, "--data")
             if root and (dataset := _open_dataset(root.absolute(), own, findings, check_videos=check_videos)):
                 datasets.append(dataset)
     if len(datasets) < len(repo_ids):
@@ -60,7 +64,11 @@ def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_vid
 def _settings_for(repo_id: str, data: LeRobotData, *, is_first: bool) -> LeRobotData:
     if repo_id == GENERATED:  # it has just the robot's joints, so there are none to pick
         data = attrs.evolve(data, state_joints=(), action_joints=())
-    return data if is_first else attrs.evolve(data, repo_id=repo_id, revision=None, episodes=(), exclude_episodes=())
+    return (
+        data
+        if is_first
+        else attrs.evolve(data, repo_id=repo_id, revision=None, sha256=(), episodes=(), exclude_episodes=())
+    )
 
 
 def _with_every_slot(robot: Robot) -> Robot:

@@ -7,6 +7,26 @@ class RunFailedError(RuntimeError):
     """The run failed for a known reason, such as a full disk, a damaged video or a loss that is not finite."""
 
 
+class DivergedError(RunFailedError):
+    """The loss or the gradient keeps being not finite, or the weights are not."""
+
+
+class NoBatchError(RunFailedError):
+    """A step's data could not be had. The step has not begun, so the state can still be saved."""
+
+
+class StalledError(RunFailedError):
+    """Some phase of the run has made no progress for too long."""
+
+
+class LockLostError(RunFailedError):
+    """Another process trains in the run's folder now, so this one must not write there."""
+
+
+class SkippedUpdate(Exception):  # noqa: N818
+    """A step's loss or gradient was not finite. The step counts, and the weights are as they were."""
+
+
 class Stopped(Exception):  # noqa: N818
     """A signal ended the run early, after it was saved."""
 

@@ -10,6 +10,7 @@ from registry.schema import TrainConfig
 from robots import sim
 from robots.datasets.video import write_video
 from robots.randomness import generator
+from trainers import watchdog
 from trainers.plots import plot_curves
 from trainers.policy import Policy
 from trainers.run import Run
@@ -36,7 +37,7 @@ def rollouts(policy: Policy, simulator: str, episodes: int, seed: int, *, filmed
         # Finished episodes stay in the batch, which keeps one compiled shape.
         noise = rng.standard_normal((episodes, model.action_horizon, model.action_dim))
         chunks = policy.infer_batch([world.observe() for world in simulators], noise=noise)
-        for world, result, chunk in zip(simulators, results, chunks, strict=True):
+        for world, result, chunk in watchdog.paced(zip(simulators, results, chunks, strict=True)):
             for action in chunk[: max(1, len(chunk) // 2)]:
                 if result.outcome is None:
                     result.outcome = world.step(action)

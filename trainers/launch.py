@@ -1,26 +1,32 @@
 """The way of a run: preflight, algorithm, run folder, loop."""
 
 import contextlib
+import functools
+import gc
 import logging
+from pathlib import Path
 
 import attrs
 
-from registry import fingerprint
 from registry.schema import TrainConfig
 from registry.schema.data import GENERATED
 from robots.errors import UserError
 from trainers import backend as backends
 from trainers import console, provenance, resuming, wandb_agent
-from trainers.errors import RunFailedError, Stopped
-from trainers.loop import run_steps
+from trainers.algorithm import Algorithm
+from trainers.assets import digests
+from trainers.checkpoint.store import DamagedError
+from trainers.errors import LockLostError, RunFailedError, Stopped
+from trainers.lock import RunLock
+from trainers.loop import Loop
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
 from trainers.preflight import Ingredients, Preflight
 from trainers.run import LOG, Run
+from trainers.signals import stop_requests
 from trainers.supervised import SupervisedTraining
 from trainers.tracking import Tracker
-from trainers.update import DivergedError
-from trainers.workers import WorkerError
+from trainers.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -33,34 +39,19 @@ def train(config: TrainConfig) -> Run:
         RunFailedError: It failed on the way. Its checkpoints so far are intact.
         Stopped: A signal ended it, after it was saved.
     """
-    with console.transcript() as transcript:
-        ingredients = _gather(wandb_agent.named_for_trial(config))
-        config, run = ingredients.config, Run.of(ingredients.config)
-        with contextlib.closing(SupervisedTraining(ingredients)) as algorithm, run.locked():
-            run.check_may_start(config)  # again: loading the weights took time
-            if config.resume and max(run.steps, default=0) != algorithm.first_step:
-                raise UserError(f"Another process saved a checkpoint in {run.path} meanwhile. Run the command again.")
-            run.begin(config, algorithm.first_step)
-            transcript.write_to(run.path / LOG)
-            facts = {
-                "fingerprint": fingerprint(config),
-                "changes": [attrs.asdict(change) for change in ingredients.changes],
-                "device": algorithm.device.name,
-                "datasets": [str(dataset.metadata.root) for dataset in ingredients.data.datasets],
-            }
-            provenance.record_launch(run, algorithm.first_step, facts)
-            try:
-                with contextlib.closing(Tracker(run, config, algorithm.first_step)) as tracker:
-                    run_steps(algorithm, config, run, tracker, algorithm.first_step)
-                algorithm.finish(run)
-            except BaseException as error:
-                _record_early_end(run, error)
-                if isinstance(error, UserError | OSError | DivergedError | WorkerError):
-                    kept = f"Its newest checkpoint is {run.checkpoint}." if run.checkpoint else "It has no checkpoint."
-                    raise RunFailedError(f"The run failed: {error}\n{kept}") from error
-                raise
-            run.set_status("finished", config.num_train_steps)
-            log.info("Finished at step %d: %s", config.num_train_steps, run.path)
+    with console.transcript() as transcript, Watchdog(config.stall_seconds) as watchdog:
+        ingredients, algorithm = _prepare(wandb_agent.named_for_trial(config))
+        with contextlib.closing(algorithm):
+            config, run = ingredients.config, Run.of(ingredients.config)
+            launch = provenance.describe_launch(ingredients, algorithm.devices)
+            digests.remember()
+            with run.locked() as lock:
+                resuming.check_unchanged(run, config, ingredients.first_step, ingredients.damaged)
+                run.begin(config, ingredients.first_step, ingredients.damaged)
+                transcript.write_to(run.path / LOG)
+                provenance.record(run, launch)
+                watchdog.before_exit = functools.partial(_record_early_end, run)
+                _run(algorithm, ingredients, run, lock)
     return run
 
 
@@ -74,22 +65,66 @@ def dry_run(config: TrainConfig) -> None:
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
 
 
-def _gather(config: TrainConfig) -> Ingredients:
+def _prepare(config: TrainConfig) -> tuple[Ingredients, Algorithm]:
+    """Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the one before."""
+    damaged: list[Path] = []
+    while True:
+        ingredients = _gather(config, damaged)
+        try:
+            return ingredients, SupervisedTraining(ingredients)
+        except DamagedError as error:
+            if not ingredients.resumed or ingredients.resumed.folder.parent != Run.of(config).path.resolve():
+                raise
+            resuming.report_damage(error)
+            damaged = [*ingredients.damaged, ingredients.resumed.folder]
+        gc.collect()  # frees the device of what was loaded
+
+
+def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
     if config.data.repo_id == GENERATED:
         log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
-    local = Preflight(config, fetch=False)
+    local = Preflight(config, fetch=False, damaged=damaged)
     if (ingredients := local.ingredients) is None:
         # A device that cannot hold even the state should not cost the user a download first.
         memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
-        ingredients = Preflight(config, fetch=True, data=local.data).ingredients
+        ingredients = Preflight(config, fetch=True, data=local.data, damaged=damaged).ingredients
         assert ingredients is not None
     for change in ingredients.changes:
         log.warning("The run continues with a change to %s.", resuming.describe(change))
     return ingredients
 
 
+def _run(algorithm: Algorithm, ingredients: Ingredients, run: Run, lock: RunLock) -> None:
+    config, step = ingredients.config, ingredients.first_step
+    with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
+        try:
+            with stop_requests() as stop:
+                tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, step)))
+                Loop(
+                    algorithm=algorithm,
+                    config=config,
+                    run=run,
+                    tracker=tracker,
+                    check_lock=lock.check,
+                    step=step,
+                    tally=resuming.saved_tally(ingredients.resumed),
+                ).run_to_the_end(stop)
+            algorithm.finish(run)
+            run.set_status("finished", config.num_train_steps)
+        except LockLostError:
+            raise
+        except BaseException as error:
+            lock.check()  # the new owner removes our drafts, which fails a save in other ways
+            _record_early_end(run, error)
+            if isinstance(error, UserError | OSError | RunFailedError):
+                kept = f"Its newest checkpoint is {run.checkpoint}." if run.checkpoint else "It has no checkpoint."
+                raise RunFailedError(f"The run failed: {error}\n{kept}") from error
+            raise
+    log.info("Finished at step %d: %s", config.num_train_steps, run.path)
+
+
 def _record_early_end(run: Run, error: BaseException) -> None:
     stopped = isinstance(error, Stopped | KeyboardInterrupt)
-    log.error("%s", error, exc_info=not stopped)
+    log.error("%s", error, exc_info=None if stopped else error)
     with contextlib.suppress(OSError):  # a full disk must not hide its own error
         run.set_status("stopped" if stopped else "failed", max(run.steps, default=0), reason=str(error))

@@ -1,72 +1,116 @@
 """The one loop: logging, evaluating, saving and stopping, for any algorithm on any backend."""
 
 import logging
+import math
 import time
-from collections.abc import Mapping, Sequence
-from statistics import fmean
-from typing import Protocol
+from collections.abc import Callable
 
+import attrs
 from rich.progress import MofNCompleteColumn, TextColumn
 
 from registry.schema import TrainConfig
-from trainers import console
-from trainers.checkpoint import state
-from trainers.errors import Stopped
-from trainers.run import Run, as_stored
-from trainers.signals import stop_requests
+from trainers import console, watchdog
+from trainers.algorithm import Algorithm
+from trainers.errors import DivergedError, NoBatchError, SkippedUpdate, StalledError, Stopped
+from trainers.retention import best_step
+from trainers.run import Run
+from trainers.saver import Saver
+from trainers.signals import StopRequest
+from trainers.tally import Metrics, Tally
 from trainers.tracking import Tracker
 
 log = logging.getLogger(__name__)
 
-Metrics = dict[str, float]
 
+@attrs.define(kw_only=True)
+class Loop:
+    """`step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours."""
 
-class Algorithm(Protocol):
-    def step(self, step: int) -> Metrics:
-        """Take the step that follows `step` finished ones. Its metrics are averaged until the next row."""
+    algorithm: Algorithm
+    config: TrainConfig
+    run: Run
+    tracker: Tracker
+    check_lock: Callable[[], None]
+    step: int
+    tally: Tally
+    _saver: Saver = attrs.field(
+        init=False, default=attrs.Factory(lambda self: Saver(self.run, self.config, self.check_lock), takes_self=True)
+    )
+    _saved_step: int = attrs.field(init=False, default=attrs.Factory(lambda self: self.step, takes_self=True))
 
-    def inspect(self, step: int) -> Metrics:
-        """The metrics that are taken only for a row, after `step` steps."""
+    def run_to_the_end(self, stop: StopRequest) -> None:
+        try:
+            self._run(stop)
+        except StalledError:
+            raise  # it may be the save that hangs
+        except Exception as error:
+            try:
+                if isinstance(error, NoBatchError):
+                    self._save()
+                self._saver.wait()
+            except Exception as second:
+                log.warning("%s", second)
+            raise
+        if not self.tally.skipped_in_a_row:
+            self.run.prune(self.config)  # a launch that was killed while it pruned may have had no step left to take
 
-    def evaluate(self) -> Metrics: ...
+    def _run(self, stop: StopRequest) -> None:
+        config, total = self.config, self.config.num_train_steps
+        with console.progress_bar(MofNCompleteColumn(), TextColumn("loss {task.fields[loss]:.4f}")) as bar:
+            task = bar.add_task(self.run.path.name, total=total, completed=self.step, loss=math.nan)
+            if self.step == 0 and (untrained := self._evaluate()):
+                self._log(untrained)
+            while self.step < total and not stop.received:
+                metrics = self._take_step()
+                bar.update(task, completed=self.step, loss=metrics.get("loss", math.nan))
+                validation = self._evaluate() if self._is_due(config.eval_interval) else {}
+                if validation or self._is_due(config.log_interval):
+                    with watchdog.phase("taking the metrics"):
+                        self._log(self.tally.take_row() | self.algorithm.inspect(self.step) | validation)
+                is_best = validation and config.keep_best and best_step(self.run.metrics) == self.step
+                if is_best or self._is_due(config.save_interval):
+                    self._save()
+                self._saver.poll()
+            self._save()
+            self._saver.wait()
+        if stop.received and self.step < total:
+            raise Stopped(stop.received, self.step)
 
-    def contents(self) -> state.Contents:
-        """What a checkpoint of this moment holds."""
+    def _is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.step == self.config.num_train_steps
 
+    def _take_step(self) -> Metrics:
+        start, metrics = time.perf_counter(), {}
+        try:
+            with watchdog.phase(f"taking step {self.step + 1}"):
+                metrics = self.algorithm.step(self.step)
+        except SkippedUpdate as skipped:
+            log.warning("Step %d was skipped. %s", self.step + 1, skipped)
+            self.tally.skip()
+            count = self.tally.skipped_in_a_row
+            if count >= min(self.config.max_skipped_steps, self.config.num_train_steps):
+                raise DivergedError(
+                    f"{count} steps in a row were skipped, the last being {self.step + 1}. {skipped} Check those "
+                    "samples and the statistics, or lower the learning rate."
+                ) from None
+        else:
+            self.tally.add(metrics | {"step_seconds": time.perf_counter() - start})
+        self.step += 1
+        return metrics
 
-def run_steps(algorithm: Algorithm, config: TrainConfig, run: Run, tracker: Tracker, first_step: int) -> None:
-    total = config.num_train_steps
-    bar = console.progress_bar(MofNCompleteColumn(), TextColumn("loss {task.fields[loss]:.4f}"))
-    with stop_requests() as stop, bar:
-        task = bar.add_task(config.exp_name or "", total=total, completed=first_step, loss=float("nan"))
-        if first_step == 0 and (untrained := algorithm.evaluate()):
-            tracker.log(0, untrained)
-        window: list[Metrics] = []
-        for step in range(first_step + 1, total + 1):
-            start = time.perf_counter()
-            window.append(algorithm.step(step - 1) | {"step_seconds": time.perf_counter() - start})
-            bar.update(task, completed=step, loss=window[-1]["loss"])
+    def _evaluate(self) -> Metrics:
+        with watchdog.phase("evaluating"):
+            return self.algorithm.evaluate()
 
-            stopping = stop.received if step < total else None
-            evaluating = step % config.eval_interval == 0 or step == total
-            if evaluating or stopping or step % config.log_interval == 0:
-                tracker.log(
-                    step, _means(window) | algorithm.inspect(step) | (algorithm.evaluate() if evaluating else {})
-                )
-                window.clear()
-            if stopping or step % config.save_interval == 0 or step == total:
-                _save(algorithm, config, run, step)
-            if stopping:
-                raise Stopped(stopping, step)
+    def _log(self, metrics: Metrics) -> None:
+        self.check_lock()
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            log.warning("Not finite at step %d, and left out of its row: %s.", self.step, ", ".join(broken))
+        self.tracker.log(self.step, {name: value for name, value in metrics.items() if name not in broken})
 
-
-def _means(window: Sequence[Mapping[str, float]]) -> Metrics:
-    return {name: fmean(metrics[name] for metrics in window) for name in window[-1]}
-
-
-def _save(algorithm: Algorithm, config: TrainConfig, run: Run, step: int) -> None:
-    start = time.perf_counter()
-    state.save(run.path / str(step), step, as_stored(config), algorithm.contents())
-    run.prune(config.keep_period)
-    run.set_status("running", step)
-    log.info("Saved %s in %.1f s.", run.path / str(step), time.perf_counter() - start)
+    def _save(self) -> None:
+        if self.step != self._saved_step:
+            # Weights whose last step was skipped may be past saving, so they replace no older ones.
+            facts = {"tally": self.tally.to_json()}
+            self._saver.save(self.algorithm, self.step, facts, prune=not self.tally.skipped_in_a_row)
+            self._saved_step = self.step

@@ -5,11 +5,11 @@ import numpy as np
 
 from registry.schema.model import Precision
 from registry.schema.sizes import GemmaSize
-from robots.errors import DataError, Findings, UserError
+from robots.errors import DataError, Findings, UserError, abridged
 from robots.files import read_json
 from trainers import backend as backends
 from trainers.backend import Blueprint, Network
-from trainers.checkpoint.folder import Checkpoint, PathLike, abridged
+from trainers.checkpoint.folder import Checkpoint, PathLike
 from trainers.checkpoint.store import CheckpointError
 from trainers.pi0 import inputs
 from trainers.pi0.architecture import Architecture

@@ -5,6 +5,7 @@ wrong, they run again and fetch it.
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import attrs
@@ -18,9 +19,7 @@ from trainers import backend as backends
 from trainers import checks, resuming, starting_weights, statistics
 from trainers.chain import check_transforms, open_tokenizer
 from trainers.checkpoint.folder import Checkpoint
-from trainers.checkpoint.state import saved_state
 from trainers.data import open_data, with_layout
-from trainers.pi0.table import leaves_of
 from trainers.run import Run
 from trainers.starting_weights import StartingWeights
 from trainers.statistics import Statistics
@@ -38,10 +37,15 @@ class Ingredients:
     statistics: Statistics
     start: StartingWeights | Checkpoint
     changes: Sequence[Change]  # from the run that is resumed
+    damaged: Sequence[Path]  # the run's checkpoints after `start`
 
     @property
     def resumed(self) -> Checkpoint | None:
         return self.start if isinstance(self.start, Checkpoint) else None
+
+    @property
+    def first_step(self) -> int:
+        return self.resumed.step if self.resumed else 0
 
 
 class Preflight:
@@ -49,18 +53,21 @@ class Preflight:
 
     Args:
         data: The config's data, if an earlier pass has opened and checked it.
+        damaged: Checkpoints of the run that have failed to load.
 
     Attributes:
         pending: What could not be checked, because it has yet to be downloaded or computed.
         ingredients: None while anything is pending.
     """
 
-    def __init__(self, config: TrainConfig, *, fetch: bool, data: Mixture | None = None) -> None:
+    def __init__(
+        self, config: TrainConfig, *, fetch: bool, data: Mixture | None = None, damaged: Sequence[Path] = ()
+    ) -> None:
         self.pending: list[str] = []
         self._fetch = fetch
         self._findings = findings = Findings()
 
-        if config.resume_or_start and config.exp_name:
+        if config.resume_or_start and (config.exp_name or config.run_dir):
             config = attrs.evolve(config, resume=Run.of(config).exists)
         findings.problems += checks.settings(config)
         with findings.check():
@@ -69,7 +76,7 @@ class Preflight:
             check_transforms(config.data)
         resumed = None
         with findings.check():
-            resumed = self._check_run_folder(config)
+            resumed, damaged = self._check_run_folder(config, damaged)
 
         self.data = data = data or self._find(
             "the dataset", lambda: open_data(config, findings, fetch=fetch), config.data.repo_id
@@ -99,7 +106,13 @@ class Preflight:
         self.ingredients = None
         if data and tokenizer and stats and start:
             self.ingredients = Ingredients(
-                config=config, data=data, tokenizer=tokenizer, statistics=stats, start=start, changes=changes
+                config=config,
+                data=data,
+                tokenizer=tokenizer,
+                statistics=stats,
+                start=start,
+                changes=changes,
+                damaged=damaged,
             )
 
     def _find(self, what: str, find: Callable[[], T | None], source: str | None) -> T | None:
@@ -111,18 +124,12 @@ class Preflight:
             return found
         return None
 
-    def _check_run_folder(self, config: TrainConfig) -> Checkpoint | None:
-        """Returns the checkpoint to continue from."""
+    def _check_run_folder(self, config: TrainConfig, damaged: Sequence[Path]) -> tuple[Checkpoint | None, list[Path]]:
         run = Run.of(config)
         self._findings.problems += checks.disk(config, run)
+        run.locked().check_free()
         run.check_may_start(config)
-        if not (config.resume and run.checkpoint):
-            return None
-        resumed = Checkpoint(run.checkpoint)
-        saved_state(resumed, leaves_of(config.model), with_ema=False)
-        if resumed.step > config.num_train_steps:
-            self._findings.add(f"The run is at step {resumed.step} already. Pass a larger --num-train-steps.")
-        return resumed
+        return resuming.find_checkpoint(run, config, damaged)
 
     def _statistics(self, config: TrainConfig, resumed: Checkpoint | None) -> Statistics | None:
         usable = self.data if not self._findings.problems else None

@@ -3,33 +3,117 @@
 import contextlib
 import datetime
 import importlib.metadata
+import logging
 import platform
+import re
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import attrs
+
+import registry
+from registry.user_code import config_modules
+from robots.errors import UserError
 from robots.files import read_json, write_json
+from trainers import git
+from trainers.assets import digests, pins
+from trainers.backend import Device
+from trainers.checkpoint.folder import Checkpoint
+from trainers.preflight import Ingredients
+from trainers.redaction import SECRET_FILES, redact, redact_command
+from trainers.resuming import data_fingerprint
 from trainers.run import PROVENANCE, Run
 
-_PACKAGES = ("trainbook", "numpy", "jax", "jaxlib", "flax", "optax", "torch", "tensorstore", "pyarrow", "av", "pillow")
+log = logging.getLogger(__name__)
+
+_MAX_DIFF_CHARACTERS = 1_000_000
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-def record_launch(run: Run, step: int, facts: dict[str, Any]) -> None:
-    file = run.path / PROVENANCE
-    launch = {
+def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict[str, Any]:
+    return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "step": step,
-        "command": sys.argv,
+        "step": ingredients.first_step,
+        "command": redact_command(sys.argv),
+        "directory": str(Path.cwd()),
+        "fingerprint": registry.fingerprint(ingredients.config),
+        "changes": [attrs.asdict(change) for change in ingredients.changes],
+        "damaged": [folder.name for folder in ingredients.damaged],
+        "weights": _weights(ingredients),
+        "datasets": [str(dataset.metadata.root) for dataset in ingredients.data.datasets],
+        "data": {
+            "fingerprint": data_fingerprint(ingredients.data),
+            "revisions": [pins.revision_of(dataset.metadata.root) for dataset in ingredients.data.datasets],
+        },
+        "git": _repository(),
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "device": devices[0].name,
+        "devices": [attrs.asdict(device) for device in devices],
+        "nvidia_driver": _nvidia_driver(),
         "python": platform.python_version(),
-        "packages": _versions(),
-        **facts,
+        "packages": _packages(),
     }
-    earlier = read_json(file)["launches"] if file.exists() else []
+
+
+def record(run: Run, launch: dict[str, Any]) -> None:
+    file, earlier = run.path / PROVENANCE, []
+    if file.exists():
+        try:
+            earlier = list(read_json(file)["launches"])
+        except (UserError, KeyError, TypeError):
+            log.warning("%s cannot be read. It is kept as %s.", file, file.rename(f"{file}.damaged").name)
     write_json(file, {"launches": [*earlier, launch]})
 
 
-def _versions() -> dict[str, str]:
-    versions = {}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+def _weights(ingredients: Ingredients) -> dict[str, Any]:
+    start = ingredients.start
+    if isinstance(start, Checkpoint):
+        return {"resumed": str(start.folder), "manifest_sha256": digests.of_file(start.manifest_file)}
+    if start.checkpoint is None:
+        return {"seed": ingredients.config.seed}
+    folder = start.checkpoint.params_folder
+    return {
+        "source": redact(ingredients.config.weight_loader.params_path or ""),
+        "path": str(folder.absolute()),
+        "revision": pins.revision_of(folder.absolute().parent),
+        "sha256": digests.of_folder(folder),
+    }
+
+
+def _repository() -> dict[str, Any] | None:
+    """That of the user's config files, or else of the working directory."""
+    files = [Path(module.__file__).resolve() for module in config_modules if module.__file__]
+    folders = (*(file.parent for file in files), Path.cwd())
+    root = next((Path(found) for folder in folders if (found := git.ask(folder, "rev-parse", "--show-toplevel"))), None)
+    if root is None:
+        return None
+    plain = ("--no-ext-diff", "--no-textconv", "--no-color")
+    diff = git.output(root, "diff", *plain, "HEAD", "--", ".", *(f":(exclude,glob)**/{name}" for name in SECRET_FILES))
+    own = [str(file) for file in files if file.is_relative_to(root)]
+    for name in git.output(root, "ls-files", "-z", "--others", "--", *own).split("\0")[:-1] if own else ():
+        diff += git.output(root, "diff", *plain, "--no-index", "--", "/dev/null", name)
+    return {
+        "root": str(root),
+        "commit": git.ask(root, "rev-parse", "--verify", "--quiet", "HEAD"),
+        "branch": git.ask(root, "branch", "--show-current"),
+        "diff": redact(diff[:_MAX_DIFF_CHARACTERS]),
+        "diff_is_cut": len(diff) > _MAX_DIFF_CHARACTERS,
+    }
+
+
+def _nvidia_driver() -> str | None:
+    with contextlib.suppress(OSError):
+        if version := re.search(r"\s(\d+\.\d+[.\d]*)\s", _NVIDIA_DRIVER.read_text()):
+            return version[1]
+    return None
+
+
+def _packages() -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for package in importlib.metadata.distributions():  # in the order of the path: the first is what gets imported
+        if name := (metadata := package.metadata)["Name"]:
+            versions.setdefault(name.lower(), metadata["Version"])
+    return dict(sorted(versions.items()))

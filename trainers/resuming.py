@@ -1,6 +1,9 @@
-"""Whether a run may continue from a checkpoint under today's config and data."""
+"""Which checkpoint a run continues from, and whether it may under today's config and data."""
 
 import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import registry
@@ -8,12 +11,75 @@ from registry.diff import Change, changes
 from robots.datasets import Mixture
 from robots.errors import UserError
 from robots.norm_stats import compute
-from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.folder import CONFIG, Checkpoint
+from trainers.checkpoint.state import saved_state
+from trainers.checkpoint.store import CheckpointError, DamagedError
+from trainers.pi0.table import leaves_of
+from trainers.run import Run
+from trainers.tally import Tally
+
+log = logging.getLogger(__name__)
 
 # More steps only extend a run. The checkpoint replaces the starting weights, the statistics and the tokenizer. The
 # data is compared by its content, so that a dataset may move.
 _FREE_TO_CHANGE = ("num_train_steps", "weight_loader.", "data.assets.", "data.statistics", "model.tokenizer")
 _NAME_THE_DATA = ("data.repo_id", "data.extra_repo_ids", "data.revision")
+
+
+def find_checkpoint(
+    run: Run, config: registry.TrainConfig, damaged: Sequence[Path]
+) -> tuple[Checkpoint | None, list[Path]]:
+    """The run's newest checkpoint that is not known to be damaged, or else the one that it was to continue.
+
+    Returns:
+        That checkpoint, and the newer ones.
+    """
+    passed_over: list[Path] = []
+    for folder in (run.path.resolve() / str(step) for step in reversed(run.steps if config.resume else [])):
+        try:
+            if folder not in damaged:
+                return _opened(Checkpoint(folder), config), passed_over
+        except DamagedError as error:
+            report_damage(error)
+        passed_over.append(folder)
+    if passed_over:
+        raise CheckpointError(
+            f"Every checkpoint in {run.path} is damaged, and none was changed. Restore one, or pass --overwrite to "
+            "start again."
+        )
+
+    source = config.resume_from or (config.resume and (run.path / CONFIG).is_file() and run.config.resume_from)
+    if not source:
+        return None, []
+    checkpoint = Checkpoint(source)
+    _ = checkpoint.train_state  # which explains what to do with a checkpoint that is not ours
+    if checkpoint.folder.parent == run.path.resolve():
+        raise CheckpointError(f"{source} belongs to this very run. Pass --resume, or give the new run another name.")
+    return _opened(checkpoint, config, steps_left=1), []
+
+
+def report_damage(error: DamagedError) -> None:
+    log.warning("%s Trying the checkpoint before it.", str(error).rpartition(" Copy")[0] or error)
+
+
+def check_unchanged(run: Run, config: registry.TrainConfig, step: int, damaged: Sequence[Path]) -> None:
+    """Under the lock, that no other process has used the folder while this one loaded its weights."""
+    run.check_may_start(config)
+    newest = [saved for saved in run.steps if run.path.resolve() / str(saved) not in damaged][-1:]
+    if config.resume and newest not in ([], [step]):
+        raise UserError(f"Another process saved a checkpoint in {run.path} meanwhile. Run the command again.")
+
+
+def saved_tally(checkpoint: Checkpoint | None) -> Tally:
+    return Tally(**(checkpoint.manifest or {}).get("tally", {})) if checkpoint else Tally()
+
+
+def _opened(checkpoint: Checkpoint, config: registry.TrainConfig, steps_left: int = 0) -> Checkpoint:
+    checkpoint.check_files()
+    saved_state(checkpoint, leaves_of(config.model), with_ema=False)
+    if checkpoint.step + steps_left > config.num_train_steps:
+        raise UserError(f"The run is at step {checkpoint.step} already. Pass a larger --num-train-steps.")
+    return checkpoint
 
 
 def data_fingerprint(data: Mixture) -> str:

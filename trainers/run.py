@@ -1,21 +1,21 @@
 """A run's folder."""
 
-import contextlib
 import datetime
-import fcntl
+import itertools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
-import filelock
 
 import registry
 from robots.errors import UserError, did_you_mean
 from robots.files import read_json, remove_drafts, remove_folder, write_bytes, write_json
-from trainers.checkpoint.folder import CONFIG, saved_steps
+from trainers.checkpoint.folder import CONFIG, MANIFEST, saved_steps
+from trainers.lock import RunLock
+from trainers.retention import best_step, expired
 
 State = Literal["running", "finished", "stopped", "failed"]
 
@@ -23,7 +23,7 @@ STATUS = "status.json"
 METRICS = "metrics.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
-_LOCK = ".lock"
+_RECORDS = (CONFIG, STATUS, METRICS, PROVENANCE)
 _OUTPUTS = (METRICS, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
 
 
@@ -35,6 +35,8 @@ class Run:
 
     @classmethod
     def of(cls, config: registry.TrainConfig) -> "Run":
+        if config.run_dir:
+            return cls(Path(config.run_dir).expanduser().absolute())
         if config.exp_name is None:
             raise registry.ConfigError("The run needs a name. Pass --exp-name NAME.")
         return cls(Path(config.checkpoint_base_dir).expanduser().absolute() / config.name / config.exp_name)
@@ -44,7 +46,10 @@ class Run:
 
     @property
     def exists(self) -> bool:
-        return (self.path / STATUS).is_file()
+        """Whether the folder holds a run of trainbook's. A launcher may keep a `status.json` of its own."""
+        return {"state", "step", "updated"} <= _json_object(self.path / STATUS).keys() or any(
+            _json_object(self.path / str(step) / MANIFEST).get("format") == "trainbook" for step in self.steps
+        )
 
     @property
     def config(self) -> registry.TrainConfig:
@@ -57,16 +62,8 @@ class Run:
     @property
     def state(self) -> str:
         """That of `status`, but "killed" for a run that no process is running although it never said that it ended."""
-        if (state := self.status["state"]) != "running":
-            return state
-        try:
-            with (self.path / _LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return state
-        except FileNotFoundError:
-            pass
-        return "killed"
+        state = self.status["state"]
+        return "killed" if state == "running" and not RunLock(self.path).seems_held else state
 
     @property
     def latest(self) -> dict[str, Any]:
@@ -75,11 +72,10 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """The rows of `metrics.jsonl`, less a last one that is only partly written."""
+        """The rows of `metrics.jsonl`, less any that a crash left partly written."""
         file = self.path / METRICS
-        return (
-            [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1] if line.strip()] if file.exists() else []
-        )
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        return [row for line in lines if "step" in (row := _json_object(line))]
 
     @property
     def steps(self) -> list[int]:
@@ -91,44 +87,50 @@ class Run:
         """The folder of the newest checkpoint."""
         return self.path / str(steps[-1]) if (steps := self.steps) else None
 
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The folder of the checkpoint with the best validation."""
+        return self.path / str(step) if (step := best_step(self.metrics, self.steps)) else None
+
     def check_may_start(self, config: registry.TrainConfig) -> None:
         """A folder with other files in it, such as a launcher's logs, is as good as a new one."""
+        another = "another --run-dir" if config.run_dir else "another --exp-name"
         if self.exists:
             if not (config.resume or config.overwrite):
                 raise UserError(
                     f"{self.path} holds a run already. Pass --resume to continue it, --overwrite to replace it, or "
-                    f"another --exp-name."
+                    f"{another}."
                 )
-        elif self.steps or (self.path / CONFIG).exists() or self.path.is_file():
-            raise UserError(f"{self.path} holds something that is not a trainbook run. Pass another --exp-name.")
+        elif self.path.is_file():
+            raise UserError(f"{self.path} is a file, not a trainbook run. Pass {another}.")
+        elif foreign := [name for name in (*map(str, self.steps), *_RECORDS) if (self.path / name).exists()]:
+            raise UserError(f"{self.path} holds {foreign[0]}, and is not a trainbook run. Pass {another}.")
         elif config.resume:
             others = [status.parent.name for status in self.path.parent.glob(f"*/{STATUS}")]
             raise UserError(
                 f"There is no run to resume in {self.path}.{did_you_mean(self.path.name, others)} Leave out --resume "
-                "to start one."
+                "to start one, or pass --resume-or-start."
             )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and keep other trainers out. The lock ends with its process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=1)  # `state` holds it for a moment
-        except filelock.Timeout:
-            raise UserError(
-                f"Another process is training in {self.path}. Stop it, or pass another --exp-name."
-            ) from None
-        with lock:
-            yield
+    def locked(self) -> RunLock:
+        """A context that creates the folder and keeps other trainers out."""
+        return RunLock(self.path)
 
-    def begin(self, config: registry.TrainConfig, step: int) -> None:
-        """Make the folder that of a run after `step` steps. Files that trainbook did not write are left alone."""
+    def begin(self, config: registry.TrainConfig, step: int, damaged: Sequence[Path] = ()) -> None:
+        """Make the folder that of a run after `step` steps. Files that trainbook did not write are left alone.
+
+        Args:
+            damaged: Checkpoints after `step`. They are renamed, so that their steps can be saved again.
+        """
         remove_drafts(self.path)
         if config.overwrite and self.exists:
             for saved in self.steps:
                 remove_folder(self.path / str(saved))
             for output in (self.path / name for name in _OUTPUTS):
                 shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
+        for folder in damaged:
+            names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
+            folder.rename(next(name for name in names if not name.exists()))
         rows = [row for row in self.metrics if row["step"] <= step] if step else []
         self.set_status("running", step)
         write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
@@ -138,12 +140,26 @@ class Run:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         write_json(self.path / STATUS, {"state": state, "step": step, "updated": now, **details})
 
-    def prune(self, keep_period: int | None) -> None:
-        for step in self.steps[:-1]:
-            if keep_period is None or step % keep_period:
-                remove_folder(self.path / str(step))
+    def prune(self, config: registry.TrainConfig) -> None:
+        for step in expired(self.steps, self.metrics, config):
+            remove_folder(self.path / str(step))
+
+
+def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:
+    """One of several runs that the same command starts. A `run_dir` becomes the folder that holds them."""
+    run_dir = config.run_dir and str(Path(config.run_dir) / exp_name)
+    return attrs.evolve(config, exp_name=exp_name, run_dir=run_dir)
 
 
 def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
     """Without the flags that belong to one launch: training a stored config again must not overwrite its run."""
     return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
+
+
+def _json_object(source: Path | bytes) -> dict[str, Any]:
+    """Empty for anything else."""
+    try:
+        value = json.loads(source if isinstance(source, bytes) else source.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}

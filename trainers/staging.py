@@ -28,5 +28,5 @@ def fetch(config: TrainConfig) -> None:
                     log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
         if config.weight_loader.params_path:
             with findings.check():
-                log.info("Weights: %s", starting_weights.locate(config.weight_loader.params_path, fetch=True))
+                log.info("Weights: %s", starting_weights.locate(config.weight_loader, fetch=True))
     findings.raise_if_any()

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import attrs
 
-from registry.schema import ConfigError, TrainConfig
+from registry.schema import ConfigError, TrainConfig, WeightLoader
+from robots.errors import abridged
 from trainers import assets
-from trainers.checkpoint.folder import Checkpoint, abridged
+from trainers.assets import pins
+from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.leaves import Leaf, Source, fresh_weights
 from trainers.pi0.table import leaves_of
@@ -57,10 +59,12 @@ def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
                 f"with a checkpoint, or --weight-loader.allow-random if you mean that."
             )
         return StartingWeights(config, None)
-    if (path := locate(loader.params_path, fetch=fetch)) is None:
+    if (path := locate(loader, fetch=fetch)) is None:
         return None
 
     checkpoint = Checkpoint(path)
+    folders = [checkpoint.params_folder, checkpoint.params_folder.absolute().parent, path]
+    pins.check(folders, loader.sha256, loader.revision, "--weight-loader")
     # Adapters may be new, but only all of an expert's together.
     adapted = {leaf.part for leaf in leaves if leaf.adapter and leaf.name in checkpoint.shapes}
     if misfits := checkpoint.misfits([leaf for leaf in leaves if not leaf.adapter or leaf.part in adapted]):
@@ -77,8 +81,9 @@ def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
     return StartingWeights(config, checkpoint)
 
 
-def locate(source: str, *, fetch: bool) -> Path | None:
+def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
     """Of a checkpoint in a bucket only `params` is wanted, and its folder in the cache may so far hold only assets."""
+    source = assets.at_revision(loader.params_path or "", loader.revision)
     whole_checkpoint = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith("/params")
     return assets.resolve(source, fetch=fetch, inside="params" if whole_checkpoint else "")
 

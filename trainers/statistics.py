@@ -89,7 +89,7 @@ def own(config: TrainConfig, data: Mixture, *, compute_missing: bool) -> Statist
         found := read_fitting(path, config, check=False), config, data
     ):
         return _checked(found, config)
-    return _compute(config, data, None).statistics if compute_missing else None
+    return _compute(config, data, None, must_write=False).statistics if compute_missing else None
 
 
 def read_fitting(path: Path, config: TrainConfig, *, check: bool = True) -> Statistics:
@@ -131,6 +131,7 @@ def _borrowed_from(config: TrainConfig) -> str:
         raise ConfigError(
             f"There is nothing to borrow statistics from. Pass --data.assets.assets-dir, or {_USE_FRESH}."
         )
+    weights = assets.at_revision(weights, config.weight_loader.revision)
     return f"{'hf://' * assets.is_hub_id(weights)}{weights.rstrip('/').removesuffix('/params')}/assets"
 
 
@@ -153,13 +154,19 @@ def _own_file(config: TrainConfig) -> Path:
     return Path(config.assets_base_dir).expanduser() / config.name / name / norm_stats.FILE_NAME
 
 
-def _compute(config: TrainConfig, data: Mixture, max_frames: int | None) -> Computed:
+def _compute(config: TrainConfig, data: Mixture, max_frames: int | None, *, must_write: bool = True) -> Computed:
     measured = compute.compute(data, action_space(config.data), config.model.action_horizon, max_frames)
     values, path = {key: ranges.widened(found) for key, found in measured.items()}, _own_file(config)
     statistics = Statistics(values, norm_stats.to_bytes(values), path)
-    write_bytes(path, statistics.content)
-    write_json(path.with_name(_ORIGIN), _origin(statistics, config, data))
-    log.info("Computed statistics over %d frames, and wrote %s.", min(len(data), max_frames or len(data)), path)
+    try:
+        write_bytes(path, statistics.content)
+        write_json(path.with_name(_ORIGIN), _origin(statistics, config, data))
+    except OSError as error:
+        if must_write:
+            raise DataError(f"Cannot write {path}: {error.strerror}. Pass another --assets-base-dir.") from error
+        log.warning("Cannot write %s: %s. The statistics are kept only in the checkpoints.", path, error.strerror)
+    else:
+        log.info("Computed statistics over %d frames, and wrote %s.", min(len(data), max_frames or len(data)), path)
     if joints := "; ".join(_joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, data.robot)):
         log.warning("These are constant or almost constant, so their range was widened: %s.", joints)
     return Computed(statistics, measured, config, data)

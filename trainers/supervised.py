@@ -4,19 +4,24 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
 
 import attrs
 import numpy as np
 
 from robots import norm_stats
+from robots.errors import UserError, abridged
 from robots.files import nearest_existing
 from trainers import backend as backends
-from trainers import statistics
+from trainers import statistics, watchdog
 from trainers.backend import Blueprint, Group
 from trainers.batches import Batches, batch_shape
 from trainers.cache_filler import CacheFiller, cache_folder
 from trainers.checkpoint.folder import TOKENIZER, Checkpoint
-from trainers.checkpoint.state import Contents, saved_state
+from trainers.checkpoint.state import Attachments, saved_state, write_arrays
+from trainers.checkpoint.store import Written
+from trainers.errors import DivergedError, NoBatchError, SkippedUpdate
 from trainers.evaluation import rollouts, success_rate, write_report
 from trainers.leaves import Source
 from trainers.loader import Loader
@@ -28,7 +33,8 @@ from trainers.preflight import Ingredients
 from trainers.resuming import data_fingerprint
 from trainers.run import Run
 from trainers.starting_weights import count
-from trainers.update import DivergedError, update
+from trainers.update import Update, update
+from trainers.workers import WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +43,14 @@ class SupervisedTraining:
     def __init__(self, ingredients: Ingredients) -> None:
         config, resumed = ingredients.config, ingredients.resumed
         self._config, self._ingredients = config, ingredients
-        self._data_fingerprint = data_fingerprint(ingredients.data)
-        self.first_step = resumed.step if resumed else 0
 
         backend = backends.load(config.backend)
-        self.device = backend.device()
+        self.devices = [backend.device()]
         earlier = resumed.manifest if resumed and resumed.manifest else {}
         shape = batch_shape(config, ingredients.data, ingredients.tokenizer)
         recorded_length = earlier.get("batch_shape", {}).get("prompt_length", 0)
         self._shape = attrs.evolve(shape, prompt_length=max(shape.prompt_length, recorded_length))
-        self._fit = memory.fit(config, self._shape, self.device, at_most=earlier.get("micro_batch_size"))
+        self._fit = memory.fit(config, self._shape, self.devices[0], at_most=earlier.get("micro_batch_size"))
         self._blueprint = Blueprint.from_config(config, recompute=self._fit.recompute)
         self._leaves = self._blueprint.leaves
         self._trained = [leaf for leaf in self._leaves if leaf.trained]
@@ -54,40 +58,50 @@ class SupervisedTraining:
         self._batches = Batches(
             config, ingredients.data, ingredients.statistics.values, ingredients.tokenizer, self._shape
         )
+        self.attachments = self._attachments()
         self._describe()
-        self._loader = Loader(self._batches, config, self.first_step)  # first, so that it works while the weights load
+        # First, so that it works while the weights load.
+        self._loader = Loader(self._batches, config, ingredients.first_step)
         self._filler = None
         if folder := cache_folder(config):
             shared = nearest_existing(folder).stat().st_dev == nearest_existing(Run.of(config).path).stat().st_dev
             cap, reserve = int(config.frame_cache_gb * 1e9), memory.GIB + 2 * memory.checkpoint_bytes(config) * shared
             self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
         try:
-            self._learner = backend.learner(
-                self._blueprint, config.optimizer, config.ema_decay, self._starting_state(), self.first_step
-            )
+            state = {group: _paced(source) for group, source in self._starting_state().items()}
+            with watchdog.phase("loading the weights"):
+                self.learner = backend.learner(
+                    self._blueprint, config.optimizer, config.ema_decay, state, ingredients.first_step
+                )
         except BaseException:
             self.close()
             raise
 
     def step(self, step: int) -> dict[str, float]:
         start = time.perf_counter()
-        micro_batches = self._loader.get(step).split(self._fit.micro_batch_size)
+        try:
+            with watchdog.phase(f"waiting for the data of step {step + 1}"):
+                micro_batches = self._loader.get(step).split(self._fit.micro_batch_size)
+        except (UserError, WorkerError) as error:
+            raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
         rate = self._config.lr_schedule.learning_rate(step)
-        result = update(self._learner, micro_batches, self._trained, rate, self._config.optimizer.clip_gradient_norm)
-        return {**result._asdict(), "data_wait_seconds": waited}
+        result = update(self.learner, micro_batches, self._trained, rate, self._config.optimizer.clip_gradient_norm)
+        if not result.is_finite:
+            raise SkippedUpdate(self._blame(step, result))
+        return {"loss": result.loss, "grad_norm": result.grad_norm, "data_wait_seconds": waited}
 
     def inspect(self, step: int) -> dict[str, float]:
         return {
             "learning_rate": self._config.lr_schedule.learning_rate(step - 1),
-            "param_norm": self._learner.norm("params", list(filter(is_kernel, self._leaves))),
+            "param_norm": self.learner.norm("params", list(filter(is_kernel, self._leaves))),
         }
 
     def evaluate(self) -> dict[str, float]:
         metrics, settings = {}, self._config.algorithm
         if len(self._batches.validation_rows):
             batches = self._batches.validation(self._fit.micro_batch_size)
-            losses = [self._learner.served.loss(batch)[:real] for batch, real in batches]
+            losses = [self.learner.served.loss(batch)[:real] for batch, real in watchdog.paced(batches)]
             metrics["val_loss"] = float(np.concatenate(losses).mean(dtype=np.float64))
         if settings.simulator:
             metrics["success_rate"] = success_rate(
@@ -95,23 +109,13 @@ class SupervisedTraining:
             )
         return metrics
 
-    def contents(self) -> Contents:
-        if not math.isfinite(self._learner.norm("params", self._trained)):
-            raise DivergedError("The weights have overflowed, so they were not saved.")
-        asset_id = statistics.asset_id(self._config.data)
-        files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
-        if self._ingredients.tokenizer.model is not None:
-            files[TOKENIZER] = self._ingredients.tokenizer.model
-        facts = {
-            "asset_id": asset_id,
-            "data_fingerprint": self._data_fingerprint,
-            "batch_shape": attrs.asdict(self._shape),
-            "micro_batch_size": self._fit.micro_batch_size,
-        }
-        return Contents(learner=self._learner, leaves=self._leaves, files=files, facts=facts)
+    def save(self, folder: Path) -> Future[list[Written]]:
+        if not math.isfinite(self.learner.norm("params", self._trained)):
+            raise DivergedError("The weights have overflowed, so they were not saved. Lower the learning rate.")
+        return write_arrays(folder, self.learner, self._leaves, self._config)
 
     def finish(self, run: Run) -> None:
-        if peak := self._learner.peak_memory_bytes():
+        if peak := self.learner.peak_memory_bytes():
             log.info("Peak device memory: %.1f GiB.", peak / memory.GIB)
         if self._config.algorithm.simulator:
             write_report(run, self._policy(), self._config)
@@ -120,6 +124,30 @@ class SupervisedTraining:
         self._loader.close()
         if self._filler:
             self._filler.close()
+
+    def _attachments(self) -> Attachments:
+        asset_id = statistics.asset_id(self._config.data)
+        files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
+        if self._ingredients.tokenizer.model is not None:
+            files[TOKENIZER] = self._ingredients.tokenizer.model
+        facts = {
+            "asset_id": asset_id,
+            "data_fingerprint": data_fingerprint(self._ingredients.data),
+            "batch_shape": attrs.asdict(self._shape),
+            "micro_batch_size": self._fit.micro_batch_size,
+        }
+        return Attachments(files=files, facts=facts)
+
+    def _blame(self, step: int, result: Update) -> str:
+        """Where only the gradient is not finite, any sample of the batch may be the cause."""
+        rows = self._batches.rows(step, range(self._config.batch_size))
+        guilty = [row for row, loss in zip(rows, result.losses, strict=True) if not math.isfinite(loss)]
+        names = [self._ingredients.data.describe(row) for row in dict.fromkeys(guilty or rows)]
+        log.debug("Samples: %s.", "; ".join(names))
+        return (
+            f"The loss is {result.loss:.4g} and the gradient's norm {result.grad_norm:.4g}. "
+            f"{'The loss is not finite on' if guilty else 'The batch has'} {abridged(names)}."
+        )
 
     def _starting_state(self) -> Mapping[Group, Source]:
         start = self._ingredients.start
@@ -130,7 +158,7 @@ class SupervisedTraining:
         return {"params": start.source}
 
     def _policy(self) -> Policy:
-        model = Model(self._learner.served, self._blueprint.architecture, self._shape.action_horizon)
+        model = Model(self.learner.served, self._blueprint.architecture, self._shape.action_horizon)
         return Policy(
             model, self._config, self._ingredients.statistics.values, self._ingredients.tokenizer, self._shape.cameras
         )
@@ -160,7 +188,7 @@ class SupervisedTraining:
         log.info(
             "Step: %s on %s in %s; batch %d as %d x %d; %d prefix tokens a sample; activations %s. Training %s.",
             config.backend,
-            self.device.name,
+            self.devices[0].name,
             config.model.dtype,
             config.batch_size,
             config.batch_size // self._fit.micro_batch_size,
@@ -169,3 +197,7 @@ class SupervisedTraining:
             "recomputed" if self._fit.recompute else "kept",
             count(self._trained),
         )
+
+
+def _paced(source: Source) -> Source:
+    return lambda leaf: watchdog.paced(source(leaf))

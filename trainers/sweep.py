@@ -25,7 +25,7 @@ from robots.datasets import Mixture
 from robots.errors import Findings, UserError
 from trainers import wandb_agent
 from trainers.preflight import Preflight
-from trainers.run import Run
+from trainers.run import Run, named
 from trainers.signals import stop_requests
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
     # Swept fields count too, even those that only concern operation, such as the backend.
     identity = flat_fingerprint({"results": registry.fingerprint(config), "swept": values})
     prefix = config.exp_name or re.sub(r"[^\w.]+", "-", sweep_name).strip("-.") or "sweep"
-    config = attrs.evolve(config, exp_name=f"{prefix[:150]}-{identity[:8]}")
+    config = named(config, f"{prefix[:150]}-{identity[:8]}")
     run = Run.of(config)
     if not run.exists or config.overwrite:
         return Trial(values, attrs.evolve(config, resume=False))

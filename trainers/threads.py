@@ -1,5 +1,6 @@
 """Ordered work on a few threads, with a bound on how much of it is held at once."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,3 +20,17 @@ def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], ahead: 
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def in_background(function: Callable[[], Result]) -> Future[Result]:
+    """Call `function` on a thread that, unlike an executor's, does not hold up the process's exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=function.__name__, daemon=True).start()
+    return future

@@ -4,28 +4,34 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trainers import watchdog
 from trainers.backend import Learner
 from trainers.leaves import Leaf
 from trainers.pi0.inputs import FlowBatch
 
 
-class DivergedError(RuntimeError):
-    """The loss, the gradient or the weights are not finite."""
-
-
 class Update(NamedTuple):
-    loss: float
+    losses: list[float]  # of each sample
     grad_norm: float  # before clipping
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses) / len(self.losses)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 def update(
     learner: Learner, micro_batches: Sequence[FlowBatch], trained: Sequence[Leaf], learning_rate: float, max_norm: float
 ) -> Update:
-    """Step along the mean gradient of equally large micro-batches, clipped to `max_norm`."""
-    losses = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in micro_batches]
+    """Step along the mean gradient of equally large micro-batches, clipped to `max_norm`, if it is finite."""
+    pending = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.norm("gradient", trained)
-    loss = math.fsum(map(float, losses)) / len(losses)
-    if not (math.isfinite(loss) and math.isfinite(grad_norm)):
-        raise DivergedError(f"The loss is {loss} and the gradient's norm is {grad_norm}.")
-    learner.apply(learning_rate, max_norm / max(grad_norm, max_norm))
-    return Update(loss, grad_norm)
+    result = Update([loss for losses in pending for loss in losses.tolist()], grad_norm)
+    if result.is_finite:
+        learner.apply(learning_rate, max_norm / max(grad_norm, max_norm))
+    else:
+        learner.discard()
+    return result

@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from registry.schema import TrainConfig
 
 VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")
@@ -16,7 +14,9 @@ def named_for_trial(config: TrainConfig) -> TrainConfig:
     sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
     if not (sweep and run) or (config.exp_name or "").endswith(f"-{run}"):
         return config
-    return attrs.evolve(config, exp_name=f"{config.exp_name or sweep.rpartition('/')[2]}-{run}")
+    from trainers.run import named
+
+    return named(config, f"{config.exp_name or sweep.rpartition('/')[2]}-{run}")
 
 
 def swept_values() -> dict[str, Any]:

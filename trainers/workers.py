@@ -20,13 +20,14 @@ import cloudpickle
 
 from registry.user_code import config_modules
 from robots.errors import UserError
+from trainers.errors import RunFailedError
 
 Result = TypeVar("Result")
 
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-class WorkerError(RuntimeError):
+class WorkerError(RunFailedError):
     """A worker died, or its function raised."""
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, setting, tag
+from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, PINS, RELATIVE_PATH, operational, setting, tag
 from robots.spec import SLOTS, Robot, Slot
 
 BUILTIN = "builtin:"
@@ -54,6 +54,7 @@ class LeRobotData:
     episodes: tuple[int, ...] = setting((), "The episodes of repo_id to use. Empty uses all.")
     exclude_episodes: tuple[int, ...] = setting((), "Episodes of repo_id to leave out.")
     revision: str | None = setting(None, "Hub revision of repo_id. None takes the newest format's tag.", NOT_EMPTY)
+    sha256: tuple[str, ...] = operational((), "Digests that repo_id must have: FILE:HEX, or the HEX alone.", PINS)
     robot: Robot | None = setting(None, "The robot, by its name in the catalog. None reads it from the dataset.")
     cameras: Cameras = setting(Cameras(), "Which camera feeds which input.")
     state_keys: tuple[str, ...] = setting((), "Columns that are joined into the state. Empty finds the usual one.")

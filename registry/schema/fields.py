@@ -43,6 +43,12 @@ FOLDER_NAME = Rule(
 RELATIVE_PATH = Rule(
     lambda value: all(part not in ("", ".", "..") for part in value.split("/")), "a relative path without '..'"
 )
+PINS = Rule(
+    lambda pins: all(
+        re.fullmatch(r"(.+:)?[0-9a-fA-F]{64}", pin) and RELATIVE_PATH.holds(pin.removeprefix("./")) for pin in pins
+    ),
+    "SHA-256 digests of 64 hex digits, each alone or as FILE:DIGEST with a relative path",
+)
 
 
 def at_most(limit: int) -> Rule:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, at_most, operational, setting, tag
+from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, FieldError, at_most, operational, setting, tag
 from registry.schema.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
 
 BYTE_TOKENIZER = "builtin:bytes"
@@ -67,4 +67,6 @@ class WeightLoader:
     params_path: str | None = setting(
         None, "A checkpoint, ours or openpi's: a path, gs:// URL or Hub id. None starts from random weights.", NOT_EMPTY
     )
+    revision: str | None = setting(None, "Hub revision of the weights. A local copy is held to a commit.", NOT_EMPTY)
+    sha256: tuple[str, ...] = operational((), "Digests that the weights must have: FILE:HEX, or the HEX alone.", PINS)
     allow_random: bool = operational(False, "Let a full-size model start from random weights when there is no path.")

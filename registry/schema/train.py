@@ -61,12 +61,30 @@ class TrainConfig:
     keep_period: int | None = operational(
         5_000, "Checkpoints at multiples of this step are kept, besides the newest.", POSITIVE
     )
+    keep_last: int = operational(1, "How many of the newest checkpoints are kept.", POSITIVE)
+    keep_best: bool = operational(True, "Save the step with the best validation so far, and keep it.")
+    save_buffer_gb: float | None = operational(
+        None,
+        "Host memory for the copy that a save writes in the background. None is 60% of what is free.",
+        NOT_NEGATIVE,
+    )
+    max_skipped_steps: int = operational(
+        3, "The run fails at so many steps in a row whose loss or gradient is not finite.", POSITIVE
+    )
+    stall_seconds: float | None = operational(
+        1800.0, "The run fails when a phase makes no progress for so long. None waits for ever.", POSITIVE
+    )
+    deterministic: bool = operational(False, "On a GPU, use only kernels that repeat to the bit. They are slower.")
     resume: bool = operational(False, "Continue the run of this name from its newest checkpoint.")
     resume_or_start: bool = operational(False, "Resume if there is a run of this name: for jobs that get restarted.")
+    resume_from: str | None = operational(
+        None, "Continue this checkpoint, with its optimizer and step, as a new run.", NOT_EMPTY
+    )
     allow_config_change: bool = operational(False, "Resume although the config or the data changes the results.")
     overwrite: bool = operational(False, "Delete the run of this name and start again.")
 
     checkpoint_base_dir: str = operational("./checkpoints", "Runs go in <this>/<name>/<exp_name>.", NOT_EMPTY)
+    run_dir: str | None = operational(None, "The run's exact folder, in place of that one.", NOT_EMPTY)
     assets_base_dir: str = operational("./assets", "Computed statistics go under <this>/<name>.", NOT_EMPTY)
     project_name: str = operational("trainbook", "The wandb project.", NOT_EMPTY)
     wandb_enabled: bool = operational(True, "Log to wandb; offline when there is no login.")

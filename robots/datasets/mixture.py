@@ -38,3 +38,11 @@ class Mixture:
         """The position of the row's dataset, and the row in it."""
         number = int(self.offsets.searchsorted(row, side="right")) - 1
         return number, int(row - self.offsets[number])
+
+    def describe(self, row: int) -> str:
+        """Where a user finds the row."""
+        number, row = self.locate(row)
+        dataset = self.datasets[number]
+        position = int(dataset.episode_of(row))
+        place = f"episode {dataset.metadata.episodes[position].index}, frame {row - dataset.episode_bounds[position]}"
+        return place if len(self.datasets) == 1 else f"{place} of {dataset.metadata.root.name}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import registry
 from tests.helpers import command, record, train_tokenizer
 from tests.trainers.servers import Hub, Storage, files_under, serving
 from tests.vectors import REFERENCE
@@ -57,7 +58,9 @@ def test_a_checkpoint_lands_in_openpis_cache_and_is_not_fetched_twice(storage):
 def test_a_checkpoint_whose_assets_are_cached_still_gets_its_weights(storage):
     storage.files |= files_under(REFERENCE / "pi05", "bucket/x/")
     resolve("gs://bucket/x/assets", fetch=True, inside="demo/tiny_arm")
-    assert len(read_params(starting_weights.locate("gs://bucket/x", fetch=True))) == 51
+    assert (
+        len(read_params(starting_weights.locate(registry.WeightLoader(params_path="gs://bucket/x"), fetch=True))) == 51
+    )
 
 
 def test_a_dropped_connection_continues_where_it_ended(storage):

@@ -85,7 +85,8 @@ def test_a_slice_that_is_cut_into_chunks_reads_whole(monkeypatch):
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"\1" + file.read_bytes()[1:])])
 def test_a_lost_or_altered_chunk_is_an_error_not_zeros(run, damage):
     damage(run.checkpoint / STACKED_CHUNK)
-    for attempt in (lambda: trainers.read_params(run), lambda: trainers.train(tiny("pi05_libero", "--resume"))):
+    config = tiny("pi05_libero", "--exp-name=next", "--weight-loader.params-path", run.path)
+    for attempt in (lambda: trainers.read_params(run), lambda: trainers.train(config)):
         with pytest.raises(UserError, match=r"mlp/linear in .* is damaged"):
             attempt()
 

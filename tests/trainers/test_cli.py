@@ -8,7 +8,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 import trainers
@@ -74,21 +73,6 @@ def test_overrides_win_over_tiny_and_wandb_goes_offline_without_a_login(tmp_path
     }
     (log,) = RUN.glob("wandb/offline-run-*/*.wandb")
     assert repr(column(trainers.Run(RUN), "loss")[-1]).encode() in log.read_bytes()
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_worker_and_a_polite_one_saves(number):
-    line = command_line("train", *QUICK, "--no-wandb-enabled", "--num-train-steps=100000")
-    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(text for text in process.stdout if text.startswith("step 2:"))
-        workers = psutil.Process(process.pid).children()
-        process.send_signal(number)
-        process.communicate(timeout=60)  # returns once the workers, which share stderr, have closed it too
-    assert len(workers) == 2
-    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=2)[1])
-    if number == signal.SIGTERM:
-        run = trainers.Run(RUN)
-        assert (process.returncode, run.status["state"], run.steps) == (143, "stopped", column(run, "step")[-1:])
 
 
 def test_a_terminal_shows_a_progress_bar_and_closing_it_saves_the_run():

@@ -52,7 +52,7 @@ class Training:
         return flow_batch(_rows(self.inputs, rows), noise[rows], time[rows], shape, self.architecture)
 
     def array(self, group, leaf):
-        return assemble(leaf, (self.learner.read(group, leaf, layer) for layer in leaf.layers))
+        return assemble(leaf, (self.learner.fetch(group, leaf, layer)() for layer in leaf.layers))
 
 
 def _rows(tree, rows):
@@ -104,7 +104,10 @@ def test_five_step_run(name, backend):
         param_norm = run.learner.norm("params", list(filter(is_kernel, run.leaves)))
         assert rate == pytest.approx(expected["lr"][step], rel=5e-4)
         np.testing.assert_allclose(
-            [*result, param_norm], [expected[key][step] for key in ("loss", "grad_norm", "param_norm")], 1e-3, 1e-6
+            [result.loss, result.grad_norm, param_norm],
+            [expected[key][step] for key in ("loss", "grad_norm", "param_norm")],
+            1e-3,
+            1e-6,
         )
 
     initial = trainers.read_params(REFERENCE / name)

@@ -190,7 +190,7 @@ def test_a_folder_of_openpis_is_never_overwritten():
 
 def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
     run = trainers.train(tiny())
-    with pytest.raises(RunFailedError, match="The loss is"):
+    with pytest.raises(RunFailedError, match="3 steps in a row were skipped"):
         trainers.train(
             tiny(
                 "pi05_libero", "--resume", "--num-train-steps=9", "--lr-schedule.peak-lr=1e30", "--allow-config-change"

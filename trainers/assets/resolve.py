@@ -6,6 +6,7 @@ Each function returns None for something that would have to be downloaded, unles
 import os
 import re
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from robots.datasets.metadata import INFO
 from trainers.assets import gcs, hub
@@ -26,13 +27,25 @@ def resolve(source: str, *, fetch: bool, inside: str = "") -> Path | None:
         return gcs.resolve(f"{url.rstrip('/')}/{inside}".rstrip("/"), fetch=fetch)
     if match := _HUB_URL.fullmatch(f"hf://{source}" if is_hub_id(source) else source):
         path = "/".join(filter(None, [*(match["path"] or "").split("/"), inside]))
-        return hub.resolve_model_files(match["repo"], match["revision"], path, fetch=fetch)
+        return hub.resolve_model_files(
+            match["repo"], match["revision"] and unquote(match["revision"]), path, fetch=fetch
+        )
     if "://" in source:
         raise AssetError(f"{source} is not a path, a gs:// URL or a Hub id. Download it, and give its path.")
     local = Path(source).expanduser() / inside
     if not local.exists():
         raise AssetError(f"{local.absolute()} does not exist. Give an existing path, a gs:// URL or a Hub id.")
     return local
+
+
+def at_revision(source: str, revision: str | None) -> str:
+    """The source with the revision written into it, if it is on the Hub."""
+    match = _HUB_URL.fullmatch(f"hf://{source}" if is_hub_id(source) else source)
+    if not (match and revision):
+        return source
+    if match["revision"] not in (None, revision):
+        raise AssetError(f"{source} names another revision than {revision}. Give the revision once.")
+    return f"hf://{match['repo']}@{quote(revision, safe='')}/{match['path'] or ''}".rstrip("/")
 
 
 def resolve_dataset(repo_id: str, revision: str | None, *, fetch: bool) -> Path | None:

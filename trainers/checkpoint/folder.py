@@ -1,8 +1,10 @@
 """A checkpoint folder, ours or openpi's: finding it and reading its parts."""
 
 import functools
+import hashlib
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ import numpy as np
 
 import registry
 from robots import norm_stats
+from robots.errors import UserError
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
-from trainers.checkpoint.store import METADATA, CheckpointError, Tree
+from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
 from trainers.leaves import Leaf
 
 FORMAT_VERSION = 1
@@ -26,7 +29,26 @@ PathLike = str | os.PathLike[str]
 def saved_steps(run_folder: Path) -> list[int]:
     """The steps of a run's checkpoints, oldest first."""
     folders = run_folder.iterdir() if run_folder.is_dir() else ()
-    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal() and (folder / "params").is_dir())
+    return sorted(int(folder.name) for folder in folders if _is_step(folder.name) and is_checkpoint(folder))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether it is one, or what is left of one."""
+    return any((folder / name).exists() for name in ("params", "train_state", MANIFEST))
+
+
+def manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    content = {name: value for name, value in manifest.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def file_record(file: Path) -> dict[str, Any]:
+    content = file.read_bytes()
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def _is_step(name: str) -> bool:
+    return name.isdecimal() and name == str(int(name))
 
 
 class Checkpoint:
@@ -40,23 +62,41 @@ class Checkpoint:
             path /= str(steps[-1])
         self.params_folder = path if (path / METADATA).is_file() else path / "params"
         self.folder = self.params_folder.resolve().parent
+        self.manifest_file = self.folder / MANIFEST
         if not (self.params_folder / METADATA).is_file():
-            raise CheckpointError(
+            raise (DamagedError if is_checkpoint(path) else CheckpointError)(
                 f"{path} holds no params/{METADATA}. Give a checkpoint of trainbook or of openpi's JAX trainer."
             )
 
     @functools.cached_property
     def manifest(self) -> dict[str, Any] | None:
         """None for a checkpoint that trainbook did not write."""
-        manifest = read_json(self.folder / MANIFEST) if (self.folder / MANIFEST).is_file() else None
+        try:
+            manifest = read_json(self.manifest_file) if self.manifest_file.is_file() else None
+        except UserError as error:
+            raise DamagedError(f"{error} Copy the checkpoint again.") from error
         if not isinstance(manifest, dict) or manifest.get("format") != "trainbook":
             return None
+        if not isinstance(manifest.get("format_version"), int):
+            raise self._damaged(f"{MANIFEST} has no format version")
         if manifest["format_version"] > FORMAT_VERSION:
             raise CheckpointError(
                 f"{self.folder} has format version {manifest['format_version']}, and this trainbook reads up to "
                 f"{FORMAT_VERSION}. Upgrade trainbook."
             )
         return manifest
+
+    def check_files(self) -> None:
+        """Check all but the arrays, which are checked as they are read."""
+        if (manifest := self.manifest) is None:
+            raise self._damaged(f"its {MANIFEST} is missing")
+        if manifest.get("sha256", checksum := manifest_checksum(manifest)) != checksum or "files" not in manifest:
+            raise self._damaged(f"{MANIFEST} is not as it was saved")
+        for name, record in manifest["files"].items():
+            if not (self.folder / name).is_file():
+                raise self._damaged(f"{name} is missing")
+            if file_record(self.folder / name) != record:
+                raise self._damaged(f"{name} is not as it was saved")
 
     @functools.cached_property
     def config(self) -> registry.TrainConfig | None:
@@ -113,9 +153,8 @@ class Checkpoint:
             if self.shapes.get(leaf.name) != leaf.shape
         ]
 
-
-def abridged(items: Sequence[str], limit: int = 6) -> str:
-    return "; ".join(items[:limit]) + (f"; and {len(items) - limit} more" if len(items) > limit else "")
+    def _damaged(self, cause: str) -> DamagedError:
+        return DamagedError(f"{self.folder} is damaged: {cause}. Copy the whole folder again.")
 
 
 def read_params(path: PathLike) -> dict[str, np.ndarray]:

@@ -1,70 +1,116 @@
 """Saving a learner's state, and finding it again. Both backends use the same names."""
 
-import functools
-import hashlib
-from collections.abc import Mapping, Sequence
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 import registry
-from robots.files import new_folder, write_bytes, write_json
+from robots.errors import abridged
+from robots.files import write_bytes, write_json
+from trainers import host, watchdog
 from trainers.backend import Group, Learner
-from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, abridged
-from trainers.checkpoint.store import CheckpointError, Entry, write_tree
+from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, file_record, manifest_checksum
+from trainers.checkpoint.store import METADATA, CheckpointError, Written, close_tree, write_slice
 from trainers.leaves import Leaf, Source
+from trainers.threads import in_background, map_ahead
 
 _MOMENTS: tuple[Group, ...] = ("adam_mu", "adam_nu")
+_TREES = ("params", "train_state")
+_SHARE_OF_HOST_MEMORY = 0.6
 
 
 @attrs.frozen(kw_only=True)
-class Contents:
-    """What an algorithm puts into a checkpoint.
+class Attachments:
+    """What an algorithm puts into a checkpoint besides the arrays.
 
     Attributes:
-        files: Whatever serving needs besides the weights, by path within the checkpoint.
+        files: Whatever serving needs, by path within the checkpoint.
         facts: What a resumed run needs to know, for the manifest.
     """
 
-    learner: Learner
-    leaves: Sequence[Leaf]
     files: Mapping[str, bytes]
     facts: Mapping[str, Any]
 
 
-def save(destination: Path, step: int, config: registry.TrainConfig, contents: Contents) -> None:
-    """Write a checkpoint, which appears under its name only when it is whole."""
+class _Slice(NamedTuple):
+    tree: str
+    path: str
+    group: Group
+    leaf: Leaf
+    layer: int | None
 
-    def entries(group: Group, under: str, leaves: Sequence[Leaf]) -> list[Entry]:
-        return [
-            Entry(f"{under}/{leaf.name}", leaf, functools.partial(contents.learner.read, group, leaf))
-            for leaf in leaves
-        ]
 
-    has_ema = config.ema_decay is not None
-    trained = [leaf for leaf in contents.leaves if leaf.trained]
+def write_arrays(
+    folder: Path, learner: Learner, leaves: Sequence[Leaf], config: registry.TrainConfig
+) -> Future[list[Written]]:
+    """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that."""
+    slices = list(_slices(leaves, has_ema=config.ema_decay is not None))
+    buffer = config.save_buffer_gb
+    budget = _SHARE_OF_HOST_MEMORY * host.available_memory() if buffer is None else buffer * 1e9
+    sizes = itertools.accumulate(4 * piece.leaf.size // len(piece.leaf.layers) for piece in reversed(slices))
+    unbuffered = sum(size > budget for size in sizes)
+
+    def fetched(pieces: Iterable[_Slice]) -> Iterator[tuple[_Slice, Callable[[], np.ndarray]]]:
+        return ((piece, learner.fetch(piece.group, piece.leaf, piece.layer)) for piece in pieces)
+
+    def copy(task: tuple[_Slice, Callable[[], np.ndarray]]) -> tuple[_Slice, np.ndarray]:
+        return task[0], task[1]()
+
+    def write(task: tuple[_Slice, np.ndarray]) -> Written:
+        piece, values = task
+        return write_slice(folder / piece.tree, piece.path, piece.leaf, piece.layer, values)
+
+    with watchdog.phase("copying the state for a checkpoint"):
+        written = list(watchdog.paced(map_ahead(lambda task: write(copy(task)), fetched(slices[:unbuffered]))))
+        held = collections.deque(watchdog.paced(map_ahead(copy, fetched(slices[unbuffered:]))))
+
+    def write_held() -> list[Written]:
+        with watchdog.phase("writing a checkpoint"):
+            released = (held.popleft() for _ in range(len(held)))  # each slice's memory goes once it is written
+            return written + list(watchdog.paced(map_ahead(write, released)))
+
+    return in_background(write_held)
+
+
+def seal(
+    folder: Path,
+    step: int,
+    config: registry.TrainConfig,
+    attachments: Attachments,
+    slices: Sequence[Written],
+    facts: Mapping[str, Any],
+) -> None:
+    """Make a folder of arrays a checkpoint."""
+    files = {CONFIG: registry.to_json(config).encode(), **attachments.files}
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    arrays = {tree: close_tree(folder / tree, (piece for piece in slices if piece.tree == tree)) for tree in _TREES}
+    manifest = {
+        "format": "trainbook",
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        **attachments.facts,
+        **facts,
+        "files": {name: file_record(folder / name) for name in (*files, *(f"{tree}/{METADATA}" for tree in _TREES))},
+        "arrays": arrays,
+    }
+    write_json(folder / MANIFEST, manifest | {"sha256": manifest_checksum(manifest)})
+
+
+def _slices(leaves: Sequence[Leaf], *, has_ema: bool) -> Iterator[_Slice]:
     # Without an EMA the served weights are the live ones, and are not written twice.
     groups: tuple[Group, ...] = ("params", *_MOMENTS) if has_ema else _MOMENTS
-    trees = {
-        "params": entries("ema" if has_ema else "params", "params", contents.leaves),
-        "train_state": [entry for group in groups for entry in entries(group, group, trained)],
-    }
-    files = {CONFIG: registry.to_json(config).encode(), **contents.files}
-    with new_folder(destination) as folder:
-        for name, content in files.items():
-            write_bytes(folder / name, content)
-        manifest = {
-            "format": "trainbook",
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            **contents.facts,
-            "files": {
-                name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()} for name, data in files.items()
-            },
-            "arrays": {name: write_tree(folder / name, tree) for name, tree in trees.items()},
-        }
-        write_json(folder / MANIFEST, manifest)
+    for leaf in leaves:
+        for layer in leaf.layers:
+            yield _Slice("params", f"params/{leaf.name}", "ema" if has_ema else "params", leaf, layer)
+            for group in groups if leaf.trained else ():
+                yield _Slice("train_state", f"{group}/{leaf.name}", group, leaf, layer)
 
 
 def saved_state(checkpoint: Checkpoint, leaves: Sequence[Leaf], *, with_ema: bool) -> dict[Group, Source]:

@@ -6,9 +6,11 @@ default, OCDBT, in which openpi saves.
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -30,6 +32,10 @@ class CheckpointError(UserError):
     """A checkpoint is missing, damaged, or not of the model that asks for it."""
 
 
+class DamagedError(CheckpointError):
+    """A checkpoint is not as it was saved."""
+
+
 @attrs.frozen
 class Entry:
     """An array to write: its place in the tree, its leaf, and a function that gives the slice of a layer."""
@@ -39,33 +45,52 @@ class Entry:
     read: Callable[[int | None], np.ndarray]
 
 
-def write_tree(folder: Path, entries: Sequence[Entry]) -> dict[str, dict[str, Any]]:
-    """Write the arrays, a few slices at a time. Returns the shape, type and slice checksums of each, by path."""
-    folder.mkdir(parents=True)
+class Written(NamedTuple):
+    """One slice on disk."""
 
-    def write(task: tuple[Entry, int | None]) -> tuple[str, str]:
+    tree: str
+    path: str
+    layer: int | None
+    shape: tuple[int, ...]
+    dtype: str
+    checksum: str
+
+
+Records = dict[str, dict[str, Any]]
+"""The shape, the type and the slices' checksums of each array, by path."""
+
+
+def write_tree(folder: Path, entries: Sequence[Entry]) -> Records:
+    """Write the arrays, a few slices at a time."""
+
+    def write(task: tuple[Entry, int | None]) -> Written:
         entry, layer = task
-        piece = entry.read(layer)
-        spec = _spec(folder, entry.path.split("/"), ocdbt=False, zarr3=False)
-        spec |= {
-            "store_data_equal_to_fill_value": True,
-            "metadata": {"compressor": None, "chunks": _chunks(entry.leaf)},
-        }
-        try:
-            array = (
-                _tensorstore().open(spec, create=True, open=True, dtype=piece.dtype, shape=entry.leaf.shape).result()
-            )
-            array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:  # tensorstore's name for any failure, a full disk too
-            raise OSError(f"Cannot write {entry.path} in {folder}: {_cause(error)}") from error
-        return piece.dtype.name, checksum(piece)
+        return write_slice(folder, entry.path, entry.leaf, layer, entry.read(layer))
 
     tasks = [(entry, layer) for entry in entries for layer in entry.leaf.layers]
-    records: dict[str, dict[str, Any]] = {}
-    for (entry, _), (dtype, digest) in zip(tasks, map_ahead(write, tasks), strict=True):
-        record = records.setdefault(entry.path, {"shape": list(entry.leaf.shape), "dtype": dtype, "xxh3": []})
-        record["xxh3"].append(digest)
-    write_json(folder / METADATA, _metadata([entry.path for entry in entries]))
+    return close_tree(folder, map_ahead(write, tasks))
+
+
+def write_slice(folder: Path, path: str, leaf: Leaf, layer: int | None, piece: np.ndarray) -> Written:
+    """Write and sync one slice. No two share a file, so any thread or process may write any of them."""
+    spec = _spec(folder, path.split("/"), ocdbt=False, zarr3=False)
+    spec |= {"store_data_equal_to_fill_value": True, "metadata": {"compressor": None, "chunks": _chunks(leaf)}}
+    try:
+        array = _tensorstore().open(spec, create=True, open=True, dtype=piece.dtype, shape=leaf.shape).result()
+        array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()
+    except ValueError as error:  # tensorstore's name for any failure, a full disk too
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(f"Cannot write {path}: {os.strerror(int(code[1])) if code else _cause(error)}") from error
+    return Written(folder.name, path, layer, leaf.shape, piece.dtype.name, checksum(piece))
+
+
+def close_tree(folder: Path, slices: Iterable[Written]) -> Records:
+    """Describe the tree to orbax, once all of its slices are written."""
+    records: Records = {}
+    for piece in sorted(slices, key=lambda piece: (piece.path, piece.layer or 0)):
+        record = records.setdefault(piece.path, {"shape": list(piece.shape), "dtype": piece.dtype, "xxh3": []})
+        record["xxh3"].append(piece.checksum)
+    write_json(folder / METADATA, _metadata(list(records)))
     return records
 
 
@@ -77,20 +102,22 @@ class Tree:
     """The arrays of one folder, by paths such as `params/PaliGemma/img/head/kernel`.
 
     Args:
-        records: What `write_tree` returned. Slices are checked against it as they are read.
+        records: Slices are checked against them as they are read.
     """
 
     def __init__(self, folder: Path, records: Mapping[str, Mapping[str, Any]] | None = None) -> None:
         self.folder = folder.resolve()
         self._records = records or {}
-        metadata = read_json(folder / METADATA)
         try:
+            metadata = read_json(folder / METADATA)
             paths = [[str(key["key"]) for key in item["key_metadata"]] for item in metadata["tree_metadata"].values()]
-        except (AttributeError, KeyError, TypeError) as error:
-            raise CheckpointError(f"{folder / METADATA} does not describe an orbax tree. Copy it again.") from error
+        except (UserError, AttributeError, KeyError, TypeError) as error:
+            raise DamagedError(f"{folder / METADATA} does not describe an orbax tree. Copy it again.") from error
         # openpi's trainer ends every path in "value". SigLIP also has a module of that name.
         end = -1 if all(path[-1] == "value" for path in paths) else None
         self._keys = {"/".join(path[:end]): path for path in paths}
+        if lost := sorted(self._records.keys() ^ self._keys.keys()) if records else []:
+            raise self._damaged(lost[0], f"{METADATA} and the manifest disagree about it")
         self._zarr3 = bool(metadata.get("use_zarr3"))
         self._ocdbt = (folder / "manifest.ocdbt").exists() or bool(metadata.get("use_ocdbt"))
         # Otherwise a lost chunk file reads as zeros. Older orbax leaves out chunks that really are all zeros.
@@ -115,9 +142,18 @@ class Tree:
         return whole
 
     def slices(self, path: str, leaf: Leaf) -> Iterator[np.ndarray]:
+        return self._slices(path, leaf.num_layers)
+
+    def verify(self, path: str) -> None:
+        """Read a recorded array through, a few slices at a time."""
+        count = len(self._records[path]["xxh3"])
+        for _ in self._slices(path, count if count > 1 else None):
+            pass
+
+    def _slices(self, path: str, num_layers: int | None) -> Iterator[np.ndarray]:
         with self._reading(path):
             array = self._open(path)
-        if leaf.num_layers is None:
+        if num_layers is None:
             return iter([self.read(path)])
         if (array.chunk_layout.read_chunk.shape or [None])[0] != 1:  # chunks span layers: decompress each once
             return iter(self.read(path))
@@ -128,12 +164,18 @@ class Tree:
             self._verify(path, layer, piece)
             return piece
 
-        return map_ahead(read_layer, range(leaf.num_layers))
+        return map_ahead(read_layer, range(num_layers))
 
     def _open(self, path: str) -> "tensorstore.TensorStore":
         spec = _spec(self.folder, self._keys[path], ocdbt=self._ocdbt, zarr3=self._zarr3)
         spec["fill_missing_data_reads"] = not self._every_chunk_is_stored
-        return _tensorstore().open(spec, read=True, context=self._context).result()
+        array = _tensorstore().open(spec, read=True, context=self._context).result()
+        if (saved := self._records.get(path)) and [list(array.shape), array.dtype.name] != [
+            saved["shape"],
+            saved["dtype"],
+        ]:
+            raise self._damaged(path, "its shape or type is not the one that was saved")
+        return array
 
     def _verify(self, path: str, index: int, piece: np.ndarray) -> None:
         if path in self._records and checksum(piece) != self._records[path]["xxh3"][index]:
@@ -146,8 +188,8 @@ class Tree:
         except ValueError as error:
             raise self._damaged(path, _cause(error)) from error
 
-    def _damaged(self, path: str, cause: str) -> CheckpointError:
-        return CheckpointError(f"{path} in {self.folder} is damaged: {cause}. Copy or download the whole folder again.")
+    def _damaged(self, path: str, cause: str) -> DamagedError:
+        return DamagedError(f"{path} in {self.folder} is damaged: {cause}. Copy or download the whole folder again.")
 
 
 def _tensorstore() -> Any:

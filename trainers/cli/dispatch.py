@@ -21,6 +21,7 @@ COMMANDS = {
     "diff": "Compare two configs, or all entries with a git revision.",
     "sweep": "Run the grid or random search of a wandb sweep file on this machine.",
     "runs": "List runs, or compare the given ones.",
+    "verify": "Check a checkpoint against its checksums, or that a run is complete.",
     "completion": "Print a completion script for bash or zsh.",
 }
 

@@ -1,11 +1,11 @@
 """The device that JAX computes on, and how programs are compiled for it."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from trainers import host
 from trainers.backend import Blueprint, Device
@@ -13,6 +13,8 @@ from trainers.backend import Blueprint, Device
 # JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
 if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+
+_PINNED_BYTES = 2**28
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_enable_triton_gemm": False},  # cuBLAS needs no long tuning
@@ -27,12 +29,30 @@ def device() -> Device:
     return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
 
 
+def copy_to_host(array: jax.Array) -> np.ndarray:
+    """Through pinned memory, which unlike `np.asarray` lets several threads copy at once. JAX never frees that."""
+    (owner,) = array.devices()
+    if owner.platform != "gpu":
+        return np.array(array)
+    pinned = jax.sharding.SingleDeviceSharding(owner, memory_kind="pinned_host")
+    copy, rows = np.empty(array.shape, array.dtype), max(1, len(array) * _PINNED_BYTES // array.nbytes)
+    for start in range(0, len(array), rows):
+        block = (
+            array if rows >= len(array) else jax.lax.dynamic_slice_in_dim(array, start, min(rows, len(array) - start))
+        )
+        copy[start : start + rows] = np.asarray(jax.device_put(block, pinned))
+    return copy
+
+
 def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit` of `function(blueprint, ...)`, in which float32 means float32 on a GPU too."""
 
-    @functools.wraps(function)
     def with_precision(*args: Any) -> Any:
         with jax.default_matmul_precision("highest" if blueprint.dtype == "float32" else None):
             return function(blueprint, *args)
 
-    return jax.jit(with_precision, compiler_options=_COMPILER_OPTIONS.get(jax.default_backend()), **options)
+    with_precision.__name__ = function.__name__
+    compiler_options = _COMPILER_OPTIONS.get(jax.default_backend(), {})
+    if blueprint.deterministic and jax.default_backend() == "gpu":
+        compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+    return jax.jit(with_precision, compiler_options=compiler_options, **options)

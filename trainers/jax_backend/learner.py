@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from flax import nnx
 
 from registry.schema import AdamW
 from trainers.backend import Blueprint, Group
-from trainers.jax_backend.device import compile_for
+from trainers.jax_backend.device import compile_for, copy_to_host
 from trainers.jax_backend.layers import Frozen
 from trainers.jax_backend.network import Arrays, JaxNetwork, load_arrays
 from trainers.jax_backend.pi0 import Pi0
@@ -20,6 +19,8 @@ from trainers.leaves import Leaf, Source
 from trainers.pi0.inputs import FlowBatch
 
 State = dict[Group, Arrays]
+
+_compiled = functools.cache(compile_for)
 
 
 class JaxLearner:
@@ -41,22 +42,28 @@ class JaxLearner:
         return JaxNetwork(self._blueprint, self._frozen | self._state.get("ema", self._state["params"]))
 
     def accumulate(self, batch: FlowBatch, weight: float) -> jax.Array:
-        self._state["gradient"], loss = _compiled_accumulate(self._blueprint)(
+        self._state["gradient"], losses = _compiled(self._blueprint, _accumulate, donate_argnums=0)(
             self._state["gradient"], self._state["params"], self._frozen, batch, np.float32(weight)
         )
-        return loss
+        return losses
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
-        return float(_norm([self._array(group, leaf) for leaf in leaves]))
+        return float(_compiled(self._blueprint, _norm)([self._array(group, leaf) for leaf in leaves]))
 
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
         scalars = np.int32(self._step), np.float32(learning_rate), np.float32(gradient_scale)
-        self._state = _apply(self._optimizer, self._ema_decay, self._state, *scalars)
+        apply = _compiled(self._blueprint, _apply, static_argnums=(0, 1), donate_argnums=2)
+        self._state = apply(self._optimizer, self._ema_decay, self._state, *scalars)
         self._step += 1
 
-    def read(self, group: Group, leaf: Leaf, layer: int | None) -> np.ndarray:
+    def discard(self) -> None:
+        for name, array in self._state["gradient"].items():  # one at a time: there is no room for a second sum
+            self._state["gradient"][name] = jnp.zeros_like(array).block_until_ready()
+        self._step += 1
+
+    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         array = self._array(group, leaf)
-        return np.asarray(array if layer is None else array[layer])
+        return functools.partial(copy_to_host, array if layer is None else array[layer])
 
     def peak_memory_bytes(self) -> int | None:
         jax.block_until_ready(self._state)
@@ -72,21 +79,21 @@ def _accumulate(
     def forward(trained: Arrays) -> tuple[jax.Array, Arrays]:
         params = {name: nnx.Param(array) for name, array in trained.items()}
         model = Pi0(params | {name: Frozen(array) for name, array in frozen.items()}, blueprint)
-        return model.loss(batch).mean(), {name: param.get_value() for name, param in params.items()}
+        return model.loss(batch).mean(axis=1), {name: param.get_value() for name, param in params.items()}
 
     # The weights come out as they went in, so their cotangent, `total`, is added to their gradient. See `Stack`.
-    (loss, _), backward = jax.vjp(forward, trained)
-    return backward((weight, total))[0], loss
+    (losses, _), backward = jax.vjp(forward, trained)
+    return backward((jnp.full_like(losses, weight / len(losses)), total))[0], losses
 
 
-@functools.cache
-def _compiled_accumulate(blueprint: Blueprint) -> Callable[..., Any]:
-    return compile_for(blueprint, _accumulate, donate_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _apply(
-    settings: AdamW, ema_decay: float | None, state: State, step: jax.Array, learning_rate: jax.Array, scale: jax.Array
+    _: Blueprint,
+    settings: AdamW,
+    ema_decay: float | None,
+    state: State,
+    step: jax.Array,
+    learning_rate: jax.Array,
+    scale: jax.Array,
 ) -> State:
     optimizer = optax.adamw(learning_rate, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay)
     moments = {"count": step, "mu": state["adam_mu"], "nu": state["adam_nu"]}
@@ -105,6 +112,5 @@ def _apply(
     return new
 
 
-@jax.jit
-def _norm(arrays: list[jax.Array]) -> jax.Array:
+def _norm(_: Blueprint, arrays: list[jax.Array]) -> jax.Array:
     return optax.tree.norm(optax.tree.cast(arrays, jnp.float32))

@@ -1,6 +1,7 @@
 """The device that Torch computes on, and moving arrays to and from it."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,11 @@ def device() -> Device:
 @contextlib.contextmanager
 def precision_for(blueprint: Blueprint) -> Iterator[None]:
     """Let the few float32 products of a bfloat16 model use tensor cores, as in JAX. In float32, none do."""
+    if blueprint.deterministic and not torch.are_deterministic_algorithms_enabled():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        with _deterministic(), precision_for(blueprint):
+            yield
+        return
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "ieee" if blueprint.dtype == "float32" else "tf32"
     try:
@@ -35,8 +41,17 @@ def precision_for(blueprint: Blueprint) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    torch.use_deterministic_algorithms(True)  # also keeps the compiler from choosing kernels by timing them
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A tensor on the host that shares the array's memory. It is only ever read."""
+    """A tensor on the host that shares the array's memory."""
     if array.dtype == ml_dtypes.bfloat16:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
     with warnings.catch_warnings():
@@ -49,6 +64,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
     return tensor.numpy()
+
+
+def copy_to_host(tensor: torch.Tensor) -> np.ndarray:
+    # Filling the array maps its pages on this thread. Left to the copy, all threads would queue for the driver.
+    array = np.full(tensor.shape, 0, ml_dtypes.bfloat16 if tensor.dtype == torch.bfloat16 else np.float32)
+    from_numpy(array).copy_(tensor.detach())
+    return array
 
 
 def to_device(arrays: Any) -> Any:

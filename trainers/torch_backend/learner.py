@@ -1,6 +1,7 @@
 """The training state, updated in place by fused kernels."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from registry.schema import AdamW
 from trainers.backend import Blueprint, Group
 from trainers.leaves import Leaf, Source
 from trainers.pi0.inputs import FlowBatch
-from trainers.torch_backend.device import precision_for, to_device, to_numpy
+from trainers.torch_backend.device import copy_to_host, precision_for, to_device
 from trainers.torch_backend.network import Tensors, TorchNetwork, load_tensors
 from trainers.torch_backend.pi0 import Pi0
 
@@ -54,9 +55,9 @@ class TorchLearner:
 
     def accumulate(self, batch: FlowBatch, weight: float) -> Tensor:
         with precision_for(self._blueprint):
-            loss = self._model.loss(to_device(batch)).mean()
-            (weight * loss).backward()
-        return loss.detach()
+            losses = self._model.loss(to_device(batch)).mean(dim=1)
+            (weight * losses.mean()).backward()
+        return losses.detach()
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         tensors = [self._tensor(group, leaf, layer) for leaf in leaves for layer in leaf.layers]
@@ -78,8 +79,12 @@ class TorchLearner:
             torch._foreach_lerp_(self._tensors("ema"), self._tensors("params"), 1 - self._ema_decay)
         torch._foreach_zero_(gradients)
 
-    def read(self, group: Group, leaf: Leaf, layer: int | None) -> np.ndarray:
-        return to_numpy(self._tensor(group, leaf, layer))
+    def discard(self) -> None:
+        torch._foreach_zero_(self._tensors("gradient"))
+        torch._foreach_add_([state["step"] for state in self._optimizer.state.values()], 1)
+
+    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
+        return functools.partial(copy_to_host, self._tensor(group, leaf, layer))
 
     def peak_memory_bytes(self) -> int | None:
         if not torch.cuda.is_available():

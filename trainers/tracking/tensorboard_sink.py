@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 
 
 class TensorBoardSink:
@@ -28,3 +28,18 @@ class TensorBoardSink:
     def _write(self, **fields: object) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._records.flush()
+
+
+def logged_steps(folder: Path) -> set[int]:
+    """The steps that have values. A record is a length and its checksum, then an event and its checksum."""
+    steps = set()
+    for file in folder.glob("events.out.tfevents.*"):
+        content, start = file.read_bytes(), 0
+        while (end := start + 12 + int.from_bytes(content[start : start + 8], "little")) + 4 <= len(content):
+            record = content[start + 12 : end]
+            if masked_crc32c(record) != int.from_bytes(content[end : end + 4], "little"):
+                break
+            if (event := Event.FromString(record)).summary.value:
+                steps.add(event.step)
+            start = end + 4
+    return steps

@@ -43,7 +43,7 @@ class WandbSink:
         id_file = run.path / "wandb_id.txt"
         self._run = wandb.init(
             project=config.project_name,
-            name=config.exp_name,
+            name=config.exp_name or run.path.name,
             group=config.name,
             config=registry.flatten(config),
             dir=run.path,

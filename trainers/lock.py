@@ -1,0 +1,150 @@
+"""Keeps a second trainer out of a run's folder, and nobody once the first is dead.
+
+On one host the kernel's lock tells, as it ends with its process. Between hosts it may be unseen, or outlive its owner,
+depending on the file system. So the owner also names itself in the file and touches it every few seconds.
+"""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import platform
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from robots.errors import UserError
+from trainers.errors import LockLostError
+
+log = logging.getLogger(__name__)
+
+NAME = ".lock"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_BEAT_SECONDS = 2.0
+_SILENT_BEATS = 10  # after which an owner on another host counts as dead
+_SKEW_SECONDS = 300  # by which the clocks of two hosts may differ
+
+
+class RunLock:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / NAME
+        self._owner = {"host": platform.node(), "boot": _boot(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+        self._released = threading.Event()
+
+    def __enter__(self) -> "RunLock":
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        self._descriptor = self._acquire()
+        os.ftruncate(self._descriptor, 0)
+        os.write(self._descriptor, json.dumps(self._owner).encode())
+        os.fsync(self._descriptor)
+        self._heart = threading.Thread(target=self._beat, name="lock", daemon=True)
+        self._heart.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        self._heart.join()
+        with contextlib.suppress(OSError):
+            if self._read() == self._owner:
+                os.ftruncate(self._descriptor, 0)
+        os.close(self._descriptor)
+
+    def check(self) -> None:
+        """Call before writing: an owner that was cut off or suspended may have been taken for dead."""
+        if self._released.is_set() or self._read() not in (self._owner, {}):
+            raise LockLostError(f"Another process{self._who()} has taken over {self._file.parent}, so this one ends.")
+
+    def check_free(self) -> None:
+        """Refuse what can be told at once, and write nothing."""
+        if self._kernel_says_held() and not self._is_elsewhere():
+            raise self._refusal()
+
+    @property
+    def seems_held(self) -> bool:
+        """A guess that does not wait, for listings."""
+        if not self._is_elsewhere() and (held := self._kernel_says_held()) is not None:
+            return held
+        return bool(self._read()) and time.time() - self._last_beat() < 3 * _SILENT_BEATS * _BEAT_SECONDS
+
+    def _acquire(self) -> int:
+        with contextlib.ExitStack() as on_refusal:
+            descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+            on_refusal.callback(os.close, descriptor)
+            for _ in range(10):  # a listing holds it for a moment
+                if (taken := _flock(descriptor, fcntl.LOCK_EX)) is not False:
+                    break
+                time.sleep(0.05)
+            if self._is_elsewhere() or (taken is None and self._read()):
+                if self._is_beating():
+                    raise self._refusal()
+                if taken is False:  # the server still keeps the dead host's lock, on this file but not on a new one
+                    self._file.unlink(missing_ok=True)
+                    return self._acquire()
+            elif taken is False:
+                raise self._refusal()
+            on_refusal.pop_all()
+            return descriptor
+
+    def _is_beating(self) -> bool:
+        if time.time() - (last := self._last_beat()) > _SKEW_SECONDS:
+            return False
+        log.info("%s was locked by a process%s. Checking whether that still runs.", self._file.parent, self._who())
+        for _ in range(4 * _SILENT_BEATS):
+            time.sleep(_BEAT_SECONDS / 4)
+            if self._last_beat() != last:
+                return bool(self._read())
+        return False
+
+    def _beat(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if self._read() == self._owner:
+                    os.utime(self._descriptor)
+
+    def _last_beat(self) -> float:
+        with self._file.open() as file:  # opening makes NFS ask the server
+            return os.fstat(file.fileno()).st_mtime
+
+    def _kernel_says_held(self) -> bool | None:
+        try:
+            with self._file.open() as file:
+                taken = _flock(file.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
+        return None if taken is None else not taken
+
+    def _is_elsewhere(self) -> bool:
+        return bool(owner := self._read()) and any(owner.get(key) != self._owner[key] for key in ("host", "boot"))
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            owner = json.loads(self._file.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return owner if isinstance(owner, dict) else {}
+
+    def _who(self) -> str:
+        return f" ({owner.get('pid')} on {owner.get('host')})" if (owner := self._read()) else ""
+
+    def _refusal(self) -> UserError:
+        return UserError(
+            f"Another process{self._who()} is training in {self._file.parent}. Stop it, or give this run another name."
+        )
+
+
+def _flock(descriptor: int, kind: int) -> bool | None:
+    """Whether the lock was taken. None where the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def _boot() -> str:
+    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
