@@ -20,6 +20,7 @@ from stand_ins import write_tokenizer
 
 import registry
 from trainers.pi0.table import leaves_of
+from trainers.placement import Placement
 from trainers.preflight import Preflight
 from trainers.run import Run
 from trainers.saver import Saver
@@ -50,7 +51,7 @@ def main() -> None:
         ingredients = Preflight(config, fetch=True).ingredients
     config, run = ingredients.config, Run.of(ingredients.config)
 
-    with contextlib.closing(SupervisedTraining(ingredients)) as algorithm, run.locked() as lock:
+    with contextlib.closing(SupervisedTraining(ingredients, Placement.of(config))) as algorithm, run.locked() as lock:
         run.begin(config, 0)
         learner, saver, step = algorithm.learner, Saver(run, config, lock.check), itertools.count()
         slices = [

@@ -15,6 +15,7 @@ from trainers.leaves import Leaf, Source
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import FlowBatch, Observation
 from trainers.pi0.table import leaf_table
+from trainers.sharding import Mesh, Team
 
 Group = Literal["params", "ema", "adam_mu", "adam_nu", "gradient"]
 """The arrays that a learner holds for a leaf. A frozen leaf has only `params`."""
@@ -30,6 +31,7 @@ class Blueprint:
         freeze: Parts that are not trained. Their weights are held in `dtype`; all others in float32.
         recompute: Keep only each layer's input, and run the layer again in the backward pass.
         deterministic: Use only kernels that give the same bits each time.
+        mesh: The devices that it is spread over. None is this process's first, alone.
     """
 
     architecture: Architecture
@@ -38,9 +40,10 @@ class Blueprint:
     recompute: bool = False
     compile_mode: CompileMode | None = None
     deterministic: bool = False
+    mesh: Mesh | None = None
 
     @classmethod
-    def from_config(cls, config: TrainConfig, *, recompute: bool = False) -> "Blueprint":
+    def from_config(cls, config: TrainConfig, *, recompute: bool = False, mesh: Mesh | None = None) -> "Blueprint":
         return cls(
             architecture=Architecture.from_config(config.model),
             dtype=config.model.dtype,
@@ -48,6 +51,7 @@ class Blueprint:
             recompute=recompute,
             compile_mode=config.model.pytorch_compile_mode,
             deterministic=config.deterministic,
+            mesh=mesh,
         )
 
     @property
@@ -79,7 +83,10 @@ class Network(Protocol):
 
 
 class Learner(Protocol):
-    """A model in training, with its gradient sum, optimizer state and moving average."""
+    """A model in training, with its gradient sum, optimizer state and moving average.
+
+    Where several processes share it, all make the same calls in the same order, each with its own rows of a batch.
+    """
 
     @property
     def served(self) -> Network:
@@ -100,6 +107,9 @@ class Learner(Protocol):
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         """A function that copies one slice of the state to the host. Any thread may call it, before the next step."""
 
+    def weight_bytes(self) -> int:
+        """How much of the live weights one device holds."""
+
     def peak_memory_bytes(self) -> int | None:
         """The most that the accelerator has held, once queued work has finished. None on a CPU."""
 
@@ -108,6 +118,15 @@ class Backend(Protocol):
     """The package of one framework."""
 
     def device(self) -> Device: ...
+
+    def local_device_count(self) -> int:
+        """How many devices one process can train on."""
+
+    def join(self, host: str, port: int, team: Team) -> None:
+        """Connect to the team's other processes, through the address of its first. Call it before anything else."""
+
+    def gather(self, values: Sequence[float]) -> list[float]:
+        """Every process's values, to the precision of float32 at least."""
 
     def network(self, blueprint: Blueprint, weights: Source) -> Network: ...
 

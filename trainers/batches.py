@@ -56,8 +56,12 @@ class Batches:
         generators = [generator(self._config.seed, "sample", step, place) for place in places]
         return self._batch(self.rows(step, places), generators, augmented=self._config.algorithm.augment)
 
-    def validation(self, size: int) -> Iterator[tuple[FlowBatch, int]]:
-        """The same held-out samples and noise every time, in batches of `size`, each with its count of real samples."""
+    def validation(self, size: int, places: range | None = None) -> Iterator[tuple[FlowBatch, int]]:
+        """The same held-out samples and noise every time, in batches of `size`, each with its count of real samples.
+
+        Args:
+            places: The part of each batch to prepare. The count is still that of the whole.
+        """
         total = min(self._config.algorithm.val_samples, len(self.validation_rows))
         chosen = np.concatenate(
             [
@@ -67,7 +71,7 @@ class Batches:
             ]
         )
         for start in range(0, len(chosen), size):
-            rows = np.resize(chosen[start : start + size], size).tolist()
+            rows = np.resize(chosen[start : start + size], size)[places or slice(None)].tolist()
             generators = [generator(self._config.seed, "validation", row) for row in rows]
             yield self._batch(rows, generators, augmented=False), min(size, len(chosen) - start)
 

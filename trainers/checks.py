@@ -15,7 +15,7 @@ from robots import sim
 from robots.datasets import Mixture
 from robots.files import nearest_existing
 from robots.tokenizers import Tokenizer
-from trainers import host
+from trainers import cluster, host, sharding
 from trainers.chain import model_prompts, prompt_step
 from trainers.pi0 import memory
 from trainers.pi0.architecture import Architecture
@@ -33,14 +33,17 @@ def settings(config: TrainConfig) -> Iterator[str]:
         for text in value if isinstance(value, list) else [value]:
             if isinstance(text, str) and path != "description" and PLACEHOLDER.search(text):
                 yield f"{path} is still the placeholder {text}. Pass --{path.replace('_', '-')} with the real one."
-    if config.micro_batch_size and config.batch_size % config.micro_batch_size:
-        nearest = max(memory.micro_batch_sizes(config.batch_size, config.micro_batch_size))
+
+
+def devices(config: TrainConfig) -> Iterator[str]:
+    """Where their number is not known yet, the config must at least fit the fewest that it could run on."""
+    yield from cluster.problems(config)
+    if config.backend == "torch" and config.fsdp_devices > 1 and not cluster.is_wanted(config):
         yield (
-            f"micro_batch_size={config.micro_batch_size} does not divide batch_size={config.batch_size}. "
-            f"Pass a divisor, such as --micro-batch-size {nearest}."
+            f"Torch drives one device a process, and fsdp_devices={config.fsdp_devices}. Pass --cluster.workers "
+            f"{config.fsdp_devices}, or --fsdp-devices 1."
         )
-    if config.fsdp_devices != 1:
-        yield f"fsdp_devices={config.fsdp_devices}, and trainbook trains on one device. Pass --fsdp-devices 1."
+    yield from sharding.misfits(config, config.cluster.workers or config.fsdp_devices)
 
 
 def robot_and_model(config: TrainConfig) -> Iterator[str]:

@@ -19,6 +19,10 @@ class StalledError(RunFailedError):
     """Some phase of the run has made no progress for too long."""
 
 
+class WorkersLostError(RunFailedError):
+    """A Ray worker has died, and all have been started anew. They hold no state."""
+
+
 class LockLostError(RunFailedError):
     """Another process trains in the run's folder now, so this one must not write there."""
 
@@ -32,4 +36,4 @@ class Stopped(Exception):  # noqa: N818
 
     def __init__(self, received: signal.Signals, step: int) -> None:
         super().__init__(f"Stopped by {received.name} after saving step {step}. Pass --resume to continue.")
-        self.exit_status = 128 + received
+        self.exit_status, self.step = 128 + received, step

@@ -1,12 +1,11 @@
 """A policy in closed loop with a simulator."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
-from registry.schema import TrainConfig
 from robots import sim
 from robots.datasets.video import write_video
 from robots.randomness import generator
@@ -17,7 +16,7 @@ from trainers.run import Run
 
 log = logging.getLogger(__name__)
 
-_FILMED_EPISODES = 12
+FILMED_EPISODES = 12
 
 
 @attrs.define
@@ -26,14 +25,26 @@ class Rollout:
     frames: list[np.ndarray] = attrs.Factory(list)
 
 
-def rollouts(policy: Policy, simulator: str, episodes: int, seed: int, *, filmed: int = 0) -> list[Rollout]:
-    """Run the episodes side by side, carrying out half of each chunk before asking again. `seed` decides them."""
+def rollouts(
+    policy: Policy,
+    simulator: str,
+    episodes: int,
+    seed: int,
+    *,
+    filmed: int = 0,
+    gather: Callable[[list[float]], list[float]] = list,
+) -> list[Rollout]:
+    """Run the episodes side by side, carrying out half of each chunk before asking again. `seed` decides them.
+
+    Args:
+        gather: Joins a value with those of the processes that share the policy, so that all stop asking it together.
+    """
     simulators, results = [sim.make(simulator) for _ in range(episodes)], [Rollout() for _ in range(episodes)]
     for episode, world in enumerate(simulators):
         world.reset(episode % world.num_tasks, generator(seed, "evaluation episode", episode))
         results[episode].frames += [world.render()] if episode < filmed else []
     rng, model = generator(seed, "evaluation noise"), policy.config.model
-    while any(result.outcome is None for result in results):
+    while any(gather([any(result.outcome is None for result in results)])):
         # Finished episodes stay in the batch, which keeps one compiled shape.
         noise = rng.standard_normal((episodes, model.action_horizon, model.action_dim))
         chunks = policy.infer_batch([world.observe() for world in simulators], noise=noise)
@@ -49,11 +60,8 @@ def success_rate(results: Sequence[Rollout]) -> float:
     return sum(result.outcome == "success" for result in results) / len(results)
 
 
-def write_report(run: Run, policy: Policy, config: TrainConfig) -> None:
-    """Film the first episodes of the last evaluation, and plot the run's curves."""
-    settings = config.algorithm
-    assert settings.simulator is not None
-    results = rollouts(policy, settings.simulator, settings.eval_episodes, config.seed, filmed=_FILMED_EPISODES)
+def write_report(run: Run, results: Sequence[Rollout]) -> None:
+    """Save the episodes that were filmed, and plot the run's curves."""
     write_video(
         run.path / "rollouts.mp4", [frame for result in results for frame in result.frames + result.frames[-1:] * 2], 4
     )

@@ -15,16 +15,18 @@ from trainers import backend as backends
 from trainers import console, provenance, resuming, wandb_agent
 from trainers.algorithm import Algorithm
 from trainers.assets import digests
+from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import DamagedError
-from trainers.errors import LockLostError, RunFailedError, Stopped
+from trainers.cluster import rendezvous, request
+from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
 from trainers.lock import RunLock
 from trainers.loop import Loop
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
 from trainers.preflight import Ingredients, Preflight
-from trainers.run import LOG, Run
+from trainers.run import LOG, Run, as_stored
 from trainers.signals import stop_requests
-from trainers.supervised import SupervisedTraining
+from trainers.starter import Starter
 from trainers.tracking import Tracker
 from trainers.watchdog import Watchdog
 
@@ -39,9 +41,17 @@ def train(config: TrainConfig) -> Run:
         RunFailedError: It failed on the way. Its checkpoints so far are intact.
         Stopped: A signal ended it, after it was saved.
     """
-    with console.transcript() as transcript, Watchdog(config.stall_seconds) as watchdog:
-        ingredients, algorithm = _prepare(wandb_agent.named_for_trial(config))
-        with contextlib.closing(algorithm):
+    config = wandb_agent.named_for_trial(config)
+    nodes = request.nodes(config)
+    with console.transcript() as transcript:
+        if nodes and nodes.rank:
+            return rendezvous.follow(config, nodes)
+        with (
+            rendezvous.Door(config, nodes.size) if nodes else contextlib.nullcontext() as door,
+            Watchdog(config.stall_seconds) as watchdog,
+            Starter(door) as starter,
+        ):
+            ingredients, algorithm = _prepare(config, starter)
             config, run = ingredients.config, Run.of(ingredients.config)
             launch = provenance.describe_launch(ingredients, algorithm.devices)
             digests.remember()
@@ -51,7 +61,7 @@ def train(config: TrainConfig) -> Run:
                 transcript.write_to(run.path / LOG)
                 provenance.record(run, launch)
                 watchdog.before_exit = functools.partial(_record_early_end, run)
-                _run(algorithm, ingredients, run, lock)
+                _run(algorithm, ingredients, starter, lock)
     return run
 
 
@@ -65,13 +75,13 @@ def dry_run(config: TrainConfig) -> None:
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
 
 
-def _prepare(config: TrainConfig) -> tuple[Ingredients, Algorithm]:
+def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algorithm]:
     """Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the one before."""
     damaged: list[Path] = []
     while True:
         ingredients = _gather(config, damaged)
         try:
-            return ingredients, SupervisedTraining(ingredients)
+            return ingredients, starter.start(ingredients)
         except DamagedError as error:
             if not ingredients.resumed or ingredients.resumed.folder.parent != Run.of(config).path.resolve():
                 raise
@@ -85,8 +95,8 @@ def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
         log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
     local = Preflight(config, fetch=False, damaged=damaged)
     if (ingredients := local.ingredients) is None:
-        # A device that cannot hold even the state should not cost the user a download first.
-        memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
+        if not request.is_wanted(config):  # a device that cannot hold even the state should not cost a download first
+            memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
         ingredients = Preflight(config, fetch=True, data=local.data, damaged=damaged).ingredients
         assert ingredients is not None
     for change in ingredients.changes:
@@ -94,22 +104,31 @@ def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
     return ingredients
 
 
-def _run(algorithm: Algorithm, ingredients: Ingredients, run: Run, lock: RunLock) -> None:
-    config, step = ingredients.config, ingredients.first_step
+def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock: RunLock) -> None:
+    config, run = ingredients.config, Run.of(ingredients.config)
     with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
         try:
             with stop_requests() as stop:
-                tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, step)))
-                Loop(
-                    algorithm=algorithm,
-                    config=config,
-                    run=run,
-                    tracker=tracker,
-                    check_lock=lock.check,
-                    step=step,
-                    tally=resuming.saved_tally(ingredients.resumed),
-                ).run_to_the_end(stop)
-            algorithm.finish(run)
+                tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, ingredients.first_step)))
+                while True:
+                    with contextlib.suppress(WorkersLostError):
+                        Loop(
+                            algorithm=algorithm,
+                            config=config,
+                            run=run,
+                            tracker=tracker,
+                            check_lock=lock.check,
+                            step=ingredients.first_step,
+                            tally=resuming.saved_tally(ingredients.resumed),
+                        ).run_to_the_end(stop)
+                        algorithm.finish(run)
+                        break
+                    ingredients = _rewound(ingredients, run)
+                    log.warning("A worker has died. All start again from step %d.", ingredients.first_step)
+                    algorithm = starter.start(ingredients)
+                    lock.check()
+                    run.begin(as_stored(config), ingredients.first_step)
+                    tracker.rewind(ingredients.first_step)
             run.set_status("finished", config.num_train_steps)
         except LockLostError:
             raise
@@ -121,6 +140,10 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, run: Run, lock: RunLock
                 raise RunFailedError(f"The run failed: {error}\n{kept}") from error
             raise
     log.info("Finished at step %d: %s", config.num_train_steps, run.path)
+
+
+def _rewound(ingredients: Ingredients, run: Run) -> Ingredients:
+    return attrs.evolve(ingredients, start=Checkpoint(run.checkpoint)) if run.checkpoint else ingredients
 
 
 def _record_early_end(run: Run, error: BaseException) -> None:

@@ -12,13 +12,13 @@ _STEPS_AHEAD = 3
 
 
 class Loader:
-    """All workers share each batch, so the first one comes as early as it can."""
+    """Gives the samples at `places` of each batch. All workers share each, so the first comes as early as it can."""
 
-    def __init__(self, batches: Batches, config: TrainConfig, first_step: int) -> None:
+    def __init__(self, batches: Batches, config: TrainConfig, first_step: int, places: range) -> None:
         self._batches, self._config = batches, config
-        count = min(config.num_workers, config.batch_size)
+        count = min(config.num_workers, len(places))
         self._workers = Workers(batches.training, count) if count else None
-        bounds = [config.batch_size * index // max(1, count) for index in range(max(1, count) + 1)]
+        bounds = [places.start + len(places) * index // max(1, count) for index in range(max(1, count) + 1)]
         self._shares = list(itertools.starmap(range, itertools.pairwise(bounds)))
         self._ordered: dict[int, list[Future[FlowBatch]]] = {}
         self._order_from(first_step)

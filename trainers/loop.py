@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, TextColumn
 from registry.schema import TrainConfig
 from trainers import console, watchdog
 from trainers.algorithm import Algorithm
-from trainers.errors import DivergedError, NoBatchError, SkippedUpdate, StalledError, Stopped
+from trainers.errors import DivergedError, NoBatchError, SkippedUpdate, StalledError, Stopped, WorkersLostError
 from trainers.retention import best_step
 from trainers.run import Run
 from trainers.saver import Saver
@@ -49,7 +49,7 @@ class Loop:
                     self._save()
                 self._saver.wait()
             except Exception as second:
-                log.warning("%s", second)
+                log.log(logging.DEBUG if isinstance(second, WorkersLostError) else logging.WARNING, "%s", second)
             raise
         if not self.tally.skipped_in_a_row:
             self.run.prune(self.config)  # a launch that was killed while it pruned may have had no step left to take

@@ -44,6 +44,13 @@ class Ingredients:
         return self.start if isinstance(self.start, Checkpoint) else None
 
     @property
+    def folders(self) -> list[Path]:
+        """Those that are read while the run loads and trains."""
+        checkpoint = self.start if isinstance(self.start, Checkpoint) else self.start.checkpoint
+        roots = [dataset.metadata.root for dataset in self.data.datasets]
+        return [*roots, checkpoint.params_folder.absolute()] if checkpoint else roots
+
+    @property
     def first_step(self) -> int:
         return self.resumed.step if self.resumed else 0
 
@@ -70,6 +77,8 @@ class Preflight:
         if config.resume_or_start and (config.exp_name or config.run_dir):
             config = attrs.evolve(config, resume=Run.of(config).exists)
         findings.problems += checks.settings(config)
+        with findings.check():
+            findings.problems += checks.devices(config)
         with findings.check():
             backends.require(config.backend)
         with findings.check():

@@ -13,7 +13,6 @@ import numpy as np
 from robots import norm_stats
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing
-from trainers import backend as backends
 from trainers import statistics, watchdog
 from trainers.backend import Blueprint, Group
 from trainers.batches import Batches, batch_shape
@@ -22,12 +21,13 @@ from trainers.checkpoint.folder import TOKENIZER, Checkpoint
 from trainers.checkpoint.state import Attachments, saved_state, write_arrays
 from trainers.checkpoint.store import Written
 from trainers.errors import DivergedError, NoBatchError, SkippedUpdate
-from trainers.evaluation import rollouts, success_rate, write_report
+from trainers.evaluation import FILMED_EPISODES, Rollout, rollouts, success_rate, write_report
 from trainers.leaves import Source
 from trainers.loader import Loader
 from trainers.model import Model
 from trainers.pi0 import memory
 from trainers.pi0.table import is_kernel
+from trainers.placement import Placement
 from trainers.policy import Policy
 from trainers.preflight import Ingredients
 from trainers.resuming import data_fingerprint
@@ -40,18 +40,21 @@ log = logging.getLogger(__name__)
 
 
 class SupervisedTraining:
-    def __init__(self, ingredients: Ingredients) -> None:
+    def __init__(self, ingredients: Ingredients, placement: Placement) -> None:
         config, resumed = ingredients.config, ingredients.resumed
         self._config, self._ingredients = config, ingredients
 
-        backend = backends.load(config.backend)
-        self.devices = [backend.device()]
+        self._placement, self._team = placement, placement.team
+        self.devices = [placement.device] * placement.own_devices
         earlier = resumed.manifest if resumed and resumed.manifest else {}
         shape = batch_shape(config, ingredients.data, ingredients.tokenizer)
         recorded_length = earlier.get("batch_shape", {}).get("prompt_length", 0)
         self._shape = attrs.evolve(shape, prompt_length=max(shape.prompt_length, recorded_length))
-        self._fit = memory.fit(config, self._shape, self.devices[0], at_most=earlier.get("micro_batch_size"))
-        self._blueprint = Blueprint.from_config(config, recompute=self._fit.recompute)
+        self._fit = memory.fit(
+            config, self._shape, placement.device, devices=placement.devices, at_most=earlier.get("micro_batch_size")
+        )
+        self._blueprint = Blueprint.from_config(config, recompute=self._fit.recompute, mesh=placement.mesh)
+        self._rows_at_once = self._fit.micro_batch_size * placement.own_devices
         self._leaves = self._blueprint.leaves
         self._trained = [leaf for leaf in self._leaves if leaf.trained]
 
@@ -61,32 +64,40 @@ class SupervisedTraining:
         self.attachments = self._attachments()
         self._describe()
         # First, so that it works while the weights load.
-        self._loader = Loader(self._batches, config, ingredients.first_step)
+        self._loader = Loader(self._batches, config, ingredients.first_step, self._team.share(config.batch_size))
         self._filler = None
-        if folder := cache_folder(config):
+        if self._team.local_rank == 0 and (folder := cache_folder(config)):
             shared = nearest_existing(folder).stat().st_dev == nearest_existing(Run.of(config).path).stat().st_dev
             cap, reserve = int(config.frame_cache_gb * 1e9), memory.GIB + 2 * memory.checkpoint_bytes(config) * shared
             self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
         try:
             state = {group: _paced(source) for group, source in self._starting_state().items()}
             with watchdog.phase("loading the weights"):
-                self.learner = backend.learner(
+                self.learner = placement.backend.learner(
                     self._blueprint, config.optimizer, config.ema_decay, state, ingredients.first_step
                 )
         except BaseException:
             self.close()
             raise
+        log.debug("Holding %d bytes of weights.", self.learner.weight_bytes())
 
     def step(self, step: int) -> dict[str, float]:
         start = time.perf_counter()
         try:
             with watchdog.phase(f"waiting for the data of step {step + 1}"):
-                micro_batches = self._loader.get(step).split(self._fit.micro_batch_size)
+                micro_batches = self._loader.get(step).split(self._rows_at_once)
         except (UserError, WorkerError) as error:
             raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
         rate = self._config.lr_schedule.learning_rate(step)
-        result = update(self.learner, micro_batches, self._trained, rate, self._config.optimizer.clip_gradient_norm)
+        result = update(
+            self.learner,
+            micro_batches,
+            self._trained,
+            rate,
+            self._config.optimizer.clip_gradient_norm,
+            self._placement.gather,
+        )
         if not result.is_finite:
             raise SkippedUpdate(self._blame(step, result))
         return {"loss": result.loss, "grad_norm": result.grad_norm, "data_wait_seconds": waited}
@@ -100,25 +111,28 @@ class SupervisedTraining:
     def evaluate(self) -> dict[str, float]:
         metrics, settings = {}, self._config.algorithm
         if len(self._batches.validation_rows):
-            batches = self._batches.validation(self._fit.micro_batch_size)
-            losses = [self.learner.served.loss(batch)[:real] for batch, real in watchdog.paced(batches)]
+            size = self._rows_at_once * self._team.size
+            losses = [
+                self._placement.gather(self.learner.served.loss(batch).mean(axis=1).tolist())[:real]
+                for batch, real in watchdog.paced(self._batches.validation(size, self._team.share(size)))
+            ]
             metrics["val_loss"] = float(np.concatenate(losses).mean(dtype=np.float64))
         if settings.simulator:
-            metrics["success_rate"] = success_rate(
-                rollouts(self._policy(), settings.simulator, settings.eval_episodes, self._config.seed)
-            )
+            metrics["success_rate"] = success_rate(self._rollouts())
         return metrics
 
     def save(self, folder: Path) -> Future[list[Written]]:
         if not math.isfinite(self.learner.norm("params", self._trained)):
             raise DivergedError("The weights have overflowed, so they were not saved. Lower the learning rate.")
-        return write_arrays(folder, self.learner, self._leaves, self._config)
+        return write_arrays(folder, self.learner, self._leaves, self._config, self._team)
 
     def finish(self, run: Run) -> None:
         if peak := self.learner.peak_memory_bytes():
             log.info("Peak device memory: %.1f GiB.", peak / memory.GIB)
         if self._config.algorithm.simulator:
-            write_report(run, self._policy(), self._config)
+            results = self._rollouts(filmed=FILMED_EPISODES)
+            if self._team.rank == 0:
+                write_report(run, results)
 
     def close(self) -> None:
         self._loader.close()
@@ -157,6 +171,19 @@ class SupervisedTraining:
         start.report()
         return {"params": start.source}
 
+    def _rollouts(self, filmed: int = 0) -> list[Rollout]:
+        """Every process plays all episodes, since each needs the others to run the model."""
+        settings = self._config.algorithm
+        assert settings.simulator is not None
+        return rollouts(
+            self._policy(),
+            settings.simulator,
+            settings.eval_episodes,
+            self._config.seed,
+            filmed=filmed,
+            gather=self._placement.gather,
+        )
+
     def _policy(self) -> Policy:
         model = Model(self.learner.served, self._blueprint.architecture, self._shape.action_horizon)
         return Policy(
@@ -188,11 +215,11 @@ class SupervisedTraining:
         log.info(
             "Step: %s on %s in %s; batch %d as %d x %d; %d prefix tokens a sample; activations %s. Training %s.",
             config.backend,
-            self.devices[0].name,
+            self._placement.describe(),
             config.model.dtype,
             config.batch_size,
-            config.batch_size // self._fit.micro_batch_size,
-            self._fit.micro_batch_size,
+            config.batch_size // (self._fit.micro_batch_size * self._placement.devices),
+            self._fit.micro_batch_size * self._placement.devices,
             self._shape.prefix_length(self._blueprint.architecture),
             "recomputed" if self._fit.recompute else "kept",
             count(self._trained),

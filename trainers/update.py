@@ -1,7 +1,7 @@
 """One optimizer update, from any number of micro-batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainers import watchdog
@@ -24,12 +24,21 @@ class Update(NamedTuple):
 
 
 def update(
-    learner: Learner, micro_batches: Sequence[FlowBatch], trained: Sequence[Leaf], learning_rate: float, max_norm: float
+    learner: Learner,
+    micro_batches: Sequence[FlowBatch],
+    trained: Sequence[Leaf],
+    learning_rate: float,
+    max_norm: float,
+    gather: Callable[[list[float]], list[float]] = list,
 ) -> Update:
-    """Step along the mean gradient of equally large micro-batches, clipped to `max_norm`, if it is finite."""
+    """Step along the mean gradient of equally large micro-batches, clipped to `max_norm`, if it is finite.
+
+    Args:
+        gather: Joins this process's losses with those of the others, which have other rows of the batch.
+    """
     pending = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.norm("gradient", trained)
-    result = Update([loss for losses in pending for loss in losses.tolist()], grad_norm)
+    result = Update(gather([loss for losses in pending for loss in losses.tolist()]), grad_norm)
     if result.is_finite:
         learner.apply(learning_rate, max_norm / max(grad_norm, max_norm))
     else:

@@ -35,8 +35,8 @@ class Workers(Generic[Result]):
     """Runs `function`, which must be picklable, in `count` processes."""
 
     def __init__(self, function: Callable[..., Result], count: int) -> None:
-        pickled = _pickled(function)
-        self._workers = [_Worker(pickled) for _ in range(count)]
+        sent = pickled(function)
+        self._workers = [_Worker(sent) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -62,7 +62,7 @@ class Workers(Generic[Result]):
             self._idle.put(worker)
 
 
-def _pickled(value: object) -> bytes:
+def pickled(value: object) -> bytes:
     """Classes from the user's script or config files travel by value: a worker could not import them by name."""
     for module in config_modules:
         cloudpickle.register_pickle_by_value(module)

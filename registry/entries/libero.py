@@ -1,4 +1,4 @@
-"""openpi's LIBERO entries."""
+"""The LIBERO entries of openpi, and the fine-tune of RLinf."""
 
 import attrs
 
@@ -33,4 +33,19 @@ _PI05 = TrainConfig(
     batch_size=256,
 )
 
-ENTRIES = (_PI0, with_lora(_PI0, "pi0_libero_low_mem_finetune", "pi0 with LoRA on the four LIBERO suites."), _PI05)
+_SFT = attrs.evolve(
+    _PI05,
+    name="libero_sft",
+    description="RLinf's pi0.5 fine-tune on LIBERO. Its batch is 32 samples on each of 8 GPUs.",
+    backend="torch",
+    lr_schedule=CosineSchedule(),
+    ema_decay=None,
+)
+
+ENTRIES = (
+    _PI0,
+    with_lora(_PI0, "pi0_libero_low_mem_finetune", "pi0 with LoRA on the four LIBERO suites."),
+    _PI05,
+    _SFT,
+    with_lora(_SFT, "libero_sft_lora", "RLinf's pi0.5 fine-tune on LIBERO, with LoRA."),
+)

@@ -1,6 +1,7 @@
 """The frozen classes that a config is made of."""
 
 from registry.schema.algorithm import Supervised
+from registry.schema.cluster import Cluster
 from registry.schema.data import Assets, Cameras, LeRobotData
 from registry.schema.fields import ConfigError
 from registry.schema.model import Pi0Config, WeightLoader
@@ -11,6 +12,7 @@ __all__ = [
     "AdamW",
     "Assets",
     "Cameras",
+    "Cluster",
     "ConfigError",
     "CosineSchedule",
     "LeRobotData",

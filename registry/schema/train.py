@@ -5,6 +5,7 @@ from typing import Any, Literal
 import attrs
 
 from registry.schema.algorithm import Supervised
+from registry.schema.cluster import Cluster
 from registry.schema.data import LeRobotData
 from registry.schema.fields import (
     FOLDER_NAME,
@@ -46,11 +47,14 @@ class TrainConfig:
     batch_size: int = setting(32, "Samples in one update.", POSITIVE, at_most(1_000_000))
     num_train_steps: int = setting(30_000, "Steps in the whole run.", POSITIVE)
     micro_batch_size: int | None = operational(
-        None, "Samples on the device at once; must divide batch_size. None picks the most that fit.", POSITIVE
+        None, "Samples on a device at once; must divide its share of the batch. None picks the most that fit.", POSITIVE
     )
-    fsdp_devices: int = operational(1, "Devices over which the weights are sharded. Only 1 is supported.", POSITIVE)
+    fsdp_devices: int = operational(
+        1, "Devices that share one copy of the state. Further ones hold further copies.", POSITIVE
+    )
+    cluster: Cluster = operational(Cluster(), "Where the workers are.")
     num_workers: int = operational(
-        2, "Processes that prepare batches. 0 prepares them in the trainer.", NOT_NEGATIVE, at_most(1024)
+        2, "Processes that prepare each trainer's batches. 0 prepares them in the trainer.", NOT_NEGATIVE, at_most(1024)
     )
     frame_cache_gb: float = operational(50.0, "Disk space for decoded pictures. 0 decodes each time.", NOT_NEGATIVE)
     frame_cache_dir: str | None = operational(None, "Their folder. None is ~/.cache/trainbook/frames.", NOT_EMPTY)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -93,6 +93,11 @@ class Custom(Transform):
                     f"The transform {self.name!r} must return the sample, with finite {key} of shape {array.shape}."
                 )
         return {**given, **result, **{key: np.asarray(result[key]) for key in numbers}}
+
+
+def adopt(kinds: Mapping[str, type[Transform]]) -> None:
+    """Take over what another process has registered."""
+    _registered.update(kinds)
 
 
 def registered(name: str) -> type[Transform]:

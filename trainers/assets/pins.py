@@ -30,7 +30,8 @@ def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, se
         section: The config's section that holds the pins, as a flag.
     """
     folders = list(dict.fromkeys(folder.absolute() for folder in folders))
-    problems = [problem for folder in folders for problem in against_sums(folder)]
+    # A training state is not loaded with weights, so it may be gone.
+    problems = [problem for folder in folders for problem in against_sums(folder, skipping=("train_state/",))]
     problems += [
         f"{problem}. Copy or download it again, or correct {section}.sha256."
         for pin in pins
@@ -48,11 +49,13 @@ def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, se
         raise AssetError(*problems)
 
 
-def against_sums(folder: Path) -> list[str]:
-    """What differs from the folder's `SHA256SUMS`. A `train_state` is not loaded with weights, so it may be gone."""
+def against_sums(folder: Path, *, skipping: tuple[str, ...] = ()) -> list[str]:
+    """What differs from the folder's `SHA256SUMS`."""
     if not (sums := folder / SUMS).is_file():
         return []
-    listed = {name: digest for name, digest in _read_sums(sums) if name != SUMS and not name.startswith("train_state/")}
+    if not (lines := list(_read_sums(sums))):
+        return [f"{sums} lists no file. Write it again with sha256sum, or delete it."]
+    listed = {name: digest for name, digest in lines if name != SUMS and not name.startswith(skipping)}
     if wrong := list(_differences(folder, listed)):
         return [f"{sums} does not hold: {abridged(wrong, 3)}. Copy or download those files again."]
     return []

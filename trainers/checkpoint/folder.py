@@ -68,6 +68,9 @@ class Checkpoint:
                 f"{path} holds no params/{METADATA}. Give a checkpoint of trainbook or of openpi's JAX trainer."
             )
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Checkpoint, (self.params_folder.absolute(),)
+
     @functools.cached_property
     def manifest(self) -> dict[str, Any] | None:
         """None for a checkpoint that trainbook did not write."""

@@ -1,7 +1,9 @@
 """Saving a learner's state, and finding it again. Both backends use the same names."""
 
 import collections
+import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -18,6 +20,7 @@ from trainers.backend import Group, Learner
 from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, file_record, manifest_checksum
 from trainers.checkpoint.store import METADATA, CheckpointError, Written, close_tree, write_slice
 from trainers.leaves import Leaf, Source
+from trainers.sharding import Team
 from trainers.threads import in_background, map_ahead
 
 _MOMENTS: tuple[Group, ...] = ("adam_mu", "adam_nu")
@@ -45,19 +48,30 @@ class _Slice(NamedTuple):
     leaf: Leaf
     layer: int | None
 
+    @property
+    def most_bytes(self) -> int:
+        return 4 * math.prod(self.leaf.slice_shape)
+
 
 def write_arrays(
-    folder: Path, learner: Learner, leaves: Sequence[Leaf], config: registry.TrainConfig
+    folder: Path, learner: Learner, leaves: Sequence[Leaf], config: registry.TrainConfig, team: Team
 ) -> Future[list[Written]]:
-    """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that."""
+    """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that.
+
+    The whole team takes part in gathering each slice, and one of its processes writes it.
+    """
     slices = list(_slices(leaves, has_ema=config.ema_decay is not None))
+    own = _share(slices, team)
     buffer = config.save_buffer_gb
-    budget = _SHARE_OF_HOST_MEMORY * host.available_memory() if buffer is None else buffer * 1e9
-    sizes = itertools.accumulate(4 * piece.leaf.size // len(piece.leaf.layers) for piece in reversed(slices))
+    budget = _SHARE_OF_HOST_MEMORY * host.available_memory() / team.local_size if buffer is None else buffer * 1e9
+    sizes = itertools.accumulate(piece.most_bytes * (piece in own) for piece in reversed(slices))
     unbuffered = sum(size > budget for size in sizes)
 
     def fetched(pieces: Iterable[_Slice]) -> Iterator[tuple[_Slice, Callable[[], np.ndarray]]]:
-        return ((piece, learner.fetch(piece.group, piece.leaf, piece.layer)) for piece in pieces)
+        for piece in pieces:
+            fetch = learner.fetch(piece.group, piece.leaf, piece.layer)
+            if piece in own:
+                yield piece, fetch
 
     def copy(task: tuple[_Slice, Callable[[], np.ndarray]]) -> tuple[_Slice, np.ndarray]:
         return task[0], task[1]()
@@ -101,6 +115,16 @@ def seal(
         "arrays": arrays,
     }
     write_json(folder / MANIFEST, manifest | {"sha256": manifest_checksum(manifest)})
+
+
+def _share(slices: Sequence[_Slice], team: Team) -> set[_Slice]:
+    """Each slice goes to the process that has least so far."""
+    loads, own = [(0, rank) for rank in range(team.size)], set()
+    for piece in sorted(slices, key=lambda piece: -piece.most_bytes):
+        _, rank = heapq.heapreplace(loads, (loads[0][0] + piece.most_bytes, loads[0][1]))
+        if rank == team.rank:
+            own.add(piece)
+    return own
 
 
 def _slices(leaves: Sequence[Leaf], *, has_ema: bool) -> Iterator[_Slice]:

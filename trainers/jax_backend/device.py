@@ -1,5 +1,6 @@
 """The device that JAX computes on, and how programs are compiled for it."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from trainers import host
 from trainers.backend import Blueprint, Device
+from trainers.jax_backend.sharded import device_mesh
 
 # JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
 if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
@@ -47,8 +49,12 @@ def copy_to_host(array: jax.Array) -> np.ndarray:
 def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit` of `function(blueprint, ...)`, in which float32 means float32 on a GPU too."""
 
+    def on_mesh() -> contextlib.AbstractContextManager:
+        mesh = blueprint.mesh
+        return jax.sharding.use_abstract_mesh(device_mesh(mesh).abstract_mesh) if mesh else contextlib.nullcontext()
+
     def with_precision(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest" if blueprint.dtype == "float32" else None):
+        with jax.default_matmul_precision("highest" if blueprint.dtype == "float32" else None), on_mesh():
             return function(blueprint, *args)
 
     with_precision.__name__ = function.__name__

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainers.jax_backend.sharded import gathered
 from trainers.leaves import Scope
 from trainers.pi0.projections import Projection
 
@@ -14,6 +15,11 @@ Weights = Scope[nnx.Variable]
 
 class Frozen(nnx.Variable):
     """A weight that gets no gradient."""
+
+
+def _used_on(x: jax.Array, weight: nnx.Variable) -> jax.Array:
+    """Cast first, so that a sharded weight travels in the narrow type."""
+    return gathered(weight[...].astype(x.dtype))
 
 
 class Dense(nnx.Module):
@@ -25,7 +31,7 @@ class Dense(nnx.Module):
         self.axes = axes
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.tensordot(x, self.kernel[...].astype(x.dtype), self.axes) + self.bias[...].astype(x.dtype)
+        return jnp.tensordot(x, _used_on(x, self.kernel), self.axes) + _used_on(x, self.bias)
 
 
 class Einsum(nnx.Module):
@@ -38,13 +44,11 @@ class Einsum(nnx.Module):
         self.lora_b = weights.get(projection.lora_b)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = jnp.einsum(self.projection.equation, x, self.weight[...].astype(x.dtype))
+        y = jnp.einsum(self.projection.equation, x, _used_on(x, self.weight))
         if self.lora_a is None or self.lora_b is None:
             return y
-        low_rank = jnp.einsum(self.projection.down, x, self.lora_a[...].astype(x.dtype))
-        return y + self.projection.lora_scale * jnp.einsum(
-            self.projection.up, low_rank, self.lora_b[...].astype(x.dtype)
-        )
+        low_rank = jnp.einsum(self.projection.down, x, _used_on(x, self.lora_a))
+        return y + self.projection.lora_scale * jnp.einsum(self.projection.up, low_rank, _used_on(x, self.lora_b))
 
 
 class LayerNorm(nnx.Module):
@@ -55,7 +59,7 @@ class LayerNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         normed = (wide - wide.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(wide.var(axis=-1, keepdims=True) + 1e-6)
-        return (normed * self.scale[...] + self.bias[...]).astype(x.dtype)
+        return (normed * gathered(self.scale[...]) + gathered(self.bias[...])).astype(x.dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -69,7 +73,7 @@ class RMSNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
         if self.scale is not None:
-            return (normed * (1 + self.scale[...].astype(jnp.float32))).astype(x.dtype), 1.0
+            return (normed * (1 + _used_on(wide, self.scale))).astype(x.dtype), 1.0
         assert self.modulation is not None
         assert condition is not None
         scale, shift, gate = jnp.split(self.modulation(condition.astype(x.dtype))[:, None], 3, axis=-1)

@@ -15,6 +15,7 @@ from trainers.jax_backend.device import compile_for, copy_to_host
 from trainers.jax_backend.layers import Frozen
 from trainers.jax_backend.network import Arrays, JaxNetwork, load_arrays
 from trainers.jax_backend.pi0 import Pi0
+from trainers.jax_backend.sharded import OwnRows, by_rows, by_shards, sharding_of, spread, whole_slice
 from trainers.leaves import Leaf, Source
 from trainers.pi0.inputs import FlowBatch
 
@@ -33,7 +34,10 @@ class JaxLearner:
         self._state: State = {group: load_arrays(blueprint, trained, source) for group, source in state.items()}
         for group in ("gradient", "adam_mu", "adam_nu"):
             if group not in state:
-                self._state[group] = {leaf.name: jnp.zeros(leaf.shape, jnp.float32) for leaf in trained}
+                self._state[group] = {
+                    leaf.name: jnp.zeros(leaf.shape, jnp.float32, device=sharding_of(leaf, blueprint.mesh))
+                    for leaf in trained
+                }
         if ema_decay is not None and "ema" not in state:
             self._state["ema"] = jax.tree.map(jnp.copy, self._state["params"])
 
@@ -41,11 +45,12 @@ class JaxLearner:
     def served(self) -> JaxNetwork:
         return JaxNetwork(self._blueprint, self._frozen | self._state.get("ema", self._state["params"]))
 
-    def accumulate(self, batch: FlowBatch, weight: float) -> jax.Array:
+    def accumulate(self, batch: FlowBatch, weight: float) -> OwnRows:
+        batch = spread(batch, self._blueprint.mesh)
         self._state["gradient"], losses = _compiled(self._blueprint, _accumulate, donate_argnums=0)(
             self._state["gradient"], self._state["params"], self._frozen, batch, np.float32(weight)
         )
-        return losses
+        return OwnRows(losses)
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         return float(_compiled(self._blueprint, _norm)([self._array(group, leaf) for leaf in leaves]))
@@ -58,12 +63,14 @@ class JaxLearner:
 
     def discard(self) -> None:
         for name, array in self._state["gradient"].items():  # one at a time: there is no room for a second sum
-            self._state["gradient"][name] = jnp.zeros_like(array).block_until_ready()
+            self._state["gradient"][name] = jnp.zeros_like(array, device=array.sharding).block_until_ready()
         self._step += 1
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
-        array = self._array(group, leaf)
-        return functools.partial(copy_to_host, array if layer is None else array[layer])
+        return functools.partial(copy_to_host, whole_slice(self._array(group, leaf), layer, self._blueprint.mesh))
+
+    def weight_bytes(self) -> int:
+        return sum(array.addressable_data(0).nbytes for array in (self._frozen | self._state["params"]).values())
 
     def peak_memory_bytes(self) -> int | None:
         jax.block_until_ready(self._state)
@@ -83,11 +90,12 @@ def _accumulate(
 
     # The weights come out as they went in, so their cotangent, `total`, is added to their gradient. See `Stack`.
     (losses, _), backward = jax.vjp(forward, trained)
-    return backward((jnp.full_like(losses, weight / len(losses)), total))[0], losses
+    (total,) = backward((jnp.full_like(losses, weight / len(losses)), total))
+    return by_shards(total, blueprint), by_rows(losses)
 
 
 def _apply(
-    _: Blueprint,
+    blueprint: Blueprint,
     settings: AdamW,
     ema_decay: float | None,
     state: State,
@@ -109,7 +117,7 @@ def _apply(
     }
     if ema_decay is not None:
         new["ema"] = optax.incremental_update(new["params"], state["ema"], 1 - ema_decay)
-    return new
+    return {group: by_shards(arrays, blueprint) for group, arrays in new.items()}
 
 
 def _norm(_: Blueprint, arrays: list[jax.Array]) -> jax.Array:

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainers.jax_backend.sharded import by_rows
+
 Layer = TypeVar("Layer", bound=nnx.Module)
 
 
@@ -32,8 +34,8 @@ class Stack(nnx.Module, Generic[Layer]):
         def body(carry: tuple[Any, Any], scanned: tuple[jax.Array, Any]) -> tuple[tuple[Any, Any], Any]:
             (x, passing), (index, input_) = carry, scanned
             own, passing = _take(values, passing, index)
-            x, output = step(nnx.merge(graph, own, _slice(frozen, index)), x, input_)
-            return (x, passing), output
+            x, output = step(nnx.merge(graph, own, _slice(frozen, index)), by_rows(x), input_)
+            return (by_rows(x), passing), output
 
         layer = jax.checkpoint(body, prevent_cse=False) if self.recompute else body
         (x, trained), outputs = jax.lax.scan(layer, (x, trained), (jnp.arange(indices.start, indices.stop), inputs))

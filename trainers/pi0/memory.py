@@ -9,9 +9,11 @@ from trainers.backend import Device
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape
 from trainers.pi0.table import leaves_of
+from trainers.sharding import shard_axis
 
 GIB = 2**30
-_HEADROOM = 0.97  # for fragmentation and the libraries' workspaces
+_HEADROOM = 0.97  # for the libraries' workspaces
+_FRAGMENTATION = 1.25  # activations come and go in many sizes, and leave gaps that Torch's allocator cannot fill
 
 
 @attrs.frozen
@@ -22,16 +24,20 @@ class Fit:
 
 
 def state_bytes(config: TrainConfig) -> int:
-    """Weights, and for the trained ones the gradient sum, Adam's two moments and the EMA."""
-    trained_copies = 4 + (config.ema_decay is not None)
+    """One device's part of the weights, and for the trained ones of the gradient sum, Adam's moments and the EMA."""
+    shards, trained_copies = config.fsdp_devices, 4 + (config.ema_decay is not None)
     return sum(
-        leaf.size * (4 * trained_copies if leaf.trained else _value_bytes(config)) for leaf in leaves_of(config.model)
+        leaf.size
+        // (1 if shard_axis(leaf, shards) is None else shards)
+        * (4 * trained_copies if leaf.trained else _value_bytes(config))
+        for leaf in leaves_of(config.model)
     )
 
 
 def checkpoint_bytes(config: TrainConfig) -> int:
     """All of the state but the gradient."""
-    return state_bytes(config) - sum(4 * leaf.size for leaf in leaves_of(config.model) if leaf.trained)
+    gradient = sum(4 * leaf.size for leaf in leaves_of(config.model) if leaf.trained)
+    return state_bytes(attrs.evolve(config, fsdp_devices=1)) - gradient
 
 
 def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *, recompute: bool) -> int:
@@ -55,7 +61,9 @@ def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *,
 
     leaves = leaves_of(config.model)
     largest_gradient = max((4 * leaf.size // len(leaf.layers) for leaf in leaves if leaf.trained), default=0)
-    return state_bytes(config) + largest_gradient + micro_batch_size * values * _value_bytes(config)
+    # On a mesh, the largest weight is also held gathered, and its gradient once more on the way to the other devices.
+    in_flight = largest_gradient * (3 if config.fsdp_devices > 1 or config.cluster.workers else 1)
+    return state_bytes(config) + in_flight + round(_FRAGMENTATION * micro_batch_size * values * _value_bytes(config))
 
 
 def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
@@ -63,21 +71,24 @@ def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
     return [size for size in range(min(batch_size, at_most or batch_size), 0, -1) if batch_size % size == 0]
 
 
-def fit(config: TrainConfig, shape: BatchShape, device: Device, *, at_most: int | None = None) -> Fit:
+def fit(config: TrainConfig, shape: BatchShape, device: Device, *, devices: int = 1, at_most: int | None = None) -> Fit:
     """Take the config's micro-batch, or else the largest that fits. Recompute activations only if memory demands it.
 
     Args:
         at_most: The micro-batch of the run that is being resumed, which is kept if it still fits.
     """
     budget = device.memory_bytes * _HEADROOM
-    for size in [config.micro_batch_size] if config.micro_batch_size else micro_batch_sizes(config.batch_size, at_most):
+    sizes = micro_batch_sizes(config.batch_size // devices, at_most)
+    for size in [config.micro_batch_size] if config.micro_batch_size else sizes:
         for recompute in (False, True):
             if (needed := step_bytes(config, shape, size, recompute=recompute)) <= budget:
                 return Fit(size, recompute, needed)
     if config.micro_batch_size and state_bytes(config) < device.memory_bytes:
         return Fit(config.micro_batch_size, True, needed)  # only an estimate speaks against what was asked for
 
-    fixes = ["an entry with LoRA", "--tiny"] + ["--ema-decay None"] * (config.ema_decay is not None)
+    fixes = ["more --fsdp-devices", "an entry with LoRA", "--tiny"] + ["--ema-decay None"] * (
+        config.ema_decay is not None
+    )
     raise UserError(
         f"Training {config.name} needs about {needed / GIB:.0f} GiB, {state_bytes(config) / GIB:.0f} of them for "
         f"weights and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a "

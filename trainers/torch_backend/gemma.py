@@ -87,7 +87,7 @@ class LanguageModel(nn.Module):
         cache = []
         for index in range(self.size.depth):
             # Nobody reads the last layer's output.
-            x, key_value = self.layers.run(index, x, rotation, mask, keys_only=index == self.size.depth - 1)
+            x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1)
             cache.append(key_value)
         return cache
 
@@ -104,6 +104,6 @@ class ActionExpert(nn.Module):
     ) -> Tensor:
         """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
         rotation = rotation_at(start[:, None] + torch.arange(x.shape[1], device=x.device), self.size.head_dim)
-        for index, prefix in enumerate(cache):
-            x, _ = self.layers.run(index, x, rotation, mask, prefix, condition)
+        for layer, prefix in zip(self.layers, cache, strict=True):
+            x, _ = layer(x, rotation, mask, prefix, condition)
         return self.norm(x, condition)[0]

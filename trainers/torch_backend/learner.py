@@ -12,7 +12,7 @@ from trainers.backend import Blueprint, Group
 from trainers.leaves import Leaf, Source
 from trainers.pi0.inputs import FlowBatch
 from trainers.torch_backend.device import copy_to_host, precision_for, to_device
-from trainers.torch_backend.network import Tensors, TorchNetwork, load_tensors
+from trainers.torch_backend.network import Tensors, TorchNetwork, frozen_network, load_tensors
 from trainers.torch_backend.pi0 import Pi0
 
 
@@ -22,23 +22,23 @@ class TorchLearner:
     ) -> None:
         self._blueprint, self._ema_decay = blueprint, ema_decay
         trained = [leaf for leaf in blueprint.leaves if leaf.trained]
-        self._frozen = load_tensors(blueprint, [leaf for leaf in blueprint.leaves if not leaf.trained], state["params"])
-        self._state: dict[Group, Tensors] = {
-            group: load_tensors(blueprint, trained, source) for group, source in state.items()
-        }
-        live = self._state["params"]
-        for group in ("gradient", "adam_mu", "adam_nu"):
-            if group not in state:
+        self._model, weights = self._build(load_tensors(blueprint, blueprint.leaves, state["params"], self._own_part))
+        live = {(leaf.name, layer): weights[leaf.name, layer] for leaf in trained for layer in leaf.layers}
+        self._frozen = {key: tensor for key, tensor in weights.items() if key not in live}
+        self._state: dict[Group, Tensors] = {"params": live}
+        for group in ("ema", "adam_mu", "adam_nu", "gradient"):
+            if group in state:
+                self._state[group] = load_tensors(blueprint, trained, state[group], self._own_part)
+            elif group != "ema":
                 self._state[group] = {key: torch.zeros_like(tensor) for key, tensor in live.items()}
-        if ema_decay is not None and "ema" not in state:
-            self._state["ema"] = {key: tensor.clone() for key, tensor in live.items()}
+            elif ema_decay is not None:
+                self._state[group] = {key: tensor.clone() for key, tensor in live.items()}
 
         # The model, the optimizer and the served network all work on the tensors of `_state`; none copies them.
-        parameters = {key: nn.Parameter(tensor, key in live) for key, tensor in (self._frozen | live).items()}
-        self._model = Pi0(parameters, blueprint)
-        self.served = TorchNetwork(blueprint, self._frozen | self._state.get("ema", live))
+        self._attach(self._state["gradient"])
+        self.served = self._serve()
         self._optimizer = torch.optim.AdamW(
-            [parameters[key] for key in live],
+            live.values(),
             betas=(optimizer.b1, optimizer.b2),
             eps=optimizer.eps,
             weight_decay=optimizer.weight_decay,
@@ -46,8 +46,8 @@ class TorchLearner:
         )
         for key, tensor in live.items():
             # A gradient that is always there also makes weights that the loss never reaches decay, as in JAX.
-            parameters[key].grad = self._state["gradient"][key]
-            self._optimizer.state[parameters[key]] = {
+            tensor.grad = self._state["gradient"][key]
+            self._optimizer.state[tensor] = {
                 "step": tensor.new_full((), step),
                 "exp_avg": self._state["adam_mu"][key],
                 "exp_avg_sq": self._state["adam_nu"][key],
@@ -67,7 +67,7 @@ class TorchLearner:
             if (alike := [tensor for tensor in tensors if tensor.dtype == dtype])
             for norm in torch._foreach_norm(alike, 2, torch.float32)
         ]
-        return float(torch.stack(norms).norm())
+        return float(self._norm_of_all(torch.stack(norms).norm()))
 
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
         gradients = self._tensors("gradient")
@@ -86,6 +86,9 @@ class TorchLearner:
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         return functools.partial(copy_to_host, self._tensor(group, leaf, layer))
 
+    def weight_bytes(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in (self._frozen | self._state["params"]).values())
+
     def peak_memory_bytes(self) -> int | None:
         if not torch.cuda.is_available():
             return None
@@ -97,3 +100,24 @@ class TorchLearner:
 
     def _tensors(self, group: Group) -> list[Tensor]:
         return list(self._state[group].values())
+
+    # What a sharded learner does in another way.
+
+    def _own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        return whole
+
+    def _build(self, weights: Tensors) -> tuple[Pi0, Tensors]:
+        """The model, and the tensors whose memory its parameters use."""
+        trained = {leaf.name for leaf in self._blueprint.leaves if leaf.trained}
+        self._parameters = {key: nn.Parameter(tensor, key[0] in trained) for key, tensor in weights.items()}
+        return Pi0(self._parameters, self._blueprint), weights
+
+    def _attach(self, gradients: Tensors) -> None:
+        for key, gradient in gradients.items():
+            self._parameters[key].grad = gradient
+
+    def _norm_of_all(self, own: Tensor) -> Tensor:
+        return own
+
+    def _serve(self) -> TorchNetwork:
+        return frozen_network(self._blueprint, self._frozen | self._state.get("ema", self._state["params"]))

@@ -1,6 +1,7 @@
 """A model with its weights on the device, for evaluation and serving."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -15,31 +16,43 @@ from trainers.torch_backend.pi0 import Pi0, SliceKey
 Tensors = dict[SliceKey, Tensor]
 
 
-def load_tensors(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) -> Tensors:
+def load_tensors(
+    blueprint: Blueprint,
+    leaves: Iterable[Leaf],
+    source: Source,
+    part: Callable[[Leaf, Tensor], Tensor] = lambda _, whole: whole,
+) -> Tensors:
+    """Only the `part` of each slice reaches the device."""
     return {
-        (leaf.name, layer): from_numpy(piece).to(
-            torch_device(), torch.float32 if leaf.trained else getattr(torch, blueprint.dtype), copy=True
-        )
+        (leaf.name, layer): part(leaf, from_numpy(piece))
+        .contiguous()
+        .to(torch_device(), torch.float32 if leaf.trained else getattr(torch, blueprint.dtype), copy=True)
         for leaf in leaves
         for layer, piece in zip(leaf.layers, source(leaf), strict=True)
     }
 
 
 class TorchNetwork:
-    def __init__(self, blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> None:
-        self._blueprint = blueprint
-        self._model = Pi0(
-            {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}, blueprint
-        )
+    """`ready` gives a context in which the model has the weights to serve."""
+
+    def __init__(
+        self, blueprint: Blueprint, model: Pi0, ready: Callable[[], AbstractContextManager] = nullcontext
+    ) -> None:
+        self._blueprint, self._model, self._ready = blueprint, model, ready
 
     def loss(self, batch: FlowBatch) -> np.ndarray:
-        with torch.no_grad(), precision_for(self._blueprint):
+        with torch.no_grad(), precision_for(self._blueprint), self._ready():
             return to_numpy(self._model.loss(to_device(batch)))
 
     def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
-        with torch.no_grad(), precision_for(self._blueprint):
+        with torch.no_grad(), precision_for(self._blueprint), self._ready():
             return to_numpy(self._model.sample(to_device(observation), to_device(noise), to_device(time_embeddings)))
 
 
+def frozen_network(blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> TorchNetwork:
+    parameters = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}
+    return TorchNetwork(blueprint, Pi0(parameters, blueprint))
+
+
 def load_network(blueprint: Blueprint, weights: Source) -> TorchNetwork:
-    return TorchNetwork(blueprint, load_tensors(blueprint, blueprint.leaves, weights))
+    return frozen_network(blueprint, load_tensors(blueprint, blueprint.leaves, weights))

@@ -47,6 +47,6 @@ class SigLIP(nn.Module):
         patches = images.reshape(-1, across, patch, across, patch, 3).swapaxes(2, 3)
         pixels = patches.reshape(-1, across * across, patch, patch, 3).float() / 255 * 2 - 1
         x = (self.patch_embedding(pixels) + self.position_embedding).to(self.dtype)
-        for index in range(self.size.depth):
-            x = self.blocks.run(index, x)
+        for block in self.blocks:
+            x = block(x)
         return self.head(self.norm(x))

@@ -17,16 +17,24 @@ from trainers.backend import Blueprint
 log = logging.getLogger(__name__)
 
 
+class Stage(nn.Module):
+    """One layer. FSDP's hooks go on this module, and so stay outside of what is compiled."""
+
+    def __init__(self, layer: nn.Module, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.layer = layer
+        self._recompute = blueprint.recompute
+        self._run = _runner(blueprint.compile_mode)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self.layer, self._recompute and torch.is_grad_enabled(), *args, **kwargs)
+
+
 class Stack(nn.ModuleList):
     """Layers of one kind. They share their compiled code, so compiling takes the time of one layer."""
 
     def __init__(self, layers: Iterable[nn.Module], blueprint: Blueprint) -> None:
-        super().__init__(layers)
-        self._recompute = blueprint.recompute
-        self._run = _runner(blueprint.compile_mode)
-
-    def run(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self[index], self._recompute and torch.is_grad_enabled(), *args, **kwargs)
+        super().__init__(Stage(layer, blueprint) for layer in layers)
 
 
 def _run(layer: nn.Module, recompute: bool, *args: Any, **kwargs: Any) -> Any:

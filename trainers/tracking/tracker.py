@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 class Tracker:
     def __init__(self, run: Run, config: TrainConfig, first_step: int) -> None:
-        self._file = run.path / METRICS
-        self._sinks: list[TensorBoardSink | WandbSink] = [TensorBoardSink(run.path / "tensorboard", first_step)]
+        self._file, self._events = run.path / METRICS, run.path / "tensorboard"
+        self._sinks: list[TensorBoardSink | WandbSink] = [TensorBoardSink(self._events, first_step)]
         if config.wandb_enabled:
             self._sinks.append(WandbSink(run, config))
 
@@ -25,6 +25,11 @@ class Tracker:
         log.info("step %d: %s", step, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
         for sink in self._sinks:
             sink.log(step, metrics)
+
+    def rewind(self, step: int) -> None:
+        """The run goes back to an earlier checkpoint. wandb keeps the rows that it has."""
+        self._sinks[0].close()
+        self._sinks[0] = TensorBoardSink(self._events, step)
 
     def close(self) -> None:
         for sink in self._sinks:

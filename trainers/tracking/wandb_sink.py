@@ -25,7 +25,8 @@ class WandbSink:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._run:
             with self._guarded():
-                self._run.log(dict(metrics), step=step)
+                if step >= self._run.step:  # or else wandb has it from before a restart, and would warn
+                    self._run.log(dict(metrics), step=step, commit=True)
 
     def close(self) -> None:
         if self._run:

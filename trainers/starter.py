@@ -1,0 +1,48 @@
+"""Starts a run's algorithm: in this process, or on Ray's workers."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from robots.transforms import Transform, custom
+from trainers import cluster
+from trainers.algorithm import Algorithm
+from trainers.cluster.rendezvous import Door
+from trainers.placement import Placement
+from trainers.preflight import Ingredients
+from trainers.sharding import Team
+from trainers.supervised import SupervisedTraining
+
+if TYPE_CHECKING:
+    from trainers.cluster.remote import WorkerGroup
+
+
+class Starter(contextlib.ExitStack):
+    """Leaving it closes all that it has started. `door` is where the other nodes wait, if there are any."""
+
+    def __init__(self, door: Door | None) -> None:
+        super().__init__()
+        self._door = door
+        self._group: WorkerGroup | None = None
+
+    def start(self, ingredients: Ingredients) -> Algorithm:
+        """May be called again, after an attempt that failed or when the workers have been restarted."""
+        config = ingredients.config
+        if not cluster.is_wanted(config):
+            return self.enter_context(contextlib.closing(_build(ingredients, {}, None)))
+        if self._group is None:
+            from trainers.cluster.connection import connect
+
+            capacity = self.enter_context(connect(config, self._door))
+            from trainers.cluster.remote import WorkerGroup  # only now: Ray reads its switches as it is imported
+
+            self._group = self.enter_context(contextlib.closing(WorkerGroup(config, capacity, ingredients.folders)))
+        transforms = {name: custom.registered(name) for name in config.data.transforms}
+        self._group.start(functools.partial(_build, ingredients, transforms))
+        return self._group
+
+
+def _build(ingredients: Ingredients, transforms: Mapping[str, type[Transform]], team: Team | None) -> Algorithm:
+    custom.adopt(transforms)
+    return SupervisedTraining(ingredients, Placement.of(ingredients.config, team))

@@ -1,0 +1,35 @@
+"""The processes that train together."""
+
+import datetime
+import socket
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from trainers.sharding import Team
+from trainers.torch_backend.device import torch_device
+
+_PATIENCE = datetime.timedelta(days=1)  # the watchdog tells a hang, and says more about it
+
+
+def join(host: str, port: int, team: Team) -> None:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, port)).detach() if team.rank == 0 else None
+    store = dist.TCPStore(host, port, team.size, is_master=team.rank == 0, master_listen_fd=listener)
+    on_gpu = torch.cuda.is_available()
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=team.rank,
+        world_size=team.size,
+        timeout=_PATIENCE,
+        device_id=torch.device("cuda", 0) if on_gpu else None,
+    )
+
+
+def gather(values: Sequence[float]) -> list[float]:
+    own = torch.tensor(values, dtype=torch.float64, device=torch_device())
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    return torch.cat(parts).tolist()
