@@ -33,7 +33,8 @@ def action_space(data: LeRobotData) -> transforms.Chain:
 def check_transforms(data: LeRobotData) -> None:
     """A config only names its transforms. Their code comes from the files that the user lists, never from it."""
     for name in data.transforms:
-        lookup.load_user_configs()
+        if not custom.is_registered(name):
+            lookup.load_user_configs()
         custom.registered(name)
 
 

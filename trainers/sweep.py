@@ -4,6 +4,7 @@ A sweep keeps no state of its own. A trial's folder is named after what decides 
 again finds each trial where it was left.
 """
 
+import ctypes
 import logging
 import os
 import re
@@ -24,11 +25,12 @@ from robots.datasets import Mixture
 from robots.errors import Findings, UserError
 from trainers import wandb_agent
 from trainers.preflight import Preflight
-from trainers.processes import start_tied
 from trainers.run import Run, named
 from trainers.signals import stop_requests
 
 log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
 
 
 @attrs.define
@@ -118,8 +120,11 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
 
 def _start(config_file: Path) -> subprocess.Popen:
     """The trial hears signals only through us, so that one Ctrl-C is not two. It is killed if we are."""
-    return start_tied(
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return subprocess.Popen(
         [sys.executable, "-P", "-m", "trainers.cli", "train", config_file],
         env={name: value for name, value in os.environ.items() if name not in wandb_agent.VARIABLES},
         stdout=sys.__stderr__,  # ours is for the result
+        start_new_session=True,
+        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
     )

@@ -100,6 +100,10 @@ def adopt(kinds: Mapping[str, type[Transform]]) -> None:
     _registered.update(kinds)
 
 
+def is_registered(name: str) -> bool:
+    return name in _registered
+
+
 def registered(name: str) -> type[Transform]:
     if name not in _registered:
         raise UserError(

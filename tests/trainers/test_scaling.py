@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -15,9 +16,9 @@ import pytest
 
 import registry
 import trainers
-from tests.helpers import column, command, have_ended, outcome, read_until, start, train, train_args, wait_until
+from tests.helpers import column, command, have_ended, outcome, read_until, start, train, train_args
 from trainers.cli import main
-from trainers.cluster.node import LOOPBACK, Node, free_port
+from trainers.cluster.node import LOOPBACK, Node, free_port, new_token, prepare_environment
 
 TWO = ("--cluster.workers=2", "--fsdp-devices=2")
 TWENTY_STEPS = (
@@ -129,7 +130,7 @@ def test_restarts_are_bounded_and_nothing_outlives_the_driver():
                 os.kill(int(logged(run, r"Worker 0: process (\d+)")[0]), signal.SIGKILL)
                 assert "not restarted again" in finish(process, 1)
                 assert run.state == "failed"
-        assert have_ended(family, 30)
+        assert have_ended(family)
         shutil.rmtree(folder)
 
 
@@ -176,9 +177,9 @@ def test_a_node_waits_for_the_others_only_so_long(rank, complaint, monkeypatch, 
 
 
 @pytest.mark.slow
-def test_a_running_cluster_takes_jobs_refuses_too_much_and_is_left_running(monkeypatch):
-    for name, value in {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_REPORT_URL": "off:"}.items():
-        monkeypatch.setenv(name, value)
+@mock.patch.dict(os.environ)
+def test_a_running_cluster_takes_jobs_refuses_too_much_and_is_left_running():
+    prepare_environment(LOOPBACK, new_token())
     port = free_port(LOOPBACK)
     config = registry.override(registry.get("demo"), ["cluster.workers=2", f"cluster.dashboard_port={port}"])
     Path("job").mkdir()
@@ -205,8 +206,8 @@ def test_a_running_cluster_takes_jobs_refuses_too_much_and_is_left_running(monke
         assert result.returncode == 0, result.stdout + result.stderr
         assert len(held_bytes(trainers.Run("run"))) == 2
         assert node.is_running
-        family = psutil.Process().children(recursive=True)
-        wait_until(lambda: not any(p.is_running() and "TrainWorker" in " ".join(p.cmdline()) for p in family), 30)
+        workers = set(map(int, logged(trainers.Run("run"), r"Worker \d: process (\d+)")))
+        assert have_ended([process for process in psutil.process_iter() if process.pid in workers], 30)
 
 
 @pytest.mark.slow

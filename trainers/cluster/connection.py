@@ -13,7 +13,7 @@ from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers import sharding
 from trainers.cluster import request
-from trainers.cluster.node import LOOPBACK, Node, prepare_environment
+from trainers.cluster.node import LOOPBACK, Node, among_nodes, new_token, prepare_environment
 from trainers.cluster.rendezvous import Door
 from trainers.errors import RunFailedError
 
@@ -35,12 +35,12 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
     Only what is started here is stopped afterwards.
     """
     with contextlib.ExitStack() as started:
-        node, address = None, request.address(config)
+        node, token, address = None, None, request.address(config)
         if address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-            prepare_environment(None)
+            prepare_environment()
         else:
-            ip, nodes = (door.ip, door.count) if door else (LOOPBACK, 1)
-            prepare_environment(ip, alone=door is None)
+            ip, nodes = (among_nodes(door.ip), door.count) if door else (LOOPBACK, 1)
+            prepare_environment(ip, token := new_token())
             port = request.number("RAY_PORT", 6379) if door else 0
             node = started.enter_context(Node(config, ip, port=port, nodes=nodes))
             address = node.address
@@ -51,6 +51,7 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
             _init(address, node)
             started.callback(ray.shutdown)
         if door and node:
+            door.announce(node.address, token)
             _assemble(door, node, request.join_seconds(config))
         if node and config.cluster.dashboard_port:
             log.info("Ray's dashboard: http://%s:%d", LOOPBACK, config.cluster.dashboard_port)
@@ -81,9 +82,10 @@ def _init(address: str, node: Node | None) -> None:
 def _assemble(door: Door, node: Node, seconds: float) -> None:
     import ray
 
-    door.announce(node.address)
     deadline = time.monotonic() + seconds
     while (joined := sum(member["Alive"] for member in ray.nodes())) < door.count:
+        if door.problems:
+            raise UserError(*door.problems)
         if time.monotonic() > deadline or not door.is_complete:
             raise UserError(
                 f"Only {joined} of {door.count} nodes joined Ray at {node.address}. See the others' output."

@@ -1,7 +1,5 @@
 """A Ray node of our own, which contacts nothing but its cluster and ends with this process."""
 
-import contextlib
-import ipaddress
 import os
 import secrets
 import shutil
@@ -10,14 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
-
-import psutil
 
 from registry.schema import TrainConfig
 from robots.errors import UserError
-from trainers.processes import start_tied
 
 LOOPBACK = "127.0.0.1"
 REAL_HOME = "TRAINBOOK_HOME"
@@ -33,17 +27,29 @@ _SWITCHES = {
     "RAY_worker_register_timeout_seconds": "600",
     "TPU_SKIP_MDS_QUERY": "1",
 }
+_PYTHON = (sys.executable, "-P")
+_KEEPER = Path(__file__).with_name("keeper.py")
 _START_SECONDS = 300
 
 
-def prepare_environment(ip: str | None, *, alone: bool = False) -> None:
-    """Call before Ray is imported. `ip` is this machine's in a cluster of ours, and `alone` that no other joins it."""
+def prepare_environment(ip: str | None = None, token: str | None = None) -> None:
+    """Call before Ray is imported. `ip` is this machine's in a cluster of ours, and `token` that cluster's."""
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
-    if ip and ipaddress.ip_address(ip).is_loopback:
+    if ip == LOOPBACK:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or else Ray swaps the address for a public one
-    if alone and "ray" not in sys.modules and "RAY_AUTH_MODE" not in os.environ:  # other users reach loopback too
-        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    if token:
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+
+
+def among_nodes(ip: str) -> str:
+    """On 127.0.0.1 Ray lets no second node join, but on another address of the loopback interface it does."""
+    return "127.0.0.2" if ip == LOOPBACK else ip
+
+
+def new_token() -> str | None:
+    """Whoever reaches a Ray without a token can run code on it. None where the user has settled that."""
+    return None if any(name.startswith("RAY_AUTH_") for name in os.environ) else secrets.token_hex(32)
 
 
 def free_port(ip: str) -> int:
@@ -78,12 +84,13 @@ class Node:
         ]
         self._log = self.folder / "start.log"
         with self._log.open("w") as output:
-            self._process = start_tied(
-                [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", *options],
+            self._process = subprocess.Popen(
+                [*_PYTHON, _KEEPER, *_PYTHON, "-u", "-m", "ray.scripts.scripts", "start", "--block", *options],
                 env=environment,
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
+                start_new_session=True,
             )
 
     def __enter__(self) -> "Node":
@@ -101,11 +108,7 @@ class Node:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Nothing of Ray's is worth the seconds of an orderly shutdown."""
-        for process in self._family():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        self._process.wait()
+        self._process.communicate()
         if not self.keep_logs:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -113,16 +116,11 @@ class Node:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def _family(self) -> Sequence[psutil.Process]:
-        if not self.is_running:
-            return ()
-        first = psutil.Process(self._process.pid)
-        return [first, *first.children(recursive=True)]
-
     def _head_options(self, config: TrainConfig) -> list[str]:
-        port = config.cluster.dashboard_port
+        port, ip = config.cluster.dashboard_port, self.address.rpartition(":")[0]
         dashboard = [f"--dashboard-host={LOOPBACK}", f"--dashboard-port={port}"] if port else []
         return [
             *("--head", f"--port={self.address.rpartition(':')[2]}", f"--temp-dir={self.folder}"),
-            *("--disable-usage-stats", "--no-monitor", f"--include-dashboard={bool(port)}", *dashboard),
+            *("--disable-usage-stats", "--no-monitor", f"--ray-client-server-port={free_port(ip)}"),
+            *(f"--include-dashboard={bool(port)}", *dashboard),
         ]

@@ -14,6 +14,7 @@ import signal
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from registry.schema import TrainConfig
 from robots.errors import UserError
 from robots.files import write_bytes
 from trainers.cluster import request
-from trainers.cluster.node import Node, prepare_environment
+from trainers.cluster.node import Node, among_nodes, prepare_environment
 from trainers.errors import RunFailedError, Stopped
 from trainers.run import Run
 from trainers.signals import stop_requests
@@ -40,12 +41,15 @@ class Door:
 
     Attributes:
         ip: This node's address, as they reach it.
+        problems: Why others could not join.
     """
 
     def __init__(self, config: TrainConfig, count: int) -> None:
         self.count, self._config = count, config
         self._guests: dict[int, socket.socket] = {}
-        self._ray_address: str | None = None
+        self.problems: list[str] = []
+        self._welcome: dict[str, Any] = {"ray": None}
+        self._token_file = _address_file(config).with_suffix(f".{uuid.uuid4().hex[:8]}.token")
         self._closed, self._lock = False, threading.Lock()
 
     def __enter__(self) -> "Door":
@@ -82,6 +86,7 @@ class Door:
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
+        self._token_file.unlink(missing_ok=True)
         if not _master():
             _address_file(self._config).unlink(missing_ok=True)
 
@@ -89,11 +94,16 @@ class Door:
     def is_complete(self) -> bool:
         return len(self._guests) == self.count - 1
 
-    def announce(self, ray_address: str) -> None:
+    def announce(self, ray_address: str, token: str | None) -> None:
+        """The token goes through a file that only this user can read: anybody may call at the door."""
+        if token:
+            self._token_file.parent.mkdir(parents=True, exist_ok=True)
+            self._token_file.touch(0o600, exist_ok=False)
+            self._token_file.write_text(token)
         with self._lock:
-            self._ray_address = ray_address
+            self._welcome = {"ray": ray_address, "token": token and self._token_file.name}
             for guest in self._guests.values():
-                _send(guest, {"ray": ray_address})
+                _send(guest, self._welcome)
 
     def _admit(self) -> None:
         """For as long as the run lasts: a node that was replaced calls again."""
@@ -110,9 +120,11 @@ class Door:
                 return
             with self._lock:
                 self.ip, self._guests[rank] = guest.getsockname()[0], guest
-                _send(guest, {"ray": self._ray_address})
-            for _ in messages:
-                if not self._closed:
+                _send(guest, self._welcome)
+            for message in messages:
+                if "problem" in message:
+                    self.problems.append(f"Node {rank}: {message['problem']}")
+                elif not self._closed:
                     log.info("Node %d was told to stop.", rank)
                     os.kill(os.getpid(), signal.SIGTERM)
             with self._lock:
@@ -128,8 +140,14 @@ def follow(config: TrainConfig, nodes: request.Nodes) -> Run:
         node = None
         while message and "end" not in message:
             if message.get("ray") and node is None:
-                prepare_environment(ip := door.getsockname()[0])
-                node = running.enter_context(Node(config, ip, head=message["ray"], nodes=nodes.size))
+                try:
+                    prepare_environment(
+                        ip := among_nodes(door.getsockname()[0]), message["token"] and _token(config, message["token"])
+                    )
+                    node = running.enter_context(Node(config, ip, head=message["ray"], nodes=nodes.size))
+                except UserError as error:
+                    _send(door, {"problem": str(error)})
+                    raise
                 log.info("Node %d has joined %s. Node 0 prints the run's progress.", nodes.rank, node.address)
             while not select.select([door], [], [], 1)[0]:
                 # Ray's head ends a little before the run does.
@@ -169,6 +187,18 @@ def _knock(config: TrainConfig, rank: int) -> tuple[socket.socket, dict[str, Any
                 "MASTER_ADDR names it or the checkpoint folder is shared, or pass a larger --cluster.join-seconds."
             )
         time.sleep(0.5)
+
+
+def _token(config: TrainConfig, name: str) -> str:
+    file = _address_file(config).with_name(name)
+    for _ in range(50):  # a network file system may take some seconds to show a new file
+        with contextlib.suppress(OSError):
+            return file.read_text()
+        time.sleep(0.2)
+    raise UserError(
+        f"It cannot read what node 0 has written in {file.parent}. Pass --checkpoint-base-dir or --run-dir on storage "
+        "that all nodes share."
+    )
 
 
 def _ending(error: BaseException | None) -> dict[str, Any]:

@@ -1,0 +1,31 @@
+"""Runs a command until its own input ends, and then kills it with all that it has started.
+
+The input ends when the parent does, however that happens. Ray's own shutdown takes a minute, and after SIGKILL leaves
+processes behind.
+"""
+
+import contextlib
+import ctypes
+import select
+import subprocess
+import sys
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so are found
+    command = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+    while command.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
+        pass
+    while family := psutil.Process().children(recursive=True):
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(family, timeout=1)
+
+
+if __name__ == "__main__":
+    main()
