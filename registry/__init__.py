@@ -4,14 +4,18 @@ from registry.flat import fingerprint, flatten, with_values
 from registry.lookup import get, names, register
 from registry.overrides import override
 from registry.schema import (
+    GRPO,
     AdamW,
     Assets,
     Cameras,
+    CausalLM,
     Cluster,
     ConfigError,
+    ConstantSchedule,
     CosineSchedule,
     LeRobotData,
     Pi0Config,
+    Prompts,
     RsqrtSchedule,
     Supervised,
     TrainConfig,
@@ -22,14 +26,18 @@ from registry.shrink import tiny
 from registry.sources import load
 
 __all__ = [
+    "GRPO",
     "AdamW",
     "Assets",
     "Cameras",
+    "CausalLM",
     "Cluster",
     "ConfigError",
+    "ConstantSchedule",
     "CosineSchedule",
     "LeRobotData",
     "Pi0Config",
+    "Prompts",
     "RsqrtSchedule",
     "Supervised",
     "TrainConfig",

@@ -15,6 +15,7 @@ from typing import Any, Literal, get_origin
 
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
+from registry import peers
 from registry.flat import declared_fields, section_paths, sections, with_values
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import describe, members
@@ -39,20 +40,26 @@ def override(config: TrainConfig, args: Sequence[str]) -> TrainConfig:
     findings = Findings(ConfigError)
     values = parse(args, findings)
     with findings.check():
-        config = with_values(config, values)
+        config = with_values(config, as_meant_for(config, values))
     findings.raise_if_any()
     return config
 
 
-def parse(args: Sequence[str], findings: Findings, switches: Iterable[str] = ()) -> dict[str, Any]:
+def parse(
+    args: Sequence[str], findings: Findings, switches: Iterable[str] = (), notes: list[str] | None = None
+) -> dict[str, Any]:
     """Read a command line into values by dotted path. The last of repeated ones wins.
 
     Args:
         findings: Receives each word that is not understood.
         switches: Names of boolean options that belong to the command and not to the config.
+        notes: Receives what became of verl's and RLinf's overrides. Ours win over those.
     """
-    types, words = _flag_types(switches), deque(args)
-    values: dict[str, Any] = {}
+    translated = peers.translate(args, findings)
+    if notes is not None:
+        notes += translated.notes
+    types, words = _flag_types(switches), deque(translated.other_words)
+    values = read_values(translated.values, findings)
     while words:
         with findings.check():
             values |= read_values(_next_overrides(words, types), findings, switches)
@@ -79,6 +86,12 @@ def read_values(given: Mapping[str, Any], findings: Findings, switches: Iterable
             else:
                 raise ConfigError(f"{name} is a section.{_suggestion(path, types)}")
     return values
+
+
+def as_meant_for(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Where a step has prompts and responses, the batch is the prompts."""
+    renamed = {"batch_size": "algorithm.prompts_per_step"} if config.trains_language else {}
+    return {renamed.get(path, path): value for path, value in values.items()}
 
 
 def flag(path: str) -> str:

@@ -2,7 +2,17 @@
 
 import attrs
 
-from registry.schema import Assets, CosineSchedule, TrainConfig, WeightLoader
+from registry.schema import (
+    Assets,
+    ConstantSchedule,
+    CosineSchedule,
+    LanguageConfig,
+    RobotConfig,
+    TrainConfig,
+    WeightLoader,
+    for_language,
+    for_robots,
+)
 from registry.schema.data import BUILTIN, GENERATED
 from registry.schema.model import BYTE_TOKENIZER
 from registry.schema.sizes import GEMMA_SIZES, GemmaVariant
@@ -10,7 +20,40 @@ from registry.schema.sizes import GEMMA_SIZES, GemmaVariant
 
 def tiny(config: TrainConfig) -> TrainConfig:
     """The same pipeline with a small fresh model and a generated dataset, named `<name>.tiny`. It downloads nothing."""
+    small = _tiny_language(for_language(config)) if config.trains_language else _tiny_robot(for_robots(config))
+    return attrs.evolve(
+        small,
+        name=f"{config.name.removesuffix('.tiny')}.tiny",
+        weight_loader=WeightLoader(),
+        micro_batch_size=None,
+        log_interval=1,
+    )
 
+
+def _tiny_language(config: LanguageConfig) -> TrainConfig:
+    """A random model is never right, so noise on the rewards gives it something to follow."""
+    first = next(iter(config.data.train_files), "")
+    sums = first if first.startswith(BUILTIN) else f"{BUILTIN}{'boxed' if first.endswith('.jsonl') else 'gsm8k'}_sums"
+    algorithm = config.algorithm
+    return attrs.evolve(
+        config,
+        model=attrs.evolve(config.model, dtype="float32", tokenizer_path=None, pytorch_compile_mode=None),
+        data=attrs.evolve(config.data, train_files=(sums,), val_files=(f"{sums}/held_out",), revision=None, sha256=()),
+        algorithm=attrs.evolve(
+            algorithm,
+            prompts_per_step=12,
+            prompts_per_update=12 if algorithm.update_prompts == algorithm.prompts_per_step else 6,
+            max_epochs=None,
+            max_response_tokens=min(16, algorithm.max_response_tokens),
+            reward_noise=0.5,
+            val_prompts=24,
+        ),
+        lr_schedule=ConstantSchedule(peak_lr=1e-3),
+        num_train_steps=3,
+    )
+
+
+def _tiny_robot(config: RobotConfig) -> TrainConfig:
     def shrunk(variant: GemmaVariant) -> GemmaVariant:
         return "tiny_lora" if GEMMA_SIZES[variant].lora_rank else "tiny"
 
@@ -40,16 +83,12 @@ def tiny(config: TrainConfig) -> TrainConfig:
     )
     return attrs.evolve(
         config,
-        name=f"{config.name.removesuffix('.tiny')}.tiny",
         model=model,
-        weight_loader=WeightLoader(),
         data=data,
         algorithm=attrs.evolve(config.algorithm, eval_episodes=4),
         lr_schedule=CosineSchedule(warmup_steps=0, peak_lr=1e-3, decay_lr=1e-3),
         ema_decay=None if config.ema_decay is None else 0.9,
         batch_size=12,
-        micro_batch_size=None,
         num_train_steps=5,
-        log_interval=1,
         frame_cache_gb=0.0,
     )

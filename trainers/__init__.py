@@ -5,13 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainers.checkpoint.folder import read_params
+    from trainers.grpo.rewards import register_reward
     from trainers.launch import train
     from trainers.model import Model, load_model
     from trainers.policy import Policy, load_policy
     from trainers.run import Run
     from trainers.statistics import compute_norm_stats
 
-__all__ = ["Model", "Policy", "Run", "compute_norm_stats", "load_model", "load_policy", "read_params", "train"]
+__all__ = [
+    "Model",
+    "Policy",
+    "Run",
+    "compute_norm_stats",
+    "load_model",
+    "load_policy",
+    "read_params",
+    "register_reward",
+    "train",
+]
 
 _HOMES = {
     "Model": "model",
@@ -21,6 +32,7 @@ _HOMES = {
     "load_model": "model",
     "load_policy": "policy",
     "read_params": "checkpoint.folder",
+    "register_reward": "grpo.rewards",
     "train": "launch",
 }
 

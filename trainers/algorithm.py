@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from trainers.backend import Device
 from trainers.checkpoint.state import Attachments
@@ -26,12 +26,16 @@ class Algorithm(Protocol):
         Raises:
             SkippedUpdate: The step counts, but changed nothing.
             NoBatchError: The step has not begun, so the state can still be saved.
+            StepAbandoned: The same, because `signals.stopping` is set.
         """
 
     def inspect(self, step: int) -> Metrics:
         """The metrics that are taken only for a row, after `step` steps."""
 
     def evaluate(self) -> Metrics: ...
+
+    def take_samples(self) -> list[dict[str, Any]]:
+        """What the model has produced lately, for people to read."""
 
     def save(self, folder: Path) -> Future[list[Written]]:
         """Copy the state out of the next step's way, and go on writing its arrays into `folder`."""

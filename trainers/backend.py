@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import attrs
 import numpy as np
 
-from registry.schema import AdamW, TrainConfig
+from registry.schema import AdamW, RobotConfig
 from registry.schema.model import CompileMode, Precision
 from robots.errors import UserError
 from trainers.leaves import Leaf, Source
@@ -43,7 +43,7 @@ class Blueprint:
     mesh: Mesh | None = None
 
     @classmethod
-    def from_config(cls, config: TrainConfig, *, recompute: bool = False, mesh: Mesh | None = None) -> "Blueprint":
+    def from_config(cls, config: RobotConfig, *, recompute: bool = False, mesh: Mesh | None = None) -> "Blueprint":
         return cls(
             architecture=Architecture.from_config(config.model),
             dtype=config.model.dtype,
@@ -57,6 +57,23 @@ class Blueprint:
     @property
     def leaves(self) -> list[Leaf]:
         return leaf_table(self.architecture, self.freeze)
+
+
+class AnyBlueprint(Protocol):
+    """What every kind of model says about how it is held and run."""
+
+    @property
+    def leaves(self) -> list[Leaf]: ...
+    @property
+    def dtype(self) -> Precision: ...
+    @property
+    def recompute(self) -> bool: ...
+    @property
+    def compile_mode(self) -> CompileMode | None: ...
+    @property
+    def deterministic(self) -> bool: ...
+    @property
+    def mesh(self) -> Mesh | None: ...
 
 
 @attrs.frozen
@@ -82,18 +99,11 @@ class Network(Protocol):
         """Actions [B, T, A] from `noise`, by one Euler step for each of `time_embeddings` [steps, E]."""
 
 
-class Learner(Protocol):
+class State(Protocol):
     """A model in training, with its gradient sum, optimizer state and moving average.
 
     Where several processes share it, all make the same calls in the same order, each with its own rows of a batch.
     """
-
-    @property
-    def served(self) -> Network:
-        """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
-
-    def accumulate(self, batch: FlowBatch, weight: float) -> Pending:
-        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample."""
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         """The L2 norm over the given leaves."""
@@ -112,6 +122,17 @@ class Learner(Protocol):
 
     def peak_memory_bytes(self) -> int | None:
         """The most that the accelerator has held, once queued work has finished. None on a CPU."""
+
+
+class Learner(State, Protocol):
+    """pi0 in training."""
+
+    @property
+    def served(self) -> Network:
+        """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
+
+    def accumulate(self, batch: FlowBatch, weight: float) -> Pending:
+        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample."""
 
 
 class Backend(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from registry.schema import TrainConfig
+from registry.schema import RobotConfig
 from robots.datasets import Mixture
 from robots.norm_stats import NormStats
 from robots.randomness import generator
@@ -23,7 +23,7 @@ from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, FlowBatch, draw_noise_and_time, flow_batch, padded_length
 
 
-def batch_shape(config: TrainConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
+def batch_shape(config: RobotConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
     """The one shape of a run: the mapped cameras, and room for the longest prompt that its data can give."""
     step = prompt_step(config.model, tokenizer)
     most = max(step.most_tokens(prompt, len(data.robot.state)) for prompt in model_prompts(config.data, data))
@@ -32,7 +32,7 @@ def batch_shape(config: TrainConfig, data: Mixture, tokenizer: Tokenizer) -> Bat
 
 class Batches:
     def __init__(
-        self, config: TrainConfig, data: Mixture, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
+        self, config: RobotConfig, data: Mixture, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
     ) -> None:
         self._config, self._data, self._shape = config, data, shape
         self._architecture = Architecture.from_config(config.model)

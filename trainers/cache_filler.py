@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from registry.schema import TrainConfig
+from registry.schema import RobotConfig
 from robots.datasets import Mixture
 from robots.datasets.frame_cache import DRAFT, SUFFIX, FrameCache
 from trainers.workers import Workers
@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 _IN_USE_SECONDS = 24 * 3600  # files that a run has claimed this recently are not evicted for another
 
 
-def cache_folder(config: TrainConfig) -> Path | None:
+def cache_folder(config: RobotConfig) -> Path | None:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trainbook" / "frames"
     return Path(config.frame_cache_dir or default).expanduser().absolute() if config.frame_cache_gb else None
 
 
-def frame_caches(config: TrainConfig, data: Mixture) -> list[FrameCache]:
+def frame_caches(config: RobotConfig, data: Mixture) -> list[FrameCache]:
     # The user's own transforms come before the resizing, and must see what a robot's request would hold.
     size = None if config.data.transforms else config.model.image_size
     return [FrameCache(dataset, cache_folder(config), size) for dataset in data.datasets]

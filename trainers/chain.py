@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from registry import lookup
-from registry.schema import LeRobotData, Pi0Config, TrainConfig
+from registry.schema import LeRobotData, Pi0Config, RobotConfig
 from registry.schema.model import BYTE_TOKENIZER
 from robots import transforms
 from robots.datasets import Mixture
@@ -44,7 +44,7 @@ def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePr
     )
 
 
-def model_chain(config: TrainConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
+def model_chain(config: RobotConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
     """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
     return transforms.Chain(
         action_space(config.data),

@@ -7,10 +7,11 @@ import re
 import shutil
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 
 import registry
-from registry.schema import TrainConfig
+from registry.schema import RobotConfig, TrainConfig
 from robots import sim
 from robots.datasets import Mixture
 from robots.files import nearest_existing
@@ -46,7 +47,7 @@ def devices(config: TrainConfig) -> Iterator[str]:
     yield from sharding.misfits(config, config.cluster.workers or config.fsdp_devices)
 
 
-def robot_and_model(config: TrainConfig) -> Iterator[str]:
+def robot_and_model(config: RobotConfig) -> Iterator[str]:
     robot, model, simulator = config.data.robot, config.model, config.algorithm.simulator
     if robot is None:
         return
@@ -62,7 +63,7 @@ def robot_and_model(config: TrainConfig) -> Iterator[str]:
         )
 
 
-def episodes_and_prompts(config: TrainConfig, data: Mixture, tokenizer: Tokenizer | None) -> Iterator[str]:
+def episodes_and_prompts(config: RobotConfig, data: Mixture, tokenizer: Tokenizer | None) -> Iterator[str]:
     if config.data.val_fraction and all(len(dataset.metadata.episodes) == 1 for dataset in data.datasets):
         yield "The dataset has one episode, so none can be held out. Pass --data.val-fraction 0."
     prompts = model_prompts(config.data, data)
@@ -81,15 +82,19 @@ def episodes_and_prompts(config: TrainConfig, data: Mixture, tokenizer: Tokenize
         )
 
 
-def disk(config: TrainConfig, run: Run) -> Iterator[str]:
-    existing, flag = nearest_existing(run.path), "--run-dir" if config.run_dir else "--checkpoint-base-dir"
+def writable(config: TrainConfig, run: Run) -> Iterator[str]:
+    existing, flag = nearest_existing(run.path), _folder_flag(config)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another {flag}."
-        return
-    each, free = memory.checkpoint_bytes(config), shutil.disk_usage(existing).free
+
+
+def room(config: TrainConfig, each: int, *, validates: bool) -> Iterator[str]:
+    """For checkpoints of `each` bytes."""
+    run = Run.of(attrs.evolve(config, exp_name=config.exp_name or "unnamed"))
+    existing, flag = nearest_existing(run.path), _folder_flag(config)
+    free = shutil.disk_usage(existing).free
     saves = range(config.save_interval, config.num_train_steps, config.save_interval)
     # The newest checkpoint goes only once the next is whole.
-    validates = bool(config.data.val_fraction or config.algorithm.simulator)
     evaluations = range(config.eval_interval, config.num_train_steps, config.eval_interval)
     at_once = 1 + min(config.keep_last, len(saves)) + bool(config.keep_best and validates and evaluations)
     room = free // each + len(run.steps)
@@ -106,7 +111,7 @@ def disk(config: TrainConfig, run: Run) -> Iterator[str]:
         )
 
 
-def host_memory(config: TrainConfig, data: Mixture | None) -> Iterator[str]:
+def host_memory(config: RobotConfig, data: Mixture | None) -> Iterator[str]:
     """Each worker holds the dataset's numbers; some batches are in flight; weights pass through a leaf at a time."""
     numbers = sum(dataset.state.nbytes + dataset.actions.nbytes for dataset in data.datasets) if data else 0
     batch = config.batch_size * (len(data.slots) if data else 3) * 3 * config.model.image_size**2
@@ -117,3 +122,7 @@ def host_memory(config: TrainConfig, data: Mixture | None) -> Iterator[str]:
             f"The run needs about {needed / memory.GIB:.1f} GiB of host memory, and this machine or its container has "
             f"{available / memory.GIB:.1f} GiB. Raise that, or pass a smaller --num-workers or --batch-size."
         )
+
+
+def _folder_flag(config: TrainConfig) -> str:
+    return "--run-dir" if config.run_dir else "--checkpoint-base-dir"

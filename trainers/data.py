@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 from filelock import FileLock
 
-from registry.schema import Cameras, ConfigError, LeRobotData, TrainConfig
+from registry.schema import Cameras, ConfigError, LeRobotData, RobotConfig
 from registry.schema.data import BUILTIN, GENERATED
 from robots import SLOTS, Camera, Robot, sim
 from robots.datasets import Dataset, Layout, Mixture, read_metadata, resolve_layout
@@ -26,7 +26,7 @@ _EXPERT_EPISODES = 6000
 _TINY_EXPERT_EPISODES = 40
 
 
-def open_data(config: TrainConfig, findings: Findings, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
+def open_data(config: RobotConfig, findings: Findings, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
     """Open and check the config's datasets. If problems go into `findings`, the result is only good for more checks.
 
     Returns:
@@ -116,7 +116,7 @@ def _open_dataset(root: Path, data: LeRobotData, findings: Findings, *, check_vi
     return dataset
 
 
-def with_layout(config: TrainConfig, data: Mixture) -> TrainConfig:
+def with_layout(config: RobotConfig, data: Mixture) -> RobotConfig:
     """The config with what was read from the data written out, so that a checkpoint stands alone."""
     filled, layout = attrs.evolve(config.data, robot=data.robot), data.datasets[0].layout
     if all(dataset.layout == layout for dataset in data.datasets):  # or else each has to be matched again
@@ -133,7 +133,7 @@ def dataset_name(data: LeRobotData) -> str:
     return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
 
 
-def _builtin_dataset(config: TrainConfig, *, make: bool) -> Path | None:
+def _builtin_dataset(config: RobotConfig, *, make: bool) -> Path | None:
     """Made once, beside its statistics, in a folder whose name follows what decides its content."""
     data, name = config.data, dataset_name(config.data)
     episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES

@@ -31,6 +31,10 @@ class SkippedUpdate(Exception):  # noqa: N818
     """A step's loss or gradient was not finite. The step counts, and the weights are as they were."""
 
 
+class StepAbandoned(Exception):  # noqa: N818
+    """A long step has given way to a signal, before it changed anything."""
+
+
 class Stopped(Exception):  # noqa: N818
     """A signal ended the run early, after it was saved."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from registry.schema import TrainConfig
+from registry.schema import LeRobotData, TrainConfig, for_robots
 from registry.schema.data import GENERATED
 from robots.errors import UserError
 from trainers import backend as backends
@@ -19,14 +19,16 @@ from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import DamagedError
 from trainers.cluster import rendezvous, request
 from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
+from trainers.ingredients import Ingredients
 from trainers.lock import RunLock
 from trainers.loop import Loop
 from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
-from trainers.preflight import Ingredients, Preflight
+from trainers.preflight import Preflight
 from trainers.run import LOG, Run, as_stored
 from trainers.signals import stop_requests
 from trainers.starter import Starter
+from trainers.supervised_preflight import RobotIngredients
 from trainers.tracking import Tracker
 from trainers.watchdog import Watchdog
 
@@ -69,7 +71,7 @@ def dry_run(config: TrainConfig) -> None:
     """The checks that need neither the network nor a framework. Nothing is written."""
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
-        if checked.ingredients:
+        if isinstance(checked.ingredients, RobotIngredients):
             log.info("Statistics: %s.", checked.ingredients.statistics.file)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
@@ -91,12 +93,13 @@ def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algori
 
 
 def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
-    if config.data.repo_id == GENERATED:
+    if isinstance(config.data, LeRobotData) and config.data.repo_id == GENERATED:
         log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
     local = Preflight(config, fetch=False, damaged=damaged)
     if (ingredients := local.ingredients) is None:
-        if not request.is_wanted(config):  # a device that cannot hold even the state should not cost a download first
-            memory.fit(config, BatchShape((), 8, config.model.action_horizon), backends.load(config.backend).device())
+        if not (request.is_wanted(config) or config.trains_language):
+            # A device that cannot hold even the state should not cost the user a download first.
+            memory.fit(for_robots(config), BatchShape((), 8, 1), backends.load(config.backend).device())
         ingredients = Preflight(config, fetch=True, data=local.data, damaged=damaged).ingredients
         assert ingredients is not None
     for change in ingredients.changes:
@@ -143,7 +146,7 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock:
 
 
 def _rewound(ingredients: Ingredients, run: Run) -> Ingredients:
-    return attrs.evolve(ingredients, start=Checkpoint(run.checkpoint)) if run.checkpoint else ingredients
+    return attrs.evolve(ingredients, resumed=Checkpoint(run.checkpoint)) if run.checkpoint else ingredients
 
 
 def _record_early_end(run: Run, error: BaseException) -> None:

@@ -5,7 +5,7 @@ for the whole of any other.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Generic, Literal, TypeVar
 
 import attrs
@@ -60,6 +60,10 @@ class Leaf:
 
 Source = Callable[[Leaf], Iterable[np.ndarray]]
 """Gives the slices of a leaf, in order."""
+
+
+def count(leaves: Sequence[Leaf]) -> str:
+    return f"{len(leaves)} tensors, {sum(leaf.size for leaf in leaves):,} parameters"
 
 
 def assemble(leaf: Leaf, slices: Iterable[np.ndarray]) -> np.ndarray:

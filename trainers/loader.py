@@ -3,7 +3,7 @@
 import itertools
 from concurrent.futures import Future
 
-from registry.schema import TrainConfig
+from registry.schema import RobotConfig
 from trainers.batches import Batches
 from trainers.pi0.inputs import FlowBatch
 from trainers.workers import Workers
@@ -14,7 +14,7 @@ _STEPS_AHEAD = 3
 class Loader:
     """Gives the samples at `places` of each batch. All workers share each, so the first comes as early as it can."""
 
-    def __init__(self, batches: Batches, config: TrainConfig, first_step: int, places: range) -> None:
+    def __init__(self, batches: Batches, config: RobotConfig, first_step: int, places: range) -> None:
         self._batches, self._config = batches, config
         count = min(config.num_workers, len(places))
         self._workers = Workers(batches.training, count) if count else None

@@ -11,7 +11,15 @@ from rich.progress import MofNCompleteColumn, TextColumn
 from registry.schema import TrainConfig
 from trainers import console, watchdog
 from trainers.algorithm import Algorithm
-from trainers.errors import DivergedError, NoBatchError, SkippedUpdate, StalledError, Stopped, WorkersLostError
+from trainers.errors import (
+    DivergedError,
+    NoBatchError,
+    SkippedUpdate,
+    StalledError,
+    StepAbandoned,
+    Stopped,
+    WorkersLostError,
+)
 from trainers.retention import best_step
 from trainers.run import Run
 from trainers.saver import Saver
@@ -61,7 +69,10 @@ class Loop:
             if self.step == 0 and (untrained := self._evaluate()):
                 self._log(untrained)
             while self.step < total and not stop.received:
-                metrics = self._take_step()
+                try:
+                    metrics = self._take_step()
+                except StepAbandoned:
+                    break
                 bar.update(task, completed=self.step, loss=metrics.get("loss", math.nan))
                 validation = self._evaluate() if self._is_due(config.eval_interval) else {}
                 if validation or self._is_due(config.log_interval):
@@ -106,7 +117,8 @@ class Loop:
         self.check_lock()
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             log.warning("Not finite at step %d, and left out of its row: %s.", self.step, ", ".join(broken))
-        self.tracker.log(self.step, {name: value for name, value in metrics.items() if name not in broken})
+        row = {name: value for name, value in metrics.items() if name not in broken}
+        self.tracker.log(self.step, row, self.algorithm.take_samples())
 
     def _save(self) -> None:
         if self.step != self._saved_step:

@@ -3,6 +3,7 @@
 import attrs
 import numpy as np
 
+from registry.schema import for_robots
 from registry.schema.model import Precision
 from registry.schema.sizes import GemmaSize
 from robots.errors import DataError, Findings, UserError, abridged
@@ -72,7 +73,8 @@ def load_model(path: PathLike, backend: str | None = None, dtype: Precision | No
     """
     checkpoint = Checkpoint(path)
     horizon: int | None
-    if config := checkpoint.config:
+    config = for_robots(checkpoint.config) if checkpoint.config else None
+    if config:
         architecture, horizon = Architecture.from_config(config.model), config.model.action_horizon
     else:
         architecture, horizon = _sizes_without_config(checkpoint)

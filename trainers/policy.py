@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import registry
+from registry.schema import RobotConfig, for_robots
 from registry.schema.model import Precision
 from robots import SLOTS, UserError
 from robots.norm_stats import NormStats
@@ -25,7 +26,7 @@ class Policy:
     """
 
     def __init__(
-        self, model: Model, config: registry.TrainConfig, stats: NormStats, tokenizer: Tokenizer, slots: Collection[str]
+        self, model: Model, config: RobotConfig, stats: NormStats, tokenizer: Tokenizer, slots: Collection[str]
     ) -> None:
         assert config.data.robot is not None
         self.model, self.config = model, config
@@ -56,16 +57,17 @@ def load_policy(
         config: The entry, or its name, for a checkpoint of openpi's. Ours carry their own.
     """
     checkpoint = Checkpoint(path)
-    config = registry.get(config) if isinstance(config, str) else config or checkpoint.config
-    if config is None or config.data.robot is None:
+    given = registry.get(config) if isinstance(config, str) else config or checkpoint.config
+    entry = for_robots(given) if given else None
+    if entry is None or entry.data.robot is None:
         raise UserError(
             f"{checkpoint.folder} does not say which robot it is for. Pass config= with an entry that does."
         )
-    stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(config.data)), config).values
-    tokenizer = checkpoint.tokenizer if checkpoint.manifest else chain.open_tokenizer(config.model, fetch=True)
+    stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(entry.data)), entry).values
+    tokenizer = checkpoint.tokenizer if checkpoint.manifest else chain.open_tokenizer(entry.model, fetch=True)
     assert tokenizer is not None
     model = load_model(path, backend, dtype)
-    model.action_horizon = config.model.action_horizon
+    model.action_horizon = entry.model.action_horizon
     return Policy(
-        model, config, stats, tokenizer, checkpoint.manifest["batch_shape"]["cameras"] if checkpoint.manifest else SLOTS
+        model, entry, stats, tokenizer, checkpoint.manifest["batch_shape"]["cameras"] if checkpoint.manifest else SLOTS
     )

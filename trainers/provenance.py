@@ -18,12 +18,10 @@ from registry.user_code import config_modules
 from robots.errors import UserError
 from robots.files import read_json, write_json
 from trainers import git
-from trainers.assets import digests, pins
+from trainers.assets import digests
 from trainers.backend import Device
-from trainers.checkpoint.folder import Checkpoint
-from trainers.preflight import Ingredients
+from trainers.ingredients import Ingredients
 from trainers.redaction import SECRET_FILES, redact, redact_command
-from trainers.resuming import data_fingerprint
 from trainers.run import PROVENANCE, Run
 
 log = logging.getLogger(__name__)
@@ -33,6 +31,7 @@ _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict[str, Any]:
+    resumed = ingredients.resumed
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "step": ingredients.first_step,
@@ -41,12 +40,8 @@ def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict
         "fingerprint": registry.fingerprint(ingredients.config),
         "changes": [attrs.asdict(change) for change in ingredients.changes],
         "damaged": [folder.name for folder in ingredients.damaged],
-        "weights": _weights(ingredients),
-        "datasets": [str(dataset.metadata.root) for dataset in ingredients.data.datasets],
-        "data": {
-            "fingerprint": data_fingerprint(ingredients.data),
-            "revisions": [pins.revision_of(dataset.metadata.root) for dataset in ingredients.data.datasets],
-        },
+        **ingredients.identify(),
+        "resumed": resumed and {"path": str(resumed.folder), "manifest_sha256": digests.of_file(resumed.manifest_file)},
         "git": _repository(),
         "host": platform.node(),
         "platform": platform.platform(),
@@ -66,21 +61,6 @@ def record(run: Run, launch: dict[str, Any]) -> None:
         except (UserError, KeyError, TypeError):
             log.warning("%s cannot be read. It is kept as %s.", file, file.rename(f"{file}.damaged").name)
     write_json(file, {"launches": [*earlier, launch]})
-
-
-def _weights(ingredients: Ingredients) -> dict[str, Any]:
-    start = ingredients.start
-    if isinstance(start, Checkpoint):
-        return {"resumed": str(start.folder), "manifest_sha256": digests.of_file(start.manifest_file)}
-    if start.checkpoint is None:
-        return {"seed": ingredients.config.seed}
-    folder = start.checkpoint.params_folder
-    return {
-        "source": redact(ingredients.config.weight_loader.params_path or ""),
-        "path": str(folder.absolute()),
-        "revision": pins.revision_of(folder.absolute().parent),
-        "sha256": digests.of_folder(folder),
-    }
 
 
 def _repository() -> dict[str, Any] | None:

@@ -8,13 +8,9 @@ from typing import Any
 
 import registry
 from registry.diff import Change, changes
-from robots.datasets import Mixture
 from robots.errors import UserError
-from robots.norm_stats import compute
 from trainers.checkpoint.folder import CONFIG, Checkpoint
-from trainers.checkpoint.state import saved_state
 from trainers.checkpoint.store import CheckpointError, DamagedError
-from trainers.pi0.table import leaves_of
 from trainers.run import Run
 from trainers.tally import Tally
 
@@ -23,7 +19,7 @@ log = logging.getLogger(__name__)
 # More steps only extend a run. The checkpoint replaces the starting weights, the statistics and the tokenizer. The
 # data is compared by its content, so that a dataset may move.
 _FREE_TO_CHANGE = ("num_train_steps", "weight_loader.", "data.assets.", "data.statistics", "model.tokenizer")
-_NAME_THE_DATA = ("data.repo_id", "data.extra_repo_ids", "data.revision")
+_NAME_THE_DATA = ("data.repo_id", "data.extra_repo_ids", "data.revision", "data.train_files", "data.val_files")
 
 
 def find_checkpoint(
@@ -76,21 +72,16 @@ def saved_tally(checkpoint: Checkpoint | None) -> Tally:
 
 def _opened(checkpoint: Checkpoint, config: registry.TrainConfig, steps_left: int = 0) -> Checkpoint:
     checkpoint.check_files()
-    saved_state(checkpoint, leaves_of(config.model), with_ema=False)
+    if checkpoint.config and checkpoint.config.trains_language != config.trains_language:
+        raise CheckpointError(
+            f"{checkpoint.folder} is of {checkpoint.config.name}, another kind of model. Give that entry."
+        )
     if checkpoint.step + steps_left > config.num_train_steps:
         raise UserError(f"The run is at step {checkpoint.step} already. Pass a larger --num-train-steps.")
     return checkpoint
 
 
-def data_fingerprint(data: Mixture) -> str:
-    """Covers the episodes, their numbers and their tasks. Pictures are too many to read.
-
-    Checkpoints store it, so the way in which it is computed is part of their format.
-    """
-    return compute.fingerprint(data, sorted(data.tasks))
-
-
-def check_changes(checkpoint: Checkpoint, config: registry.TrainConfig, data: Mixture) -> list[Change]:
+def check_changes(checkpoint: Checkpoint, config: registry.TrainConfig, data_fingerprint: str) -> list[Change]:
     """The changes that make the rest of the run another experiment. Unless they are allowed, they are an error."""
     assert checkpoint.config is not None
     assert checkpoint.manifest is not None
@@ -99,8 +90,8 @@ def check_changes(checkpoint: Checkpoint, config: registry.TrainConfig, data: Mi
         for change in changes(registry.flatten(checkpoint.config), registry.flatten(config))
         if change.affects_results and not change.path.startswith(_FREE_TO_CHANGE + _NAME_THE_DATA)
     ]
-    if (before := checkpoint.manifest["data_fingerprint"]) != (now := data_fingerprint(data)):
-        found.append(Change("the content of the data", before, now))
+    if (before := checkpoint.manifest["data_fingerprint"]) != data_fingerprint:
+        found.append(Change("the content of the data", before, data_fingerprint))
     if found and not config.allow_config_change:
         raise UserError(
             f"The run was trained differently up to {checkpoint.folder}:"

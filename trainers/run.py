@@ -21,10 +21,11 @@ State = Literal["running", "finished", "stopped", "failed"]
 
 STATUS = "status.json"
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
-_RECORDS = (CONFIG, STATUS, METRICS, PROVENANCE)
-_OUTPUTS = (METRICS, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
+_RECORDS = (CONFIG, STATUS, METRICS, SAMPLES, PROVENANCE)
+_OUTPUTS = (METRICS, SAMPLES, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
 
 
 @attrs.frozen
@@ -73,9 +74,7 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, less any that a crash left partly written."""
-        file = self.path / METRICS
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [row for line in lines if "step" in (row := _json_object(line))]
+        return _rows(self.path / METRICS)
 
     @property
     def steps(self) -> list[int]:
@@ -131,9 +130,10 @@ class Run:
         for folder in damaged:
             names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
             folder.rename(next(name for name in names if not name.exists()))
-        rows = [row for row in self.metrics if row["step"] <= step] if step else []
         self.set_status("running", step)
-        write_bytes(self.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        for file in (self.path / METRICS, *self.path.glob(SAMPLES)):
+            rows = [row for row in _rows(file) if row["step"] <= step] if step else []
+            write_bytes(file, "".join(json.dumps(row) + "\n" for row in rows).encode())
         write_bytes(self.path / CONFIG, registry.to_json(as_stored(config)).encode())
 
     def set_status(self, state: State, step: int, **details: Any) -> None:
@@ -154,6 +154,11 @@ def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:
 def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
     """Without the flags that belong to one launch: training a stored config again must not overwrite its run."""
     return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [row for line in lines if "step" in (row := _json_object(line))]
 
 
 def _json_object(source: Path | bytes) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from registry.schema import TrainConfig
+from registry.schema import GRPO, TrainConfig
 from trainers.leaves import Leaf
 
 
@@ -50,7 +50,10 @@ def misfits(config: TrainConfig, devices: int) -> Iterator[str]:
             f"fsdp_devices={config.fsdp_devices} does not divide the number of devices, {devices}. Pass "
             f"--fsdp-devices {devices}, or --cluster.workers with a multiple of {config.fsdp_devices}."
         )
-    if config.batch_size % devices:
+    if isinstance(config.algorithm, GRPO):  # whose shares need not be equal
+        if (prompts := config.algorithm.update_prompts) < devices:
+            yield f"An update has {prompts} prompts for {devices} workers. Raise --algorithm.prompts-per-update."
+    elif config.batch_size % devices:
         nearest = max(1, round(config.batch_size / devices)) * devices
         yield f"batch_size={config.batch_size} does not split over {devices} devices. Pass --batch-size {nearest}."
     elif config.micro_batch_size and (share := config.batch_size // devices) % config.micro_batch_size:

@@ -10,6 +10,9 @@ import attrs
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
+stopping = threading.Event()
+"""Is set while the run wants to stop, for a step that can be given up sooner than finished."""
+
 
 @attrs.define
 class StopRequest:
@@ -22,6 +25,7 @@ class StopRequest:
         elif number == self.received == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self.received = signal.Signals(number)
+        stopping.set()
 
 
 @contextlib.contextmanager
@@ -40,5 +44,6 @@ def stop_requests(forward: Callable[[int], object] | None = None) -> Iterator[St
     try:
         yield request
     finally:
+        stopping.clear()
         for number, handler in before.items():
             signal.signal(number, handler)

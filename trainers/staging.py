@@ -2,31 +2,55 @@
 
 import logging
 
-from registry.schema import TrainConfig
+from registry.schema import LanguageConfig, RobotConfig, TrainConfig, for_language, for_robots
 from registry.schema.data import BUILTIN
 from robots.errors import Findings
 from trainers import assets, chain, console, starting_weights, statistics
+from trainers.grpo import examples
+from trainers.language import weights
 
 log = logging.getLogger(__name__)
 
 
 def fetch(config: TrainConfig) -> None:
     """One failure does not keep the rest from being fetched."""
-    findings, repo_id = Findings(), config.data.repo_id
+    findings = Findings()
     with console.transcript():
-        with findings.check():
-            chain.open_tokenizer(config.model, fetch=True)
-            log.info("Tokenizer: %s is here.", config.model.tokenizer)
-        if statistics.is_borrowed(config.data):
-            with findings.check():
-                log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
-        if repo_id is None:
-            log.info("Dataset: none is named. Pass --data.repo-id to fetch one too.")
-        for name, revision in ((repo_id, config.data.revision), *((name, None) for name in config.data.extra_repo_ids)):
-            if name and not name.startswith(BUILTIN):
-                with findings.check():
-                    log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
-        if config.weight_loader.params_path:
-            with findings.check():
-                log.info("Weights: %s", starting_weights.locate(config.weight_loader, fetch=True))
+        _for_language(for_language(config), findings) if config.trains_language else _for_robots(
+            for_robots(config), findings
+        )
     findings.raise_if_any()
+
+
+def _for_language(config: LanguageConfig, findings: Findings) -> None:
+    for source in (*config.data.train_files, *config.data.val_files):
+        with findings.check():
+            log.info(
+                "Prompts: %s",
+                source if source.startswith(BUILTIN) else examples.locate(source, config.data, fetch=True),
+            )
+    if config.model.tokenizer_path:
+        with findings.check():
+            log.info("Tokenizer: %s", assets.resolve(config.model.tokenizer_path, fetch=True, only=weights.SMALL_FILES))
+    if config.weight_loader.params_path:
+        with findings.check():
+            log.info("Weights: %s", weights.locate(config.weight_loader, fetch=True))
+
+
+def _for_robots(config: RobotConfig, findings: Findings) -> None:
+    repo_id = config.data.repo_id
+    with findings.check():
+        chain.open_tokenizer(config.model, fetch=True)
+        log.info("Tokenizer: %s is here.", config.model.tokenizer)
+    if statistics.is_borrowed(config.data):
+        with findings.check():
+            log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
+    if repo_id is None:
+        log.info("Dataset: none is named. Pass --data.repo-id to fetch one too.")
+    for name, revision in ((repo_id, config.data.revision), *((name, None) for name in config.data.extra_repo_ids)):
+        if name and not name.startswith(BUILTIN):
+            with findings.check():
+                log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
+    if config.weight_loader.params_path:
+        with findings.check():
+            log.info("Weights: %s", starting_weights.locate(config.weight_loader, fetch=True))

@@ -9,10 +9,13 @@ from robots.transforms import Transform, custom
 from trainers import cluster
 from trainers.algorithm import Algorithm
 from trainers.cluster.rendezvous import Door
+from trainers.grpo.preflight import LanguageIngredients
+from trainers.grpo.training import GRPOTraining
+from trainers.ingredients import Ingredients
 from trainers.placement import Placement
-from trainers.preflight import Ingredients
 from trainers.sharding import Team
 from trainers.supervised import SupervisedTraining
+from trainers.supervised_preflight import RobotIngredients
 
 if TYPE_CHECKING:
     from trainers.cluster.remote import WorkerGroup
@@ -38,11 +41,15 @@ class Starter(contextlib.ExitStack):
             from trainers.cluster.remote import WorkerGroup  # only now: Ray reads its switches as it is imported
 
             self._group = self.enter_context(contextlib.closing(WorkerGroup(config, capacity, ingredients.folders)))
-        transforms = {name: custom.registered(name) for name in config.data.transforms}
+        transforms = {name: custom.registered(name) for name in getattr(config.data, "transforms", ())}
         self._group.start(functools.partial(_build, ingredients, transforms))
         return self._group
 
 
 def _build(ingredients: Ingredients, transforms: Mapping[str, type[Transform]], team: Team | None) -> Algorithm:
     custom.adopt(transforms)
-    return SupervisedTraining(ingredients, Placement.of(ingredients.config, team))
+    placement = Placement.of(ingredients.config, team)
+    if isinstance(ingredients, LanguageIngredients):
+        return GRPOTraining(ingredients, placement)
+    assert isinstance(ingredients, RobotIngredients)
+    return SupervisedTraining(ingredients, placement)

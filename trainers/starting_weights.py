@@ -6,13 +6,13 @@ from pathlib import Path
 
 import attrs
 
-from registry.schema import ConfigError, TrainConfig, WeightLoader
+from registry.schema import ConfigError, RobotConfig, WeightLoader
 from robots.errors import abridged
 from trainers import assets
 from trainers.assets import pins
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
-from trainers.leaves import Leaf, Source, fresh_weights
+from trainers.leaves import Leaf, Source, count, fresh_weights
 from trainers.pi0.table import leaves_of
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _FULL_SIZE = 100_000_000  # parameters; nobody trains more than this from scratc
 
 @attrs.frozen
 class StartingWeights:
-    config: TrainConfig
+    config: RobotConfig
     checkpoint: Checkpoint | None
 
     @property
@@ -49,7 +49,7 @@ class StartingWeights:
         return self.checkpoint is not None and leaf.name in self.checkpoint.shapes
 
 
-def find(config: TrainConfig, *, fetch: bool) -> StartingWeights | None:
+def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
     """None for weights that have yet to be downloaded, unless told to `fetch` them."""
     leaves, loader = leaves_of(config.model), config.weight_loader
     if loader.params_path is None:
@@ -86,10 +86,6 @@ def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
     source = assets.at_revision(loader.params_path or "", loader.revision)
     whole_checkpoint = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith("/params")
     return assets.resolve(source, fetch=fetch, inside="params" if whole_checkpoint else "")
-
-
-def count(leaves: Sequence[Leaf]) -> str:
-    return f"{len(leaves)} tensors, {sum(leaf.size for leaf in leaves):,} parameters"
 
 
 def _unused(checkpoint: Checkpoint, leaves: Sequence[Leaf]) -> list[str]:

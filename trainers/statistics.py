@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from registry.schema import ConfigError, LeRobotData, TrainConfig
+from registry.schema import ConfigError, LeRobotData, RobotConfig, TrainConfig, for_robots
 from robots import Robot, norm_stats
 from robots.datasets import Mixture
 from robots.errors import DataError, Findings
@@ -41,7 +41,7 @@ class Computed:
 
     statistics: Statistics
     measured: Mapping[str, Measured]
-    config: TrainConfig
+    config: RobotConfig
     data: Mixture
 
 
@@ -61,6 +61,7 @@ def compute_norm_stats(config: TrainConfig, *, max_frames: int | None = None) ->
 
 
 def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
+    config = for_robots(config)
     with console.transcript():
         data = open_data(config, findings := Findings(DataError), fetch=True, check_videos=False)
         findings.raise_if_any()
@@ -75,7 +76,7 @@ def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
     return computed
 
 
-def borrowed_file(config: TrainConfig, *, fetch: bool) -> Path | None:
+def borrowed_file(config: RobotConfig, *, fetch: bool) -> Path | None:
     try:
         folder = assets.resolve(_borrowed_from(config), fetch=fetch, inside=asset_id(config.data))
     except assets.AssetError as error:
@@ -83,7 +84,7 @@ def borrowed_file(config: TrainConfig, *, fetch: bool) -> Path | None:
     return folder and folder / norm_stats.FILE_NAME
 
 
-def own(config: TrainConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
+def own(config: RobotConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
     """The statistics under `assets_base_dir`. Ones that we computed from other data or settings count as missing."""
     if (path := _own_file(config)).is_file() and not _is_stale(
         found := read_fitting(path, config, check=False), config, data
@@ -92,13 +93,13 @@ def own(config: TrainConfig, data: Mixture, *, compute_missing: bool) -> Statist
     return _compute(config, data, None, must_write=False).statistics if compute_missing else None
 
 
-def read_fitting(path: Path, config: TrainConfig, *, check: bool = True) -> Statistics:
+def read_fitting(path: Path, config: RobotConfig, *, check: bool = True) -> Statistics:
     """Read statistics, and check that they cover the config's robot in the way that its model needs."""
     found = Statistics(norm_stats.read_norm_stats(path), path.read_bytes(), path)
     return _checked(found, config) if check else found
 
 
-def compare_with_data(statistics: Statistics, config: TrainConfig, data: Mixture) -> None:
+def compare_with_data(statistics: Statistics, config: RobotConfig, data: Mixture) -> None:
     """Warn of the joints on which statistics from elsewhere miss this data."""
     measured = compute.compute(data, action_space(config.data), config.model.action_horizon, _FRAMES_TO_COMPARE)
     far = {key: ranges.is_far_outside(measured[key], statistics.values[key]) for key in measured}
@@ -122,7 +123,7 @@ def sample_values(computed: Computed) -> dict[str, np.ndarray]:
     return {key: np.concatenate([block[key] for block in blocks]) for key in computed.measured}
 
 
-def _borrowed_from(config: TrainConfig) -> str:
+def _borrowed_from(config: RobotConfig) -> str:
     """The folder that the config names, or else the assets of the checkpoint that it starts from."""
     weights = config.weight_loader.params_path
     if config.data.assets.assets_dir:
@@ -135,7 +136,7 @@ def _borrowed_from(config: TrainConfig) -> str:
     return f"{'hf://' * assets.is_hub_id(weights)}{weights.rstrip('/').removesuffix('/params')}/assets"
 
 
-def _checked(statistics: Statistics, config: TrainConfig) -> Statistics:
+def _checked(statistics: Statistics, config: RobotConfig) -> Statistics:
     stats, robot, findings = statistics.values, config.data.robot, Findings(DataError)
     fix = f"Pass {_USE_FRESH}." if is_borrowed(config.data) else "Run compute-norm-stats."
     for key, joints in (("state", robot.state), ("actions", robot.actions)) if robot else ():
@@ -149,12 +150,12 @@ def _checked(statistics: Statistics, config: TrainConfig) -> Statistics:
     return statistics
 
 
-def _own_file(config: TrainConfig) -> Path:
+def _own_file(config: RobotConfig) -> Path:
     name = asset_id(attrs.evolve(config.data, statistics="fresh"))
     return Path(config.assets_base_dir).expanduser() / config.name / name / norm_stats.FILE_NAME
 
 
-def _compute(config: TrainConfig, data: Mixture, max_frames: int | None, *, must_write: bool = True) -> Computed:
+def _compute(config: RobotConfig, data: Mixture, max_frames: int | None, *, must_write: bool = True) -> Computed:
     measured = compute.compute(data, action_space(config.data), config.model.action_horizon, max_frames)
     values, path = {key: ranges.widened(found) for key, found in measured.items()}, _own_file(config)
     statistics = Statistics(values, norm_stats.to_bytes(values), path)
@@ -178,14 +179,14 @@ def _joint_names(marked: Mapping[str, np.ndarray], robot: Robot) -> Iterator[str
             yield f"{key} {', '.join(joints[index].name for index in np.flatnonzero(marked[key]))}"
 
 
-def _origin(statistics: Statistics, config: TrainConfig, data: Mixture) -> dict[str, str]:
+def _origin(statistics: Statistics, config: RobotConfig, data: Mixture) -> dict[str, str]:
     return {
         "sha256": hashlib.sha256(statistics.content).hexdigest(),
         "fingerprint": compute.fingerprint(data, (action_space(config.data).steps, config.model.action_horizon)),
     }
 
 
-def _is_stale(statistics: Statistics, config: TrainConfig, data: Mixture) -> bool:
+def _is_stale(statistics: Statistics, config: RobotConfig, data: Mixture) -> bool:
     """A file that somebody else wrote or edited is theirs, and is never replaced."""
     if not (origin := statistics.file.with_name(_ORIGIN)).is_file():
         return False

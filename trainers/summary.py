@@ -3,7 +3,9 @@
 from typing import Any
 
 import registry
+from registry.schema import for_robots
 from robots import SLOTS
+from trainers.grpo.sizes import sizes
 from trainers.pi0 import memory
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, padded_length
@@ -12,6 +14,9 @@ from trainers.pi0.table import leaves_of
 
 def summarize(config: registry.TrainConfig) -> dict[str, Any]:
     """Tokens and memory are upper bounds: a run uses only the cameras and the prompt length that its data needs."""
+    if isinstance(config.algorithm, registry.GRPO):  # a language model's sizes come with its weights
+        return {"fingerprint": registry.fingerprint(config), **sizes(config.algorithm)}
+    config = for_robots(config)
     model, robot = config.model, config.data.robot
     architecture, leaves = Architecture.from_config(model), leaves_of(model)
     possible = [camera.slot for camera in robot.cameras if camera.slot] if robot else SLOTS

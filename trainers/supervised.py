@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -17,22 +18,20 @@ from trainers import statistics, watchdog
 from trainers.backend import Blueprint, Group
 from trainers.batches import Batches, batch_shape
 from trainers.cache_filler import CacheFiller, cache_folder
-from trainers.checkpoint.folder import TOKENIZER, Checkpoint
+from trainers.checkpoint.folder import TOKENIZER
 from trainers.checkpoint.state import Attachments, saved_state, write_arrays
 from trainers.checkpoint.store import Written
-from trainers.errors import DivergedError, NoBatchError, SkippedUpdate
+from trainers.errors import NoBatchError, SkippedUpdate
 from trainers.evaluation import FILMED_EPISODES, Rollout, rollouts, success_rate, write_report
-from trainers.leaves import Source
+from trainers.leaves import Source, count
 from trainers.loader import Loader
 from trainers.model import Model
 from trainers.pi0 import memory
 from trainers.pi0.table import is_kernel
 from trainers.placement import Placement
 from trainers.policy import Policy
-from trainers.preflight import Ingredients
-from trainers.resuming import data_fingerprint
 from trainers.run import Run
-from trainers.starting_weights import count
+from trainers.supervised_preflight import RobotIngredients, data_fingerprint
 from trainers.update import Update, update
 from trainers.workers import WorkerError
 
@@ -40,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class SupervisedTraining:
-    def __init__(self, ingredients: Ingredients, placement: Placement) -> None:
+    def __init__(self, ingredients: RobotIngredients, placement: Placement) -> None:
         config, resumed = ingredients.config, ingredients.resumed
         self._config, self._ingredients = config, ingredients
 
@@ -71,7 +70,7 @@ class SupervisedTraining:
             cap, reserve = int(config.frame_cache_gb * 1e9), memory.GIB + 2 * memory.checkpoint_bytes(config) * shared
             self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
         try:
-            state = {group: _paced(source) for group, source in self._starting_state().items()}
+            state = {group: watchdog.paced_source(source) for group, source in self._starting_state().items()}
             with watchdog.phase("loading the weights"):
                 self.learner = placement.backend.learner(
                     self._blueprint, config.optimizer, config.ema_decay, state, ingredients.first_step
@@ -121,9 +120,10 @@ class SupervisedTraining:
             metrics["success_rate"] = success_rate(self._rollouts())
         return metrics
 
+    def take_samples(self) -> list[dict[str, Any]]:
+        return []
+
     def save(self, folder: Path) -> Future[list[Written]]:
-        if not math.isfinite(self.learner.norm("params", self._trained)):
-            raise DivergedError("The weights have overflowed, so they were not saved. Lower the learning rate.")
         return write_arrays(folder, self.learner, self._leaves, self._config, self._team)
 
     def finish(self, run: Run) -> None:
@@ -164,12 +164,13 @@ class SupervisedTraining:
         )
 
     def _starting_state(self) -> Mapping[Group, Source]:
-        start = self._ingredients.start
-        if isinstance(start, Checkpoint):
-            log.info("Resuming from %s.", start.folder)
-            return saved_state(start, self._leaves, with_ema=self._config.ema_decay is not None)
-        start.report()
-        return {"params": start.source}
+        resumed, weights = self._ingredients.resumed, self._ingredients.weights
+        if resumed:
+            log.info("Resuming from %s.", resumed.folder)
+            return saved_state(resumed, self._leaves, with_ema=self._config.ema_decay is not None)
+        assert weights is not None
+        weights.report()
+        return {"params": weights.source}
 
     def _rollouts(self, filmed: int = 0) -> list[Rollout]:
         """Every process plays all episodes, since each needs the others to run the model."""
@@ -224,7 +225,3 @@ class SupervisedTraining:
             "recomputed" if self._fit.recompute else "kept",
             count(self._trained),
         )
-
-
-def _paced(source: Source) -> Source:
-    return lambda leaf: watchdog.paced(source(leaf))

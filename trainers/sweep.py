@@ -21,7 +21,6 @@ import attrs
 import registry
 from registry import overrides
 from registry.flat import flat_fingerprint
-from robots.datasets import Mixture
 from robots.errors import Findings, UserError
 from trainers import wandb_agent
 from trainers.preflight import Preflight
@@ -56,7 +55,7 @@ def plan(
     """
     trials: dict[Path, Trial] = {}
     problems: dict[str, str] = {}
-    opened: dict[registry.LeRobotData, Mixture | None] = {}  # trials mostly share their data, which is slow to check
+    opened: dict[object, Any] = {}  # trials mostly share their data, which is slow to check
     for given in drawn:
         findings = Findings()
         values = overrides.read_values(given, findings, switches=["tiny"])

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import attrs
 
 from trainers.errors import StalledError
+from trainers.leaves import Source
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +49,21 @@ def phase(name: str) -> Iterator[None]:
             del _current[thread]
 
 
+def progress() -> None:
+    """This thread's phase is getting on."""
+    if current := _current.get(threading.get_ident()):
+        current.ticks = 0
+
+
 def paced(items: Iterable[T]) -> Iterator[T]:
-    """Each item counts as progress in this thread's phase."""
+    """Each item counts as progress."""
     for item in items:
-        if current := _current.get(threading.get_ident()):
-            current.ticks = 0
+        progress()
         yield item
+
+
+def paced_source(source: Source) -> Source:
+    return lambda leaf: paced(source(leaf))
 
 
 class Watchdog:

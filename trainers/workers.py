@@ -30,13 +30,19 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 class WorkerError(RunFailedError):
     """A worker died, or its function raised."""
 
+    status: int | None = None  # of one that died
+
 
 class Workers(Generic[Result]):
-    """Runs `function`, which must be picklable, in `count` processes."""
+    """Runs `function`, which must be picklable, in `count` processes.
 
-    def __init__(self, function: Callable[..., Result], count: int) -> None:
-        sent = pickled(function)
-        self._workers = [_Worker(sent) for _ in range(count)]
+    Args:
+        replace_dead: A worker that dies fails only its call. Otherwise all later calls to it fail too.
+    """
+
+    def __init__(self, function: Callable[..., Result], count: int, *, replace_dead: bool = False) -> None:
+        self._function, self._replaces = pickled(function), replace_dead
+        self._workers = [_Worker(self._function) for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -46,19 +52,23 @@ class Workers(Generic[Result]):
         return self._threads.submit(self._call, args)
 
     def close(self) -> None:
+        self._replaces = False
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.process.kill()
         self._threads.shutdown()
         for worker in self._workers:
-            with contextlib.suppress(BrokenPipeError), worker.process:  # closes the pipes, and waits
-                pass
+            worker.close()
 
     def _call(self, args: tuple) -> Result:
         worker = self._idle.get()
         try:
             return worker.call(args)
         finally:
+            if self._replaces and worker.process.returncode is not None:
+                worker.close()
+                index = self._workers.index(worker)
+                worker = self._workers[index] = _Worker(self._function)
             self._idle.put(worker)
 
 
@@ -80,6 +90,11 @@ class _Worker:
             start_new_session=True,
         )
 
+    def close(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(BrokenPipeError), self.process:  # closes the pipes, and waits
+            pass
+
     def call(self, args: tuple) -> Any:
         requests, replies = self.process.stdin, self.process.stdout
         assert requests is not None
@@ -92,7 +107,9 @@ class _Worker:
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             hint = " The system may be out of memory: try fewer --num-workers." if status == -signal.SIGKILL else ""
-            raise WorkerError(f"Data worker {self.process.pid} ended with status {status}.{hint}") from None
+            died = WorkerError(f"Data worker {self.process.pid} ended with status {status}.{hint}")
+            died.status = status
+            raise died from None
         if error is not None:
             raise error
         return result

@@ -2,7 +2,7 @@
 
 import attrs
 
-from registry.schema import Assets, TrainConfig, WeightLoader
+from registry.schema import Assets, TrainConfig, WeightLoader, for_robots
 from robots.spec import Robot
 
 _CHECKPOINTS = "gs://openpi-assets/checkpoints"
@@ -18,6 +18,7 @@ def statistics_of(checkpoint: str, robot: Robot) -> Assets:
 
 def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
     """Start from a published checkpoint, with the statistics that it holds for the config's robot."""
+    config = for_robots(config)
     assert config.data.robot is not None
     data = attrs.evolve(config.data, assets=statistics_of(checkpoint, config.data.robot))
     return attrs.evolve(config, weight_loader=weights_of(checkpoint), data=data)
@@ -26,7 +27,7 @@ def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
 def with_lora(config: TrainConfig, name: str, description: str) -> TrainConfig:
     """Adapters on both frozen transformers, and no EMA. The vision tower and the projections still train in full."""
     model = attrs.evolve(
-        config.model,
+        for_robots(config).model,
         paligemma_variant="gemma_2b_lora",
         action_expert_variant="gemma_300m_lora",
         freeze=("language_model", "action_expert"),

@@ -34,6 +34,7 @@ class Rule(NamedTuple):
 POSITIVE = Rule(lambda value: value > 0, "greater than 0")
 ALL_POSITIVE = Rule(lambda values: all(value > 0 for value in values), "numbers greater than 0")
 NOT_NEGATIVE = Rule(lambda value: value >= 0, "0 or more")
+ABOVE_ONE = Rule(lambda value: value > 1, "greater than 1")
 FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 NOT_EMPTY = Rule(len, "non-empty")
 FOLDER_NAME = Rule(

@@ -58,3 +58,16 @@ class RsqrtSchedule:
         if step < self.warmup_steps:
             return _warming_up(self.peak_lr, self.warmup_steps, step)
         return self.peak_lr / math.sqrt(1 + (step - self.warmup_steps) / self.timescale)
+
+
+@attrs.frozen(kw_only=True)
+class ConstantSchedule:
+    """A linear warm-up, then peak_lr."""
+
+    type: Literal["constant"] = tag("constant")
+    warmup_steps: int = setting(0, "Steps of linear warm-up.", NOT_NEGATIVE)
+    peak_lr: float = setting(1e-6, "Learning rate at the end of the warm-up.", POSITIVE)
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of the update that follows `step` finished ones."""
+        return _warming_up(self.peak_lr, self.warmup_steps, step) if step < self.warmup_steps else self.peak_lr

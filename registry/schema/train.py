@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import attrs
 
-from registry.schema.algorithm import Supervised
+from registry.schema.algorithm import GRPO, Supervised
 from registry.schema.cluster import Cluster
 from registry.schema.data import LeRobotData
 from registry.schema.fields import (
@@ -18,8 +18,9 @@ from registry.schema.fields import (
     operational,
     setting,
 )
+from registry.schema.language import CausalLM, Prompts
 from registry.schema.model import Pi0Config, WeightLoader
-from registry.schema.optimization import AdamW, CosineSchedule, RsqrtSchedule
+from registry.schema.optimization import AdamW, ConstantSchedule, CosineSchedule, RsqrtSchedule
 
 BackendName = Literal["jax", "torch"]
 
@@ -33,18 +34,25 @@ class TrainConfig:
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
 
-    model: Pi0Config = setting(Pi0Config(), "The model.")
+    model: Pi0Config | CausalLM = setting(Pi0Config(), "The model.")
     weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
-    data: LeRobotData = setting(LeRobotData(), "The data.")
-    algorithm: Supervised = setting(Supervised(), "What a step does.")
+    data: LeRobotData | Prompts = setting(LeRobotData(), "The data.")
+    algorithm: Supervised | GRPO = setting(Supervised(), "What a step does.")
     optimizer: AdamW = setting(AdamW(), "The optimizer.")
-    lr_schedule: CosineSchedule | RsqrtSchedule = setting(CosineSchedule(), "The learning rate over time.")
+    lr_schedule: CosineSchedule | RsqrtSchedule | ConstantSchedule = setting(
+        CosineSchedule(), "The learning rate over time."
+    )
     ema_decay: float | None = setting(
         0.99, "Decay of the moving average of the weights, which is what gets served. None keeps none.", FRACTION
     )
 
     seed: int = setting(42, "Decides fresh weights, data order, augmentation and noise.", NOT_NEGATIVE)
-    batch_size: int = setting(32, "Samples in one update.", POSITIVE, at_most(1_000_000))
+    batch_size: int = setting(
+        32,
+        "Samples in one update. On a GRPO entry the flag sets algorithm.prompts_per_step.",
+        POSITIVE,
+        at_most(1_000_000),
+    )
     num_train_steps: int = setting(30_000, "Steps in the whole run.", POSITIVE)
     micro_batch_size: int | None = operational(
         None, "Samples on a device at once; must divide its share of the batch. None picks the most that fit.", POSITIVE
@@ -96,6 +104,16 @@ class TrainConfig:
         None, "Handed to the robot's client along with the policy, as a JSON object.", hash=False
     )
 
+    @property
+    def trains_language(self) -> bool:
+        return isinstance(self.model, CausalLM)
+
     def __attrs_post_init__(self) -> None:
+        for name, kind in (("data", Prompts), ("algorithm", GRPO)):
+            if isinstance(section := getattr(self, name), kind) != self.trains_language:
+                raise FieldError(
+                    name,
+                    f"{section.type!r} does not go with a {self.model.type!r} model. Start from an entry of that kind.",
+                )
         if (self.resume or self.resume_or_start) and self.overwrite:
             raise FieldError("resume", "cannot be combined with overwrite. Keep the run or replace it: pass one.")

@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,18 +15,23 @@ log = logging.getLogger(__name__)
 _FORMAT_TAGS = ("v3.0", "v2.1", "v2.0")  # lerobot reads these, and `main` may be anything
 
 
-def resolve_model_files(repo_id: str, revision: str | None, path: str, *, fetch: bool) -> Path | None:
-    """The file or folder `path` of a model repository, in the Hub's own cache."""
+def resolve_model_files(
+    repo_id: str, revision: str | None, path: str, only: Sequence[str] = (), *, fetch: bool
+) -> Path | None:
+    """The file or folder `path` of a repository, in the Hub's own cache."""
     if not fetch and not is_offline():
         return None
     import huggingface_hub
 
+    inside = f"{glob.escape(path)}/" if path else ""
+    patterns = [inside + pattern for pattern in only] or ([glob.escape(path), f"{inside}*"] if path else None)
     with _asking_for(repo_id):
         snapshot = huggingface_hub.snapshot_download(
-            repo_id,
+            repo_id.removeprefix("datasets/"),
+            repo_type="dataset" if repo_id.startswith("datasets/") else None,
             revision=revision,
-            allow_patterns=[glob.escape(path), f"{glob.escape(path)}/*"] if path else None,
-            ignore_patterns="*train_state/*",
+            allow_patterns=patterns,
+            ignore_patterns=f"{inside}*/*" if only else "*train_state/*",
             local_files_only=is_offline(),
         )
     if not (found := Path(snapshot) / path).exists():

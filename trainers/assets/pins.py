@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from robots.errors import abridged
@@ -31,9 +31,11 @@ def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, se
     """
     folders = list(dict.fromkeys(folder.absolute() for folder in folders))
     # A training state is not loaded with weights, so it may be gone.
-    problems = [problem for folder in folders for problem in against_sums(folder, skipping=("train_state/",))]
+    problems = [
+        problem for folder in folders for problem in against_sums(folder, lambda name: "train_state/" not in name)
+    ]
     problems += [
-        f"{problem}. Copy or download it again, or correct {section}.sha256."
+        f"{problem}. Copy or download it again. If you mean other files, pass {section}.sha256 with theirs, or with []."
         for pin in pins
         for problem in _against_pin(folders, pin)
     ]
@@ -49,13 +51,27 @@ def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, se
         raise AssetError(*problems)
 
 
-def against_sums(folder: Path, *, skipping: tuple[str, ...] = ()) -> list[str]:
+def check_files(files: Sequence[Path], pins: Sequence[str], section: str) -> None:
+    """For single files. A pin by name holds for the file of that name, if there is one, as do the sums beside it."""
+    problems = [problem for file in files for problem in against_sums(file.parent, lambda name, f=file: name == f.name)]  # type: ignore[misc]
+    for name, _, digest in (pin.rpartition(":") for pin in pins):
+        if name.lower() in ("", "sha256"):
+            wrong = [] if digest.lower() in digests.of_files(files) else [f"No file has the SHA-256 {digest}"]
+        else:
+            named = (file for file in files if file.match(name))
+            wrong = [text for file in named for text in _differences(file.parent, {file.name: digest})]
+        problems += [f"{text}. Copy or download it again, or correct {section}.sha256." for text in wrong]
+    if problems:
+        raise AssetError(*problems)
+
+
+def against_sums(folder: Path, is_wanted: Callable[[str], bool] = bool) -> list[str]:
     """What differs from the folder's `SHA256SUMS`."""
     if not (sums := folder / SUMS).is_file():
         return []
     if not (lines := list(_read_sums(sums))):
         return [f"{sums} lists no file. Write it again with sha256sum, or delete it."]
-    listed = {name: digest for name, digest in lines if name != SUMS and not name.startswith(skipping)}
+    listed = {name: digest for name, digest in lines if name != SUMS and is_wanted(name)}
     if wrong := list(_differences(folder, listed)):
         return [f"{sums} does not hold: {abridged(wrong, 3)}. Copy or download those files again."]
     return []

@@ -5,6 +5,7 @@ Each function returns None for something that would have to be downloaded, unles
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -12,15 +13,16 @@ from robots.datasets.metadata import INFO
 from trainers.assets import gcs, hub
 from trainers.assets.sources import AssetError, is_hub_id, is_offline, not_here
 
-_HUB_URL = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<path>.*))?")
+_HUB_URL = re.compile(r"hf://(?P<repo>(datasets/)?[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<path>.*))?")
 
 
-def resolve(source: str, *, fetch: bool, inside: str = "") -> Path | None:
+def resolve(source: str, *, fetch: bool, inside: str = "", only: Sequence[str] = ()) -> Path | None:
     """Find a file or folder.
 
     Args:
-        source: A path, `gs://bucket/path`, a Hub id, or `hf://owner/name[@revision][/path]`.
+        source: A path, `gs://bucket/path`, a Hub id, or `hf://[datasets/]owner/name[@revision][/path]`.
         inside: What is wanted within `source`. Only that is downloaded.
+        only: Of a folder on the Hub, only files directly in it with such names are wanted.
     """
     url = source.replace("s3://openpi-assets/", "gs://openpi-assets/", 1)
     if url.startswith("gs://"):
@@ -28,7 +30,7 @@ def resolve(source: str, *, fetch: bool, inside: str = "") -> Path | None:
     if match := _HUB_URL.fullmatch(f"hf://{source}" if is_hub_id(source) else source):
         path = "/".join(filter(None, [*(match["path"] or "").split("/"), inside]))
         return hub.resolve_model_files(
-            match["repo"], match["revision"] and unquote(match["revision"]), path, fetch=fetch
+            match["repo"], match["revision"] and unquote(match["revision"]), path, only, fetch=fetch
         )
     if "://" in source:
         raise AssetError(f"{source} is not a path, a gs:// URL or a Hub id. Download it, and give its path.")

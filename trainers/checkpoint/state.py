@@ -16,9 +16,10 @@ import registry
 from robots.errors import abridged
 from robots.files import write_bytes, write_json
 from trainers import host, watchdog
-from trainers.backend import Group, Learner
+from trainers.backend import Group, State
 from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, file_record, manifest_checksum
 from trainers.checkpoint.store import METADATA, CheckpointError, Written, close_tree, write_slice
+from trainers.errors import DivergedError
 from trainers.leaves import Leaf, Source
 from trainers.sharding import Team
 from trainers.threads import in_background, map_ahead
@@ -54,12 +55,14 @@ class _Slice(NamedTuple):
 
 
 def write_arrays(
-    folder: Path, learner: Learner, leaves: Sequence[Leaf], config: registry.TrainConfig, team: Team
+    folder: Path, learner: State, leaves: Sequence[Leaf], config: registry.TrainConfig, team: Team
 ) -> Future[list[Written]]:
     """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that.
 
     The whole team takes part in gathering each slice, and one of its processes writes it.
     """
+    if not math.isfinite(learner.norm("params", [leaf for leaf in leaves if leaf.trained])):
+        raise DivergedError("The weights have overflowed, so they were not saved. Lower the learning rate.")
     slices = list(_slices(leaves, has_ema=config.ema_decay is not None))
     own = _share(slices, team)
     buffer = config.save_buffer_gb

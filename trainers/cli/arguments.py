@@ -1,6 +1,7 @@
 """Reading command lines: a command's own options, and `NAME [overrides]`."""
 
 import argparse
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import registry
 from registry import overrides
 from robots.errors import Findings, UserError, did_you_mean
 from trainers.cli.dispatch import COMMANDS
+from trainers.cli.output import printable
 
 TINY = {"tiny": "Run the same pipeline at laptop size, with fresh weights and no download."}
 
@@ -47,7 +49,7 @@ class Request:
 
     def config(self, more: Mapping[str, Any] | None = None) -> registry.TrainConfig:
         """The base, shrunk if `--tiny` is on, with the overrides and then `more` applied."""
-        values = {**self.values, **(more or {})}
+        values = overrides.as_meant_for(self.base, {**self.values, **(more or {})})
         base = registry.tiny(self.base) if values.get("tiny") else self.base
         return registry.with_values(base, {path: value for path, value in values.items() if path not in self.switches})
 
@@ -79,11 +81,14 @@ def read_request(
     findings, base = Findings(registry.ConfigError), registry.TrainConfig(name="NAME")
     with findings.check():
         base = registry.load(source) if source else base
-    request = Request(source or "NAME", base, overrides.parse(rest, findings, switches), switches)
+    notes: list[str] = []
+    request = Request(source or "NAME", base, overrides.parse(rest, findings, switches, notes), switches)
     if complete:
         with findings.check():
             request.config()
     findings.raise_if_any()
+    for note in notes:
+        print(printable(note), file=sys.stderr)
     if wants_help:
         from registry.help import print_help
 

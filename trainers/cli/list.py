@@ -55,11 +55,15 @@ def _list_robots(format: str) -> None:
 
 
 def _row(config: registry.TrainConfig) -> dict[str, str | None]:
-    lora = "lora" in config.model.paligemma_variant + config.model.action_expert_variant
+    model, robot = config.model, getattr(config.data, "robot", None)
+    if isinstance(model, registry.CausalLM):
+        kind, lora = "language", bool(model.lora_rank)
+    else:
+        kind, lora = "pi0.5" if model.pi05 else "pi0", "lora" in model.paligemma_variant + model.action_expert_variant
     return {
         "name": config.name,
-        "model": ("pi0.5" if config.model.pi05 else "pi0") + " LoRA" * lora,
-        "robot": config.data.robot.name if config.data.robot else None,
+        "model": kind + " LoRA" * lora,
+        "robot": robot.name if robot else "-" if config.trains_language else None,
         "backend": config.backend,
         "description": config.description,
     }

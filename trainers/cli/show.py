@@ -4,6 +4,7 @@ import registry
 from registry.serialization import DERIVED
 from trainers.cli.arguments import Parser, read_request
 from trainers.cli.output import print_json, styled, value_text
+from trainers.grpo.sizes import describe_sizes
 
 
 def parser() -> Parser:
@@ -20,10 +21,12 @@ def main(args: Sequence[str]) -> None:
         print_json(registry.to_dict(config) | {DERIVED: derived})
         return
     print(*(f"{path}: {value_text(value)}" for path, value in registry.flatten(config).items()), sep="\n")
+    print(styled("\nWhat follows", "bold"), f"fingerprint:        {derived['fingerprint']}", sep="\n")
+    if isinstance(config.algorithm, registry.GRPO):
+        print(f"a step:             {describe_sizes(config.algorithm)}")
+        return
     tokens, memory = derived["tokens_per_sample"], derived["device_memory_bytes"]
     print(
-        styled("\nWhat follows", "bold"),
-        f"fingerprint:        {derived['fingerprint']}",
         f"parameters:         {derived['parameters']:,}, of which {derived['trainable_parameters']:,} are trained",
         f"tokens per sample:  at most {tokens['total']} ({tokens['pictures']} for pictures, {tokens['prompt']} for the "
         f"prompt, {tokens['actions']} for the action expert)",

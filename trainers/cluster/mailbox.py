@@ -31,6 +31,7 @@ class Mailbox:
         self._replies: dict[object, dict[int, Reply]] = collections.defaultdict(dict)
         self._log: list[tuple[int, str]] = []
         self._changed = asyncio.Condition()
+        self._stopping = asyncio.Event()
 
     async def new_generation(self) -> int:
         self._generation += 1
@@ -54,6 +55,12 @@ class Mailbox:
         if generation == self._generation:
             self._replies[key][rank] = reply
             await self._notify()
+
+    async def stop(self) -> None:
+        self._stopping.set()
+
+    async def stopping(self) -> None:
+        await self._stopping.wait()
 
     async def never(self) -> None:
         """A call that fails when the mailbox is gone, and does not end before."""

@@ -20,13 +20,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from registry.schema import TrainConfig
 from robots.files import nearest_existing
-from trainers import watchdog
+from trainers import signals, watchdog
 from trainers.algorithm import Algorithm
 from trainers.checkpoint.store import Written
 from trainers.cluster.connection import Capacity
 from trainers.cluster.mailbox import Mail, Mailbox
 from trainers.cluster.worker import Briefing, serve
-from trainers.errors import NoBatchError, RunFailedError, SkippedUpdate, WorkersLostError
+from trainers.errors import NoBatchError, RunFailedError, SkippedUpdate, StepAbandoned, WorkersLostError
 from trainers.run import Run
 from trainers.sharding import Team
 from trainers.tally import Metrics
@@ -103,7 +103,7 @@ class WorkerGroup:
             if self._count == 1:
                 raise
             raise RunFailedError(str(error)) from error  # the others are within the step, so nothing can be saved
-        if isinstance(results[0], SkippedUpdate):
+        if isinstance(results[0], SkippedUpdate | StepAbandoned):
             raise results[0]
         return _merged(results)
 
@@ -112,6 +112,9 @@ class WorkerGroup:
 
     def evaluate(self) -> Metrics:
         return self._call("evaluate")[0]
+
+    def take_samples(self) -> list[dict[str, Any]]:
+        return self._call("take_samples")[0]
 
     def save(self, folder: Path) -> Future[list[Written]]:
         self._call("save", folder)
@@ -150,6 +153,8 @@ class WorkerGroup:
 
     def _mail(self, generation: int, key: object) -> Iterator[Mail]:
         while not self._fit.done():
+            if signals.stopping.is_set():
+                self._mailbox.stop.remote()
             try:
                 mail = ray.get(self._mailbox.collect.remote(generation, key))
             except ray.exceptions.RayError as error:

@@ -24,11 +24,11 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from robots.errors import UserError
 from trainers import backend as backends
-from trainers import watchdog
+from trainers import signals, watchdog
 from trainers.algorithm import Algorithm
 from trainers.cluster.mailbox import Reply
 from trainers.cluster.node import REAL_HOME, free_port
-from trainers.errors import RunFailedError, SkippedUpdate
+from trainers.errors import RunFailedError, SkippedUpdate, StepAbandoned
 from trainers.sharding import Team
 
 log = logging.getLogger(__name__)
@@ -136,8 +136,8 @@ class _Worker:
 def _outcome(function: Callable[..., Any], *args: Any) -> Reply:
     try:
         return Reply(function(*args))
-    except SkippedUpdate as skipped:  # all say so, and all go on
-        return Reply(skipped)
+    except (SkippedUpdate, StepAbandoned) as agreed:  # all say so, and all go on
+        return Reply(agreed)
     except (UserError, RunFailedError, OSError) as error:
         return Reply(error=error)
 
@@ -170,12 +170,14 @@ def _settle_in(briefing: Briefing, team: Team, ip: str) -> None:
     for logger in map(logging.getLogger, ("robots", "trainers")):
         logger.handlers = [_ToDriver(briefing.mailbox, team.rank)]
         logger.setLevel(logging.DEBUG)
-    threading.Thread(target=_end_with_mailbox, args=(briefing.mailbox,), daemon=True).start()
+    threading.Thread(target=_listen, args=(briefing.mailbox,), daemon=True).start()
 
 
-def _end_with_mailbox(mailbox: Any) -> None:
-    """A worker may be waiting for a peer that has failed, when the driver gives up."""
+def _listen(mailbox: Any) -> None:
+    """Hears the driver in the middle of a command: that it wants to stop, and that it has given up."""
     with contextlib.suppress(ray.exceptions.RayActorError):
+        ray.get(mailbox.stopping.remote())
+        signals.stopping.set()
         ray.get(mailbox.never.remote())
     time.sleep(10)
     os._exit(1)

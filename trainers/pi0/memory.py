@@ -2,7 +2,7 @@
 
 import attrs
 
-from registry.schema import TrainConfig
+from registry.schema import RobotConfig
 from registry.schema.sizes import GemmaSize, VisionSize
 from robots.errors import UserError
 from trainers.backend import Device
@@ -23,7 +23,7 @@ class Fit:
     estimated_bytes: int
 
 
-def state_bytes(config: TrainConfig) -> int:
+def state_bytes(config: RobotConfig) -> int:
     """One device's part of the weights, and for the trained ones of the gradient sum, Adam's moments and the EMA."""
     shards, trained_copies = config.fsdp_devices, 4 + (config.ema_decay is not None)
     return sum(
@@ -34,13 +34,13 @@ def state_bytes(config: TrainConfig) -> int:
     )
 
 
-def checkpoint_bytes(config: TrainConfig) -> int:
+def checkpoint_bytes(config: RobotConfig) -> int:
     """All of the state but the gradient."""
     gradient = sum(4 * leaf.size for leaf in leaves_of(config.model) if leaf.trained)
     return state_bytes(attrs.evolve(config, fsdp_devices=1)) - gradient
 
 
-def step_bytes(config: TrainConfig, shape: BatchShape, micro_batch_size: int, *, recompute: bool) -> int:
+def step_bytes(config: RobotConfig, shape: BatchShape, micro_batch_size: int, *, recompute: bool) -> int:
     """The state, one layer's weights and gradients in flight, and the activations."""
     architecture = Architecture.from_config(config.model)
     prefix, suffix = shape.prefix_length(architecture), shape.suffix_length(architecture)
@@ -71,7 +71,7 @@ def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
     return [size for size in range(min(batch_size, at_most or batch_size), 0, -1) if batch_size % size == 0]
 
 
-def fit(config: TrainConfig, shape: BatchShape, device: Device, *, devices: int = 1, at_most: int | None = None) -> Fit:
+def fit(config: RobotConfig, shape: BatchShape, device: Device, *, devices: int = 1, at_most: int | None = None) -> Fit:
     """Take the config's micro-batch, or else the largest that fits. Recompute activations only if memory demands it.
 
     Args:
@@ -96,5 +96,5 @@ def fit(config: TrainConfig, shape: BatchShape, device: Device, *, devices: int 
     )
 
 
-def _value_bytes(config: TrainConfig) -> int:
+def _value_bytes(config: RobotConfig) -> int:
     return 2 if config.model.dtype == "bfloat16" else 4

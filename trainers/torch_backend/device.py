@@ -11,11 +11,15 @@ import numpy as np
 import torch
 
 from trainers import host
-from trainers.backend import Blueprint, Device
+from trainers.backend import AnyBlueprint, Device
 
 
 def torch_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def local_device_count() -> int:
+    return 1
 
 
 def device() -> Device:
@@ -26,7 +30,7 @@ def device() -> Device:
 
 
 @contextlib.contextmanager
-def precision_for(blueprint: Blueprint) -> Iterator[None]:
+def precision_for(blueprint: AnyBlueprint) -> Iterator[None]:
     """Let the few float32 products of a bfloat16 model use tensor cores, as in JAX. In float32, none do."""
     if blueprint.deterministic and not torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -75,6 +79,8 @@ def copy_to_host(tensor: torch.Tensor) -> np.ndarray:
 
 def to_device(arrays: Any) -> Any:
     """Copy an array, or named tuples of them, to the device without waiting for the work that is queued there."""
+    if arrays is None:
+        return None
     if isinstance(arrays, tuple):
         return type(arrays)(*map(to_device, arrays))
     tensor = from_numpy(arrays)

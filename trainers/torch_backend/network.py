@@ -7,28 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainers.backend import Blueprint
+from trainers import watchdog
+from trainers.backend import AnyBlueprint, Blueprint
 from trainers.leaves import Leaf, Source
 from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.threads import map_ahead
 from trainers.torch_backend.device import from_numpy, precision_for, to_device, to_numpy, torch_device
-from trainers.torch_backend.pi0 import Pi0, SliceKey
-
-Tensors = dict[SliceKey, Tensor]
+from trainers.torch_backend.holding import SliceKey, Tensors
+from trainers.torch_backend.pi0 import Pi0
 
 
 def load_tensors(
-    blueprint: Blueprint,
+    blueprint: AnyBlueprint,
     leaves: Iterable[Leaf],
     source: Source,
     part: Callable[[Leaf, Tensor], Tensor] = lambda _, whole: whole,
 ) -> Tensors:
     """Only the `part` of each slice reaches the device."""
+    leaves = list(leaves)
+    stacked = any(leaf.num_layers for leaf in leaves)  # a source reads ahead within a leaf, but not across leaves
+    slices = map(source, leaves) if stacked else map_ahead(lambda leaf: list(source(leaf)), leaves)
     return {
         (leaf.name, layer): part(leaf, from_numpy(piece))
         .contiguous()
         .to(torch_device(), torch.float32 if leaf.trained else getattr(torch, blueprint.dtype), copy=True)
-        for leaf in leaves
-        for layer, piece in zip(leaf.layers, source(leaf), strict=True)
+        for leaf, pieces in watchdog.paced(zip(leaves, slices, strict=True))
+        for layer, piece in zip(leaf.layers, pieces, strict=True)
     }
 
 

@@ -1,7 +1,6 @@
 """pi0 and pi0.5. `trainers.pi0.inputs` names the axes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -11,15 +10,15 @@ from trainers.backend import Blueprint
 from trainers.leaves import Scope
 from trainers.pi0.inputs import FlowBatch, Observation
 from trainers.torch_backend.gemma import ActionExpert, KeyValue, LanguageModel
+from trainers.torch_backend.holding import Parameters
 from trainers.torch_backend.layers import Dense
 from trainers.torch_backend.siglip import SigLIP
 
-SliceKey = tuple[str, int | None]
-"""A leaf's name and a layer. Each slice is a parameter of its own, in the checkpoint's layout."""
-
 
 class Pi0(nn.Module):
-    def __init__(self, parameters: Mapping[SliceKey, nn.Parameter], blueprint: Blueprint) -> None:
+    entry_points = ("loss", "sample")  # which FSDP must treat as `forward`
+
+    def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
         super().__init__()
         by_layer: dict[int | None, dict[str, nn.Parameter]] = defaultdict(dict)
         for (name, layer), parameter in parameters.items():

@@ -1,10 +1,9 @@
-"""Training on several processes, with FSDP2."""
+"""A model's weights over several processes, with FSDP2. The state is each one's shards, updated as on one device."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -12,89 +11,73 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from trainers.backend import Group
+from trainers.backend import AnyBlueprint
 from trainers.leaves import Leaf
 from trainers.sharding import Mesh, shard_axis
-from trainers.torch_backend.device import copy_to_host, torch_device
-from trainers.torch_backend.learner import TorchLearner
-from trainers.torch_backend.network import Tensors, TorchNetwork
-from trainers.torch_backend.pi0 import Pi0
+from trainers.torch_backend.device import torch_device
+from trainers.torch_backend.holding import Holding, Model, Parameters, Tensors
 from trainers.torch_backend.stack import Stage
 
 
-class ShardedLearner(TorchLearner):
-    """Its state is this process's shard of each tensor, so the update is that of one device."""
+class ShardedHolding(Holding):
+    def __init__(self, blueprint: AnyBlueprint) -> None:
+        super().__init__(blueprint)
+        self._mesh = _device_mesh(blueprint.mesh)
+        self._group = self._mesh["shard"]
 
-    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
-        return functools.partial(copy_to_host, self._spread(leaf, self._tensor(group, leaf, layer)).full_tensor())
-
-    @property
-    def _mesh(self) -> DeviceMesh:
-        return _device_mesh(self._blueprint.mesh)
-
-    def _own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
-        axis, size = self._axis(leaf), self._mesh["shard"].size()
-        length = -(-whole.shape[axis] // size)
-        start = min(whole.shape[axis], length * self._mesh["shard"].get_local_rank())
+    def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        axis = self._axis(leaf)
+        length = -(-whole.shape[axis] // self._group.size())
+        start = min(whole.shape[axis], length * self._group.get_local_rank())
         return whole.narrow(axis, start, min(length, whole.shape[axis] - start))
 
-    def _build(self, weights: Tensors) -> tuple[Pi0, Tensors]:
-        leaves = {leaf.name: leaf for leaf in self._blueprint.leaves}
+    def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
+        return self._spread(leaf, own).full_tensor()
+
+    def build(self, make: Callable[[Parameters], Model], weights: Tensors) -> tuple[Model, Tensors]:
+        """The model is built without memory. Each layer is gathered on its own, and the rest together."""
         empty = {
-            key: nn.Parameter(
-                torch.empty(leaves[key[0]].slice_shape, dtype=shard.dtype, device="meta"), leaves[key[0]].trained
-            )
+            key: nn.Parameter(torch.empty(leaf.slice_shape, dtype=shard.dtype, device="meta"), leaf.trained)
             for key, shard in weights.items()
+            for leaf in [self._leaves[key[0]]]
         }
-        model, keys = Pi0(empty, self._blueprint), {id(parameter): key for key, parameter in empty.items()}
-        self._keys = {name: keys[id(parameter)] for name, parameter in model.named_parameters()}
-        for module in (*(module for module in model.modules() if isinstance(module, Stage)), model):
-            fully_shard(module, mesh=self._mesh, shard_placement_fn=lambda p: Shard(self._axis(leaves[keys[id(p)][0]])))
-        for method in ("loss", "sample"):
+        model, keys = make(empty), {id(parameter): key for key, parameter in empty.items()}
+        names = {name: keys[id(parameter)] for name, parameter in model.named_parameters()}
+        groups: list[nn.Module] = [module for module in model.modules() if isinstance(module, Stage)]
+        for module in groups + [model]:  # noqa: RUF005
+            fully_shard(
+                module, mesh=self._mesh, shard_placement_fn=lambda p: Shard(self._axis(self._leaves[keys[id(p)][0]]))
+            )
+        for method in getattr(model, "entry_points", ()):
             register_fsdp_forward_method(model, method)
-        model.to_empty(device=torch_device())
+        self._model: Any = model.to_empty(device=torch_device())
+        self._parameters = {names[name]: parameter for name, parameter in model.named_parameters()}
         with torch.no_grad():
-            held = {
-                self._keys[name]: parameter.to_local().detach().copy_(weights[self._keys[name]])  # type: ignore[attr-defined]
-                for name, parameter in model.named_parameters()
-            }
+            held = {key: _local(parameter).copy_(weights[key]) for key, parameter in self._parameters.items()}
         return model, weights | held
 
-    def _attach(self, gradients: Tensors) -> None:
-        leaves = {leaf.name: leaf for leaf in self._blueprint.leaves}
-        for name, parameter in self._model.named_parameters():
-            if (key := self._keys[name]) in gradients:
-                parameter.grad = self._spread(leaves[key[0]], gradients[key])
+    def attach(self, gradients: Tensors) -> None:
+        for key in gradients.keys() & self._parameters.keys():  # a model need not use every leaf
+            self._parameters[key].grad = self._spread(self._leaves[key[0]], gradients[key])
 
-    def _norm_of_all(self, own: Tensor) -> Tensor:
-        dist.all_reduce(squares := own.square(), group=self._mesh["shard"].get_group())
+    def norm_of_all(self, own: Tensor) -> Tensor:
+        dist.all_reduce(squares := own.square(), group=self._group.get_group())
         return squares.sqrt()
 
-    def _serve(self) -> TorchNetwork:
-        return TorchNetwork(self._blueprint, self._model, self._serving)
-
-    @contextlib.contextmanager
-    def _serving(self) -> Iterator[None]:
-        """FSDP gathers from its own tensors, so those hold the moving average for a while."""
-        self._swap_in_average()
-        try:
-            yield
-        finally:
-            self._model.reshard()  # type: ignore[operator]
-            self._swap_in_average()
-
-    def _swap_in_average(self) -> None:
-        for key, average in self._state.get("ema", {}).items():
-            live = (target := self._state["params"][key]).clone()
-            target.copy_(average)
-            average.copy_(live)
+    def release(self) -> None:
+        self._model.reshard()
 
     def _axis(self, leaf: Leaf) -> int:
-        return shard_axis(leaf, self._mesh["shard"].size()) or 0  # FSDP2 pads the first axis where none divides
+        return shard_axis(leaf, self._group.size()) or 0  # FSDP2 pads the first axis where none divides
 
     def _spread(self, leaf: Leaf, shard: Tensor) -> DTensor:
         whole, placements = torch.empty(leaf.slice_shape, device="meta"), [Replicate(), Shard(self._axis(leaf))]
         return DTensor.from_local(shard, self._mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def _local(parameter: Tensor) -> Tensor:
+    assert isinstance(parameter, DTensor)
+    return parameter.to_local().detach()
 
 
 @functools.cache

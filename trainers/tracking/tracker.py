@@ -1,11 +1,12 @@
-"""Hands each row of metrics to every place that keeps it."""
+"""Hands each row of metrics, and the samples that go with it, to every place that keeps them."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from registry.schema import TrainConfig
-from trainers.run import METRICS, Run
+from trainers.run import METRICS, SAMPLES, Run
 from trainers.tracking.tensorboard_sink import TensorBoardSink
 from trainers.tracking.wandb_sink import WandbSink
 
@@ -14,23 +15,26 @@ log = logging.getLogger(__name__)
 
 class Tracker:
     def __init__(self, run: Run, config: TrainConfig, first_step: int) -> None:
-        self._file, self._events = run.path / METRICS, run.path / "tensorboard"
-        self._sinks: list[TensorBoardSink | WandbSink] = [TensorBoardSink(self._events, first_step)]
-        if config.wandb_enabled:
-            self._sinks.append(WandbSink(run, config))
+        self._folder = run.path
+        self._events = TensorBoardSink(run.path / "tensorboard", first_step)
+        self._wandb = WandbSink(run, config) if config.wandb_enabled else None
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self._file.open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        for name, rows in ((METRICS, [metrics]), (SAMPLES, samples)):
+            if rows:
+                with (self._folder / name).open("a") as file:
+                    file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
         log.info("step %d: %s", step, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-        for sink in self._sinks:
-            sink.log(step, metrics)
+        self._events.log(step, metrics)
+        if self._wandb:
+            self._wandb.log(step, metrics, samples)
 
     def rewind(self, step: int) -> None:
         """The run goes back to an earlier checkpoint. wandb keeps the rows that it has."""
-        self._sinks[0].close()
-        self._sinks[0] = TensorBoardSink(self._events, step)
+        self._events.close()
+        self._events = TensorBoardSink(self._folder / "tensorboard", step)
 
     def close(self) -> None:
-        for sink in self._sinks:
-            sink.close()
+        self._events.close()
+        if self._wandb:
+            self._wandb.close()

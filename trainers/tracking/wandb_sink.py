@@ -4,7 +4,7 @@ import contextlib
 import logging
 import netrc
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,11 +22,11 @@ class WandbSink:
         with self._guarded():
             self._start(run, config)
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]]) -> None:
         if self._run:
             with self._guarded():
                 if step >= self._run.step:  # or else wandb has it from before a restart, and would warn
-                    self._run.log(dict(metrics), step=step, commit=True)
+                    self._run.log({**metrics, **_table(samples)}, step=step, commit=True)
 
     def close(self) -> None:
         if self._run:
@@ -69,6 +69,12 @@ class WandbSink:
         except Exception as error:
             self._run = None
             log.warning("Going on without wandb: %s", error)
+
+
+def _table(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    import wandb
+
+    return {"samples": wandb.Table(list(samples[0]), [list(row.values()) for row in samples])} if samples else {}
 
 
 def _has_login() -> bool:

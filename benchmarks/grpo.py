@@ -1,0 +1,176 @@
+"""Time the sampler beside transformers' `generate`, and a whole GRPO step beside TRL's, from random weights.
+
+    python benchmarks/grpo.py trainbook transformers trl
+
+Sampling is 256 different prompts of 128 tokens, with exactly 256 new tokens each. A step is 32 such prompts with 8
+responses each, a seeded random reward, and one update. Each contender runs in a process of its own.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import language_stand_ins
+import numpy as np
+import torch
+
+GROUP = 8
+
+
+def timed(function, repeats: int) -> dict:
+    """The first call compiles, and is reported apart."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        function()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return summary(seconds)
+
+
+def summary(seconds: list[float]) -> dict:
+    peak = torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else 0
+    return {
+        "median": statistics.median(seconds[1:]),
+        "seconds": [round(s, 3) for s in seconds],
+        "peak_gib": round(peak, 1),
+    }
+
+
+def prompt_ids(options) -> np.ndarray:
+    vocab_size = language_stand_ins.SHAPES[options.shape][1]
+    return np.random.default_rng(0).integers(1, vocab_size, (options.responses, options.prompt_tokens))
+
+
+def trainbook(folder: Path, options):
+    import registry
+    from trainers.grpo.training import GRPOTraining
+    from trainers.language.backend import Sampling
+    from trainers.placement import Placement
+    from trainers.preflight import Preflight
+
+    algorithm = registry.GRPO(
+        prompts_per_step=options.responses // GROUP,
+        responses_per_prompt=GROUP,
+        max_response_tokens=options.new_tokens,
+        min_response_tokens=options.new_tokens,
+        reward_noise=1.0,
+    )
+    config = registry.TrainConfig(
+        name="benchmark",
+        run_dir=str(folder / "run"),
+        backend="torch",
+        model=registry.CausalLM(),
+        weight_loader=registry.WeightLoader(params_path=str(folder), allow_random=True),
+        data=registry.Prompts(train_files=(str(folder / "prompts.jsonl"),)),
+        algorithm=algorithm,
+        num_train_steps=1,
+        ema_decay=None,
+    )
+    training = GRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config))
+    ids, new = prompt_ids(options), options.new_tokens
+    settings = Sampling(temperature=1.0, max_tokens=new, min_tokens=new, end_ids=[0], slots=len(ids))
+
+    def sample():
+        groups = training.learner.sampler.sample(list(ids), np.arange(len(ids))[:, None], settings, lambda: True)
+        assert all(len(group[0].tokens) == new for group in groups)
+
+    yield "sampling", timed(sample, 3)
+    rows = []
+    yield "step", timed(lambda: rows.append(training.step(len(rows))), options.steps) | {"last": rows[-1]}
+    training.close()
+
+
+def random_model(folder: Path):
+    import transformers
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+
+
+def transformers(folder: Path, options):
+    model, new = random_model(folder).eval(), options.new_tokens
+    ids = torch.from_numpy(prompt_ids(options)).to(model.device)
+    settings = {"do_sample": True, "top_k": 0, "max_new_tokens": new, "min_new_tokens": new, "pad_token_id": 0}
+    yield (
+        "sampling",
+        timed(
+            lambda: model.generate(ids, attention_mask=torch.ones_like(ids), cache_implementation="static", **settings),
+            3,
+        ),
+    )
+
+
+def trl(folder: Path, options):
+    """With bfloat16 weights, which spares it the float32 copy that trainbook updates."""
+    import datasets
+    import transformers
+    import trl
+
+    rng, ends = np.random.default_rng(0), [time.perf_counter()]
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    def random_reward(completions, **_):
+        return rng.standard_normal(len(completions)).tolist()
+
+    micro_batch = min(32, options.responses)
+    settings = trl.GRPOConfig(
+        output_dir=str(folder / "trl"),
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=options.responses // micro_batch,
+        num_generations=GROUP,
+        max_completion_length=options.new_tokens,
+        generation_kwargs={"min_new_tokens": options.new_tokens},
+        max_steps=1 + options.steps,
+        use_cpu=not torch.cuda.is_available(),
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    rows = [{"prompt": json.loads(line)["prompt"]} for line in (folder / "prompts.jsonl").read_text().splitlines()]
+    trl.GRPOTrainer(
+        random_model(folder),
+        reward_funcs=random_reward,
+        args=settings,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(folder, padding_side="left"),
+        callbacks=[Clock()],
+    ).train()
+    yield "step", summary(np.diff(ends).tolist()) | {"version": trl.__version__}
+
+
+def main() -> None:
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled")  # TRL reports its use
+    contenders = {function.__name__: function for function in (trainbook, transformers, trl)}
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("contenders", nargs="+", choices=contenders)
+    parser.add_argument("--shape", choices=language_stand_ins.SHAPES, default="qwen2.5-1.5b")
+    for name, default in (("responses", 256), ("prompt-tokens", 128), ("new-tokens", 256), ("steps", 2)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    if len(options.contenders) > 1:
+        for name in options.contenders:
+            subprocess.run([sys.executable, __file__, name, *(word for word in sys.argv[1:] if word not in contenders)])
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        language_stand_ins.write(options.shape, Path(folder), options.prompt_tokens)
+        for what, result in contenders[options.contenders[0]](Path(folder), options):
+            rate = round(options.responses * options.new_tokens / result.pop("median"))
+            print(json.dumps({options.contenders[0]: what, "new_tokens_per_second": rate, **result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""From rewards to what each token's loss is multiplied by. None of it depends on how the work is split."""
+
+import numpy as np
+
+from registry.schema.algorithm import Aggregation
+
+
+def group_advantages(rewards: np.ndarray, *, divide_by_std: bool = True) -> np.ndarray:
+    """For rewards [groups, responses]. A group of one has nothing to compare with, and keeps its reward."""
+    rewards = np.asarray(rewards, np.float64)
+    if rewards.shape[1] == 1:
+        return rewards
+    centred = np.where(is_flat(rewards)[:, None], 0, rewards - rewards.mean(axis=1, keepdims=True))
+    return centred / (rewards.std(axis=1, ddof=1, keepdims=True) + 1e-6) if divide_by_std else centred
+
+
+def is_flat(rewards: np.ndarray) -> np.ndarray:
+    return np.asarray((rewards == rewards[:, :1]).all(axis=1))
+
+
+def whitened(advantages: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Standardised over all tokens, of which each response has its length."""
+    centred = advantages - np.average(advantages, weights=lengths)
+    return centred / (np.sqrt(np.average(centred**2, weights=lengths)) + 1e-5)
+
+
+def token_weights(lengths: np.ndarray, aggregation: Aggregation, max_length: int) -> np.ndarray:
+    """The weight of each token of each response of one update. Empty responses do not count."""
+    responses = max(1, np.count_nonzero(lengths))
+    divisors = {
+        "token-mean": lengths.sum(),
+        "seq-mean-token-sum": responses,
+        "seq-mean-token-mean": responses * lengths,
+        "seq-mean-token-sum-norm": max_length,
+    }
+    return np.ones(lengths.shape) / np.maximum(1, divisors[aggregation])

@@ -1,0 +1,1 @@
+"""Causal language models, as far as that needs no framework."""

@@ -1,0 +1,134 @@
+"""The weights that a language model starts from: transformers' safetensors, a checkpoint of ours, or fresh ones."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+
+from registry.schema import CausalLM, WeightLoader
+from robots.errors import UserError, abridged
+from robots.files import is_lfs_pointer, read_json
+from trainers import assets
+from trainers.assets import digests, pins
+from trainers.checkpoint.folder import Checkpoint, is_checkpoint, saved_steps
+from trainers.language.architecture import HEAD, Architecture, leaf_table
+from trainers.leaves import Leaf, fresh_weights
+
+log = logging.getLogger(__name__)
+
+MODEL_FILES = "assets/model"  # in a checkpoint: the config and the tokenizer, as transformers keeps them
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+_INDEX = "model.safetensors.index.json"
+
+
+@attrs.frozen(kw_only=True)
+class Pretrained:
+    """`folder` has the config and the tokenizer. `files` gives each tensor's file. What is in neither is fresh."""
+
+    architecture: Architecture
+    seed: int
+    folder: Path | None = None
+    files: Mapping[str, Path] = attrs.Factory(dict)
+    checkpoint: Checkpoint | None = None
+
+    def source(self, leaf: Leaf) -> Iterable[np.ndarray]:
+        if self.checkpoint and leaf.name in self.checkpoint.shapes:
+            return self.checkpoint.weights(leaf)
+        if leaf.name not in self.files:
+            return fresh_weights(self.seed)(leaf)
+        with _open(self.files[leaf.name]) as file:
+            return [file.get_tensor(leaf.name)]
+
+    def digest(self) -> str:
+        """Stands for the weights, wherever they lie."""
+        if self.checkpoint and self.checkpoint.manifest:
+            content: object = self.checkpoint.manifest["arrays"]["params"]
+        else:
+            content = sorted(digests.of_files(sorted(set(self.files.values())))) or self.seed
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def describe(self) -> str:
+        origin = self.checkpoint.folder if self.checkpoint else self.folder
+        return f"loaded from {origin}" if self.files or self.checkpoint else f"all fresh, from seed {self.seed}"
+
+
+def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
+    source = assets.at_revision(loader.params_path or "", loader.revision)
+    return assets.resolve(source, fetch=fetch, only=(*SMALL_FILES, "*.safetensors"))
+
+
+def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pretrained:
+    """Open a folder strictly: every tensor of the model must be there, in its shape. Only adapters may be fresh."""
+    pins.check([folder], loader.sha256, loader.revision, "--weight-loader")
+    checkpoint, files = None, dict[str, Path]()
+    if is_checkpoint(folder) or saved_steps(folder):
+        checkpoint = Checkpoint(folder)
+        folder, shapes = checkpoint.folder / MODEL_FILES, checkpoint.shapes
+    else:
+        files, shapes = _tensors(folder)
+    found = Pretrained(
+        architecture=read_architecture(folder), seed=seed, folder=folder.absolute(), files=files, checkpoint=checkpoint
+    )
+    if not shapes:
+        if not loader.allow_random:
+            raise UserError(
+                f"{folder} has no .safetensors file. Download the weights in that format, or pass "
+                "--weight-loader.allow-random to start from random ones."
+            )
+        return found
+
+    leaves = leaf_table(found.architecture, model)
+    misfits = [
+        f"{leaf.name} is {list(shapes[leaf.name])}, not {list(leaf.shape)}"
+        if leaf.name in shapes
+        else f"{leaf.name} is missing"
+        for leaf in leaves
+        if shapes.get(leaf.name, leaf.shape if leaf.adapter else None) != leaf.shape
+    ]
+    unused = sorted(name for name in shapes.keys() - {HEAD, *(leaf.name for leaf in leaves)} if "inv_freq" not in name)
+    if any("lora_" in name for name in unused):
+        misfits.append("it has adapters, so pass --model.lora-rank")
+    if misfits:
+        raise UserError(f"The weights in {folder} do not fit their config.json: {abridged(misfits)}. Copy them again.")
+    if unused:
+        log.warning("The model has no use for these tensors: %s.", abridged(unused))
+    return found
+
+
+def read_architecture(folder: Path) -> Architecture:
+    file = folder / "config.json"
+    if not file.is_file() or not isinstance(config := read_json(file), dict):
+        raise UserError(f"{folder} has no config.json of a language model. Give the folder that transformers saved.")
+    return Architecture.from_config(config, file)
+
+
+def _tensors(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
+    if (folder / _INDEX).is_file():
+        index = read_json(folder / _INDEX)
+        names = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise UserError(f"{folder} lacks shards that its index lists: {abridged(missing)}. Download them.")
+    else:
+        names = [file.name for file in folder.glob("model*.safetensors")]
+    files, shapes = {}, {}
+    for path in (folder.absolute() / name for name in names):
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
+    return files, shapes
+
+
+def _open(file: Path) -> Any:
+    import safetensors
+
+    try:
+        return safetensors.safe_open(file, "np")
+    except (safetensors.SafetensorError, OSError) as error:
+        fix = "Run `git lfs pull`" if file.is_file() and is_lfs_pointer(file) else "Download it again"
+        raise UserError(f"{file} cannot be read: {error}. {fix}.") from error

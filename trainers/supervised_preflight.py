@@ -1,0 +1,125 @@
+"""What a supervised run needs, and the reasons why it could not start."""
+
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from registry.schema import RobotConfig
+from robots.datasets import Mixture
+from robots.norm_stats import compute
+from robots.tokenizers import Tokenizer
+from trainers import checks, resuming, starting_weights, statistics
+from trainers.assets import digests, pins
+from trainers.chain import check_transforms, open_tokenizer
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.state import saved_state
+from trainers.data import open_data, with_layout
+from trainers.ingredients import Ingredients, Search
+from trainers.pi0 import memory
+from trainers.pi0.table import leaves_of
+from trainers.redaction import redact
+from trainers.starting_weights import StartingWeights
+from trainers.statistics import Statistics
+
+
+@attrs.frozen(kw_only=True)
+class RobotIngredients(Ingredients):
+    """`weights` is None for a run that is resumed."""
+
+    config: RobotConfig
+    data: Mixture
+    tokenizer: Tokenizer
+    statistics: Statistics
+    weights: StartingWeights | None
+
+    @property
+    def folders(self) -> list[Path]:
+        loaded = self.weights and self.weights.checkpoint
+        roots = [dataset.metadata.root for dataset in self.data.datasets]
+        return [*super().folders, *roots, *([loaded.params_folder.absolute()] if loaded else [])]
+
+    def identify(self) -> dict[str, Any]:
+        roots = [dataset.metadata.root for dataset in self.data.datasets]
+        weights: dict[str, Any] = {"seed": self.config.seed} if self.weights else {}
+        if self.weights and self.weights.checkpoint:
+            folder = self.weights.checkpoint.params_folder.absolute()
+            weights = {
+                "source": redact(self.config.weight_loader.params_path or ""),
+                "path": str(folder),
+                "revision": pins.revision_of(folder.parent),
+                "sha256": digests.of_folder(folder),
+            }
+        return {
+            "weights": weights,
+            "datasets": list(map(str, roots)),
+            "data": {"fingerprint": data_fingerprint(self.data), "revisions": list(map(pins.revision_of, roots))},
+        }
+
+
+def data_fingerprint(data: Mixture) -> str:
+    """Covers the episodes, their numbers and their tasks. Pictures are too many to read.
+
+    Checkpoints store it, so the way in which it is computed is part of their format.
+    """
+    return compute.fingerprint(data, sorted(data.tasks))
+
+
+def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> RobotIngredients | None:
+    findings, fetch = search.findings, search.fetch
+    with findings.check():
+        check_transforms(config.data)
+    validates = bool(config.data.val_fraction or config.algorithm.simulator)
+    findings.problems += checks.room(config, memory.checkpoint_bytes(config), validates=validates)
+    with findings.check():
+        saved_state(resumed, leaves_of(config.model), with_ema=False) if resumed else None
+
+    search.data = data = search.data or search.find(
+        "the dataset", lambda: open_data(config, findings, fetch=fetch), config.data.repo_id
+    )
+    config = with_layout(config, data) if data else config
+    tokenizer = (
+        resumed.tokenizer
+        if resumed
+        else search.find("the tokenizer", lambda: open_tokenizer(config.model, fetch=fetch), config.model.tokenizer)
+    )
+    findings.problems += checks.robot_and_model(config)
+    with findings.check():
+        findings.problems += checks.episodes_and_prompts(config, data, tokenizer) if data else ()
+    changes = []
+    if resumed and data:
+        with findings.check():
+            changes = resuming.check_changes(resumed, config, data_fingerprint(data))
+    findings.problems += checks.host_memory(config, data)
+    stats = search.find("the statistics", lambda: _statistics(search, config, resumed), config.data.assets.assets_dir)
+    if fetch:
+        findings.raise_if_any()  # before the largest download
+    weights = None
+    if not resumed:
+        source = config.weight_loader.params_path
+        weights = search.find("the weights", lambda: starting_weights.find(config, fetch=fetch), source)
+    if not (data and tokenizer and stats and (resumed or weights)):
+        return None
+    return RobotIngredients(
+        config=config,
+        resumed=resumed,
+        changes=changes,
+        data=data,
+        tokenizer=tokenizer,
+        statistics=stats,
+        weights=weights,
+    )
+
+
+def _statistics(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> Statistics | None:
+    usable = search.data if not search.findings.problems else None
+    if resumed:
+        return statistics.read_fitting(resumed.stats_file(), config)
+    if not statistics.is_borrowed(config.data):
+        return statistics.own(config, usable, compute_missing=search.fetch) if usable else None
+    if (file := statistics.borrowed_file(config, fetch=search.fetch)) is None:
+        return None
+    found = statistics.read_fitting(file, config)
+    if usable:
+        statistics.compare_with_data(found, config, usable)
+    return found

@@ -1,0 +1,52 @@
+"""How one process holds a model's weights when it holds all of them. `sharded` has the other way."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from trainers.backend import AnyBlueprint
+from trainers.leaves import Leaf
+
+SliceKey = tuple[str, int | None]
+"""A leaf's name and a layer. Each slice is a parameter of its own, in the checkpoint's layout."""
+
+Tensors = dict[SliceKey, Tensor]
+Parameters = Mapping[SliceKey, nn.Parameter]
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class Holding:
+    def __init__(self, blueprint: AnyBlueprint) -> None:
+        self._leaves = {leaf.name: leaf for leaf in blueprint.leaves}
+        self._parameters: Parameters = {}
+
+    @staticmethod
+    def of(blueprint: AnyBlueprint) -> "Holding":
+        if blueprint.mesh is None:
+            return Holding(blueprint)
+        from trainers.torch_backend.sharded import ShardedHolding  # importing FSDP takes seconds
+
+        return ShardedHolding(blueprint)
+
+    def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        return whole
+
+    def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
+        return own
+
+    def build(self, make: Callable[[Parameters], Model], weights: Tensors) -> tuple[Model, Tensors]:
+        """The model, and the tensors whose memory its parameters use."""
+        self._parameters = {key: nn.Parameter(tensor, self._leaves[key[0]].trained) for key, tensor in weights.items()}
+        return make(self._parameters), weights
+
+    def attach(self, gradients: Tensors) -> None:
+        """Have backward passes add to these tensors."""
+        for key, gradient in gradients.items():
+            self._parameters[key].grad = gradient
+
+    def norm_of_all(self, own: Tensor) -> Tensor:
+        return own
+
+    def release(self) -> None:
+        """Call after a forward pass that no backward pass follows."""
