@@ -36,6 +36,7 @@ _WEIGHT_SHAPES = (
     "model.action_expert_variant",
     "model.vision_variant",
     "model.image_size",
+    "model.lora_rank",
 )
 _SPAN = ("num_train_steps", "lr_schedule.type", "lr_schedule.warmup_steps", "lr_schedule.decay_steps")
 
@@ -48,7 +49,8 @@ def consequences(old: Flat, new: Flat) -> list[str]:
     def texts() -> Iterator[str]:
         source = new.get("data.statistics", "auto")
         borrowed = source == "borrowed" or (source == "auto" and new.get("data.assets.assets_dir") is not None)
-        if (causes := changed(*_RECORDING, *_ACTION_SPACE)) and not borrowed:
+        causes = changed(*_RECORDING, *_ACTION_SPACE) if new.get("data.type") != "prompts" else []
+        if causes and not borrowed:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."
         elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):
             yield f"The borrowed statistics may no longer fit and need recomputing, as {', '.join(causes)} changed."

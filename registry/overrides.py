@@ -172,7 +172,9 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
     related = [flag(other) for other in known if other.endswith(f".{path}") or other.startswith(f"{path}.")]
     if related:
         return f" Did you mean {' or '.join(related)}?"
-    return did_you_mean(flag(path), map(flag, known)) or " See --help."
+    is_a_peers = path.partition(".")[0] in ("actor_rollout_ref", "trainer", "actor", "runner", "rollout")
+    near = did_you_mean(path, peers.TABLE) if is_a_peers else did_you_mean(flag(path), map(flag, known))
+    return near or " See --help."
 
 
 def _read(spelling: str, texts: list[str], annotation: Any) -> Any:

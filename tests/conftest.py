@@ -35,5 +35,6 @@ def scratch_home(tmp_path, monkeypatch):
         "XDG_CACHE_HOME",
         "WANDB_CACHE_DIR",
         "WANDB_CONFIG_DIR",
+        "WANDB_DATA_DIR",
     ):
         monkeypatch.setenv(variable, str(tmp_path / variable.lower()))

@@ -2,7 +2,7 @@
 
 import attrs
 
-from registry.schema import GRPO, AdamW, CausalLM, ConstantSchedule, Prompts, TrainConfig, WeightLoader
+from registry.schema import GRPO, AdamW, CausalLM, ConstantSchedule, CosineSchedule, Prompts, TrainConfig, WeightLoader
 
 _BASE = TrainConfig(
     name="grpo", backend="torch", model=CausalLM(), data=Prompts(), algorithm=GRPO(), ema_decay=None, log_interval=1
@@ -66,10 +66,11 @@ _SMOLLM = attrs.evolve(
     model=CausalLM(dtype="float32", freeze_embeddings=True, tiny_family="llama"),
     weight_loader=WeightLoader(params_path="HuggingFaceTB/SmolLM2-135M-Instruct"),
     data=Prompts(train_files=("builtin:sums",), val_files=("builtin:sums/held_out",)),
-    algorithm=GRPO(prompts_per_step=8, responses_per_prompt=8, max_response_tokens=4, val_responses_per_prompt=16),
+    algorithm=GRPO(prompts_per_step=16, responses_per_prompt=8, max_response_tokens=4, val_responses_per_prompt=16),
     optimizer=AdamW(b2=0.999, weight_decay=0.0),
-    lr_schedule=ConstantSchedule(peak_lr=1e-5),
-    num_train_steps=24,
+    # At a constant rate, the odd wrong sample of a late step undoes more than it teaches.
+    lr_schedule=CosineSchedule(warmup_steps=0, peak_lr=1e-5, decay_steps=12, decay_lr=0.0),
+    num_train_steps=12,
     eval_interval=12,
 )
 

@@ -67,6 +67,7 @@ def test_configs_are_frozen_and_hashable():
 @pytest.mark.parametrize("name", registry.names())
 def test_tiny_needs_no_download(name):
     config = registry.tiny(registry.get(name))
-    assert "gs://" not in registry.to_json(config)
-    assert config.data.repo_id.startswith("builtin:")
+    assert "://" not in registry.to_json(config)
+    assert config.weight_loader.params_path is None
+    assert (config.data.train_files[0] if config.trains_language else config.data.repo_id).startswith("builtin:")
     assert config.name == f"{name}.tiny"

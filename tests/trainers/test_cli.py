@@ -44,7 +44,7 @@ def test_help_explains_the_fields_with_the_entrys_values():
     result = command("train", "pi05_libero", "--help", env=os.environ | {"COLUMNS": "400"})
     assert result.returncode == 0
     assert f"{declared_fields()['batch_size'].metadata['help']} (default: 256)" in result.stdout
-    assert "--lr-schedule.type {cosine,rsqrt}" in result.stdout
+    assert "--lr-schedule.type {cosine,rsqrt,constant}" in result.stdout
 
 
 def test_a_dry_run_writes_nothing_and_says_what_it_could_not_check(capsys):

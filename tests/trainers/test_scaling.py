@@ -69,7 +69,9 @@ def held_bytes(run):
     return [int(count) for count in logged(run, r"Holding (\d+) bytes")]
 
 
-@pytest.fixture(scope="module", params=["jax", "torch"])
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("jax", "torch")]
+)
 def runs(request, tmp_path_factory):
     """The flags, and the runs that they give in one process and on two workers."""
     folder = tmp_path_factory.mktemp("scaling")

@@ -5,7 +5,7 @@ from typing import Any
 from trainers.cli.arguments import Parser
 from trainers.cli.output import metric_text, print_json, print_table, value_text
 
-_RESULTS = ("loss", "val_loss", "success_rate")
+_RESULTS = ("loss", "val_loss", "success_rate", "reward", "val_reward")
 
 
 def parser() -> Parser:

@@ -120,13 +120,13 @@ class Updater:
         return batches + [_idle() for _ in range(max(map(len, plans)) - len(batches))]
 
     def _grouped(self, rollout: Rollout, prompts: Sequence[int]) -> list[list[Place]]:
-        """Longest first, so that sequences of like length meet. Without an advantage, only KL and entropy matter."""
+        """Longest first, so that sequences of like length meet."""
         algorithm = self.config.algorithm
         lengths = {
             (prompt, response): len(rollout.prompts[prompt]) + int(rollout.lengths[prompt, response])
             for prompt in prompts
             for response in range(algorithm.responses_per_prompt)
-            if algorithm.kl_coef or algorithm.entropy_coef or rollout.advantages[prompt, response]
+            if self._matters(rollout.advantages[prompt, response])
         }
         groups: list[list[Place]] = []
         room = 0
@@ -138,6 +138,10 @@ class Updater:
                 )
             groups[-1].append(place)
         return groups
+
+    def _matters(self, advantage: float) -> bool:
+        """Without an advantage, a response adds only to the KL and entropy terms."""
+        return bool(advantage or self.config.algorithm.kl_coef or self.config.algorithm.entropy_coef)
 
 
 def _micro_batch(rollout: Rollout, places: Sequence[Place], weights: np.ndarray) -> _MicroBatch:

@@ -1,0 +1,100 @@
+"""The command lines of verl's and RLinf's tutorials."""
+
+import json
+
+import pytest
+
+import registry
+from trainers.cli import main
+
+VERL = """
+    algorithm.adv_estimator=grpo algorithm.use_kl_in_reward=False data.train_files=a.parquet data.val_files=b.parquet
+    data.train_batch_size=512 data.max_prompt_length=256 data.max_response_length=128 data.filter_overlong_prompts=True
+    data.truncation='error' A.model.path=/models/q A.model.use_remove_padding=True
+    A.model.enable_gradient_checkpointing=True A.actor.optim.lr=2e-6 A.actor.ppo_mini_batch_size=64
+    A.actor.ppo_micro_batch_size_per_gpu=16 A.actor.use_kl_loss=True A.actor.kl_loss_coef=0.002
+    A.actor.kl_loss_type=low_var_kl A.actor.entropy_coeff=0 A.actor.fsdp_config.param_offload=False
+    A.actor.fsdp_config.optimizer_offload=False A.rollout.name=vllm A.rollout.n=4 A.rollout.tensor_model_parallel_size=2
+    A.rollout.gpu_memory_utilization=0.6 A.rollout.log_prob_micro_batch_size_per_gpu=16
+    A.ref.log_prob_micro_batch_size_per_gpu=16 A.ref.fsdp_config.param_offload=True trainer.critic_warmup=0
+    trainer.logger=["console"] trainer.project_name=p trainer.experiment_name=e trainer.n_gpus_per_node=8
+    trainer.nnodes=2 trainer.save_freq=30 trainer.test_freq=6 trainer.total_epochs=15
+""".replace(" A.", " actor_rollout_ref.").split()
+
+RLINF = """
+    runner.max_epochs=10 runner.max_steps=12 runner.output_dir=/out runner.experiment_name=e runner.resume_dir=null
+    hydra.job.chdir=false rollout.model.model_path=/models/q actor.tokenizer.tokenizer_model=/models/t actor.seed=7
+    data.seed=7 data.train_data_paths=['a.jsonl'] data.val_data_paths=['b.jsonl']
+""".split()  # noqa: SIM905
+
+
+def changed(name, words):
+    before, after = (registry.flatten(registry.override(registry.get(name), given)) for given in ([], words))
+    return {path: value for path, value in after.items() if before[path] != value}
+
+
+def test_verls_line():
+    assert changed("qwen3_4b_grpo_gsm8k", VERL) == {
+        "algorithm.kl_coef": 0.002,
+        "algorithm.max_epochs": 15,
+        "algorithm.max_response_tokens": 128,
+        "algorithm.prompts_per_step": 512,
+        "algorithm.prompts_per_update": 64,
+        "algorithm.responses_per_prompt": 4,
+        "cluster.workers": 16,
+        "data.max_prompt_tokens": 256,
+        "data.train_files": ["a.parquet"],
+        "data.val_files": ["b.parquet"],
+        "eval_interval": 6,
+        "exp_name": "e",
+        "fsdp_devices": 8,
+        "lr_schedule.peak_lr": 2e-6,
+        "micro_batch_size": 16,
+        "num_train_steps": 10**9,
+        "project_name": "p",
+        "save_interval": 30,
+        "wandb_enabled": False,
+        "weight_loader.params_path": "/models/q",
+    }
+
+
+def test_rlinfs_line():
+    assert changed("qwen_grpo", RLINF) == {
+        "algorithm.max_epochs": 10,
+        "checkpoint_base_dir": "/out",
+        "data.train_files": ["a.jsonl"],
+        "data.val_files": ["b.jsonl"],
+        "exp_name": "e",
+        "model.tokenizer_path": "/models/t",
+        "num_train_steps": 12,
+        "seed": 7,
+        "weight_loader.params_path": "/models/q",
+    }
+
+
+def test_what_each_became_is_printed_and_json_stays_json(capsys):
+    assert main(["show", "qwen3_4b_grpo_gsm8k", *VERL, "--format=json"]) == 0
+    shown = capsys.readouterr()
+    assert json.loads(shown.out)["derived"]["responses_per_update"] == 256
+    assert "actor_rollout_ref.rollout.n=4 -> --algorithm.responses-per-prompt 4" in shown.err
+    assert "actor_rollout_ref.rollout.name" in shown.err.partition("concern only another engine")[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["algorithm.adv_estimator=gae"], "can only be grpo"),
+        (["algorithm.use_kl_in_reward=True"], "--algorithm.kl-coef"),
+        (["actor.seed=1", "data.seed=2"], "one seed"),
+        (["trainer.save_freq=often"], "whole number"),
+        (["actor_rollout_ref.rollout.m=4"], "Did you mean actor_rollout_ref.rollout.n"),
+    ],
+)
+def test_what_has_no_counterpart_is_refused(words, complaint):
+    with pytest.raises(registry.ConfigError, match=complaint):
+        changed("qwen_grpo", words)
+
+
+def test_a_switch_wins_over_its_coefficient_and_the_batch_is_the_prompts():
+    off = ["actor_rollout_ref.actor.use_kl_loss=False", "actor_rollout_ref.actor.kl_loss_coef=0.1", "--batch-size=8"]
+    assert changed("qwen3_4b_grpo_gsm8k", off) == {"algorithm.kl_coef": 0, "algorithm.prompts_per_step": 8}
