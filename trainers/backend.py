@@ -15,7 +15,7 @@ from trainers.leaves import Leaf, Source
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import FlowBatch, Observation
 from trainers.pi0.table import leaf_table
-from trainers.sharding import Mesh, Team
+from trainers.sharding import Meeting, Mesh, Team
 
 Group = Literal["params", "ema", "adam_mu", "adam_nu", "gradient"]
 """The arrays that a learner holds for a leaf. A frozen leaf has only `params`."""
@@ -143,8 +143,8 @@ class Backend(Protocol):
     def local_device_count(self) -> int:
         """How many devices one process can train on."""
 
-    def join(self, host: str, port: int, team: Team) -> None:
-        """Connect to the team's other processes, through the address of its first. Call it before anything else."""
+    def join(self, meeting: Meeting, team: Team) -> None:
+        """Connect to the team's other processes. Call it before anything else."""
 
     def gather(self, values: Sequence[float]) -> list[float]:
         """Every process's values, to the precision of float32 at least."""

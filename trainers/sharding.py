@@ -23,6 +23,15 @@ class Team:
 
 
 @attrs.frozen
+class Meeting:
+    """Where a team's processes find each other: the first one's address, and a new file if all are on one machine."""
+
+    host: str
+    port: int
+    file: str | None
+
+
+@attrs.frozen
 class Mesh:
     """Each group of `shards` devices holds one copy of the state, and there are `replicas` such groups."""
 

@@ -58,22 +58,23 @@ class WorkerGroup:
         self._probe = tempfile.NamedTemporaryFile(dir=nearest_existing(run), prefix=".shared-")  # noqa: SIM115
         shared = {self._probe.name: f"{run}. Pass --checkpoint-base-dir or --run-dir on storage that all nodes share."}
         shared |= {str(path): f"{path}. Put it on storage that all nodes share, under one path." for path in inputs}
+        self._scratch = tempfile.TemporaryDirectory(prefix="ray-train-", ignore_cleanup_errors=True)
         briefing = Briefing(
             mailbox=self._mailbox,
             backend=config.backend,
             directory=str(Path.cwd()),
+            scratch=self._scratch.name,
             import_path=[str(Path(folder).absolute()) for folder in sys.path],
             environment={name: value for name, value in os.environ.items() if name.startswith(_TUNING_VARIABLES)},
             shared=shared,
             stall_seconds=config.stall_seconds,
         )
-        self._notes = tempfile.TemporaryDirectory(prefix="ray-train-", ignore_cleanup_errors=True)  # Ray Train's own
         trainer = DataParallelTrainer(
             functools.partial(serve, briefing),
             scaling_config=ray.train.ScalingConfig(num_workers=self._count, use_gpu=capacity.use_gpu),
             run_config=ray.train.RunConfig(
                 name="trainbook",
-                storage_path=self._notes.name,
+                storage_path=self._scratch.name,
                 failure_config=ray.train.FailureConfig(max_failures=config.cluster.max_restarts),
             ),
         )
@@ -131,7 +132,7 @@ class WorkerGroup:
     def close(self) -> None:
         """Ends the workers and Ray Train's actors, and nothing else of the cluster."""
         self._probe.close()
-        with self._notes, contextlib.suppress(ray.exceptions.RayError):
+        with self._scratch, contextlib.suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
             if not self._capacity.is_ours:
                 concurrent.futures.wait([self._fit], timeout=60)

@@ -27,9 +27,9 @@ from trainers import backend as backends
 from trainers import signals, watchdog
 from trainers.algorithm import Algorithm
 from trainers.cluster.mailbox import Reply
-from trainers.cluster.node import REAL_HOME, free_port
+from trainers.cluster.node import LOOPBACK, REAL_HOME, free_port
 from trainers.errors import RunFailedError, SkippedUpdate, StepAbandoned
-from trainers.sharding import Team
+from trainers.sharding import Meeting, Team
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Briefing:
     mailbox: Any
     backend: str
     directory: str
+    scratch: str
     import_path: Sequence[str]
     environment: Mapping[str, str]
     shared: Mapping[str, str]
@@ -63,16 +64,18 @@ def serve(briefing: Briefing) -> None:
         local_rank=context.get_local_rank(),
         local_size=context.get_local_world_size(),
     )
-    ip = ray.util.get_node_ip_address()
-    meeting: tuple = ()
+    if ipaddress.ip_address(ip := ray.util.get_node_ip_address()).is_loopback:
+        ip = LOOPBACK
+    generation = 0
     if team.rank == 0:
         with contextlib.suppress(ray.exceptions.RayActorError):
-            meeting = ray.get(briefing.mailbox.new_generation.remote()), ip, free_port(ip)
-    if not (meeting := broadcast_from_rank_zero(meeting)):
+            generation = ray.get(briefing.mailbox.new_generation.remote())
+    own = Meeting(ip, free_port(ip), f"{briefing.scratch}/meeting-{generation}" if ip == LOOPBACK else None)
+    generation, meeting = broadcast_from_rank_zero((generation, own))
+    if not generation:
         return  # the driver has finished with us
-    generation, host, port = meeting
     _settle_in(briefing, team, ip)
-    worker = _Worker(briefing, team, generation, (host, port))
+    worker = _Worker(briefing, team, generation, meeting)
     with watchdog.Watchdog(briefing.stall_seconds), contextlib.closing(worker):
         try:
             worker.obey()
@@ -85,8 +88,8 @@ def serve(briefing: Briefing) -> None:
 
 
 class _Worker:
-    def __init__(self, briefing: Briefing, team: Team, generation: int, meeting_place: tuple[str, int]) -> None:
-        self._briefing, self._team, self._generation, self._meeting_place = briefing, team, generation, meeting_place
+    def __init__(self, briefing: Briefing, team: Team, generation: int, meeting: Meeting) -> None:
+        self._briefing, self._team, self._generation, self._meeting = briefing, team, generation, meeting
         self._algorithm: Algorithm | None = None
         self._has_joined = False
 
@@ -114,7 +117,7 @@ class _Worker:
     def start(self, pickled_factory: bytes) -> Any:
         self.close()
         if not self._has_joined:
-            backends.load(self._briefing.backend).join(*self._meeting_place, self._team)
+            backends.load(self._briefing.backend).join(self._meeting, self._team)
             self._has_joined = True
         log.debug("process %d on Ray's node %s.", os.getpid(), ray.get_runtime_context().get_node_id())
         self._algorithm = algorithm = cloudpickle.loads(pickled_factory)(self._team)
@@ -160,7 +163,7 @@ def _settle_in(briefing: Briefing, team: Team, ip: str) -> None:
     os.environ["HOME"] = os.environ.get(REAL_HOME) or os.environ.get("HOME", "/")
     for name, value in briefing.environment.items():
         os.environ.setdefault(name, value)
-    if ipaddress.ip_address(ip).is_loopback:
+    if ip == LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ["OMP_NUM_THREADS"] = str(max(1, min(8, (psutil.cpu_count() or 1) // team.local_size)))

@@ -11,14 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from trainers.backend import Blueprint
 from trainers.leaves import Leaf
-from trainers.sharding import Mesh, Team, shard_axis
+from trainers.sharding import Meeting, Mesh, Team, shard_axis
 
 _ROWS = PartitionSpec(("replica", "shard"))
 
 
-def join(host: str, port: int, team: Team) -> None:
+def join(meeting: Meeting, team: Team) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
-    address = f"{host}:{port}"
+    address = f"{meeting.host}:{meeting.port}"
     jax.distributed.initialize(
         address, team.size, team.rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

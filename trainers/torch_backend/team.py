@@ -8,20 +8,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from trainers.sharding import Team
+from trainers.sharding import Meeting, Team
 from trainers.torch_backend.device import torch_device
 
 _PATIENCE = datetime.timedelta(days=1)  # the watchdog tells a hang, and says more about it
 
 
-def join(host: str, port: int, team: Team) -> None:
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((host, port)).detach() if team.rank == 0 else None
-    store = dist.TCPStore(host, port, team.size, is_master=team.rank == 0, master_listen_fd=listener)
+def join(meeting: Meeting, team: Team) -> None:
     on_gpu = torch.cuda.is_available()
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=store,
+        store=_store(meeting, team),
         rank=team.rank,
         world_size=team.size,
         timeout=_PATIENCE,
@@ -39,3 +36,11 @@ def gather(values: Sequence[float]) -> list[float]:
 def total(values: np.ndarray) -> np.ndarray:
     dist.all_reduce(summed := torch.tensor(values, device=torch_device()))
     return summed.cpu().numpy()
+
+
+def _store(meeting: Meeting, team: Team) -> dist.Store:
+    if meeting.file:  # a TCP store asks the name server about its peers, even on loopback
+        return dist.FileStore(meeting.file, team.size)
+    # Left to itself, it would listen on every interface.
+    listener = socket.create_server((meeting.host, meeting.port)).detach() if team.rank == 0 else None
+    return dist.TCPStore(meeting.host, meeting.port, team.size, is_master=team.rank == 0, master_listen_fd=listener)
