@@ -27,6 +27,7 @@ from robots.spec import Robot
 
 ALIASES = {
     "data.extra_delta_transform": "data.use_delta_joint_actions",
+    "pytorch_weight_path": "weight_loader.params_path",
     "pytorch_training_precision": "model.dtype",
 }
 """openpi's other names for our fields."""

@@ -15,6 +15,7 @@ from trainers.checkpoint.store import CheckpointError
 from trainers.pi0 import inputs
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import Batch, BatchShape
+from trainers.pi0.table import leaf_table
 
 
 class Model:
@@ -65,43 +66,51 @@ class Model:
 
 
 def load_model(path: PathLike, backend: str | None = None, dtype: Precision | None = None) -> Model:
-    """Open the served weights of a checkpoint, ours or openpi's.
+    """Open the served weights of a checkpoint in any layout.
 
     Args:
         backend: "jax" or "torch". The default is the first of these that is installed.
         dtype: "bfloat16" or "float32". The default is the type in which it was trained.
     """
     checkpoint = Checkpoint(path)
-    horizon: int | None
-    config = for_robots(checkpoint.config) if checkpoint.config else None
-    if config:
-        architecture, horizon = Architecture.from_config(config.model), config.model.action_horizon
-    else:
-        architecture, horizon = _sizes_without_config(checkpoint)
+    architecture, horizon = architecture_of(checkpoint)
+    config = checkpoint.config
     dtype = dtype or (config.model.dtype if config else "bfloat16")
     if dtype not in ("bfloat16", "float32"):
         raise UserError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
 
     # Frozen parts are held in `dtype`, which halves the memory of a bfloat16 model.
     blueprint = Blueprint(architecture=architecture, dtype=dtype, freeze=("vision", "language_model", "action_expert"))
-    if misfits := checkpoint.misfits(blueprint.leaves):
-        raise CheckpointError(f"{checkpoint.folder} is not a whole pi0 or pi0.5 model: {abridged(misfits)}.")
     framework = backends.load(backend or ("jax" if backends.is_installed("jax") else "torch"))
     return Model(framework.network(blueprint, checkpoint.weights), architecture, horizon)
 
 
+def architecture_of(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
+    """The sizes of a checkpoint that is a whole model, and its action horizon if it tells that."""
+    horizon: int | None
+    if checkpoint.config:
+        model = for_robots(checkpoint.config).model
+        architecture, horizon = Architecture.from_config(model), model.action_horizon
+    else:
+        architecture, horizon = _sizes_without_config(checkpoint)
+    if misfits := checkpoint.misfits(leaf_table(architecture)):
+        raise CheckpointError(f"{checkpoint.folder} is not a whole pi0 or pi0.5 model: {abridged(misfits)}.")
+    return architecture, horizon
+
+
 def _sizes_without_config(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
-    """Shapes tell all but the action horizon and LoRA's alpha. An optional `sizes.json` adds those."""
+    """Shapes tell all but the action horizon and LoRA's alpha. A `config.json` or `sizes.json` may add those."""
     try:
         architecture = Architecture.from_shapes(checkpoint.shapes)
     except KeyError as error:
         raise CheckpointError(f"{checkpoint.folder} is not a pi0 or pi0.5 model: it lacks {error}.") from None
-    file = checkpoint.folder / "sizes.json"
-    stated = read_json(file) if file.is_file() else {}
+    files = (checkpoint.folder / name for name in ("config.json", "sizes.json"))
+    theirs, stated = (dict(read_json(file) if file.is_file() else {}) for file in files)
+    horizon = stated.get("action_horizon") or theirs.get("action_horizon") or theirs.get("chunk_size")  # LeRobot's word
 
     def with_alpha(size: GemmaSize, name: str) -> GemmaSize:
         lora = stated.get(name, {}).get("lora") or {}
         return attrs.evolve(size, lora_alpha=float(lora.get("alpha", size.lora_alpha)))
 
     language, expert = with_alpha(architecture.language, "paligemma"), with_alpha(architecture.expert, "action_expert")
-    return attrs.evolve(architecture, language=language, expert=expert), stated.get("action_horizon")
+    return attrs.evolve(architecture, language=language, expert=expert), horizon

@@ -63,7 +63,7 @@ def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
         return None
 
     checkpoint = Checkpoint(path)
-    folders = [checkpoint.params_folder, checkpoint.params_folder.absolute().parent, path]
+    folders = [checkpoint.params_folder, checkpoint.folder, path]
     pins.check(folders, loader.sha256, loader.revision, "--weight-loader")
     # Adapters may be new, but only all of an expert's together.
     adapted = {leaf.part for leaf in leaves if leaf.adapter and leaf.name in checkpoint.shapes}

@@ -1,5 +1,6 @@
 """Which normalisation statistics a config uses, and computing them when they are its own."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,8 @@ from robots.norm_stats import compute, ranges
 from robots.norm_stats.summary import Measured
 from trainers import assets, console
 from trainers.chain import action_space
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.store import CheckpointError
 from trainers.data import dataset_name, open_data, with_layout
 
 log = logging.getLogger(__name__)
@@ -133,6 +136,10 @@ def _borrowed_from(config: RobotConfig) -> str:
             f"There is nothing to borrow statistics from. Pass --data.assets.assets-dir, or {_USE_FRESH}."
         )
     weights = assets.at_revision(weights, config.weight_loader.revision)
+    if (local := Path(weights).expanduser()).exists():
+        with contextlib.suppress(CheckpointError):  # which the check of the weights reports
+            if file := Checkpoint(local).stats_files().get(name := asset_id(config.data)):
+                return str(file.parents[len(Path(name).parts)])
     return f"{'hf://' * assets.is_hub_id(weights)}{weights.rstrip('/').removesuffix('/params')}/assets"
 
 

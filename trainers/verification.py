@@ -10,6 +10,7 @@ from robots.errors import Findings, UserError
 from trainers.assets import pins
 from trainers.assets.digests import SUMS
 from trainers.checkpoint.folder import Checkpoint, is_checkpoint
+from trainers.checkpoint.store import Tree
 from trainers.run import METRICS, Run
 from trainers.tracking.tensorboard_sink import logged_steps
 
@@ -43,6 +44,7 @@ def _checkpoint_problems(folder: Path) -> list[str]:
             return findings.problems
         checkpoint.check_files()
         for tree in (checkpoint.params, checkpoint.train_state):
+            assert isinstance(tree, Tree)
             for array in tree.paths:
                 with findings.check():
                     tree.verify(array)

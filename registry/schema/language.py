@@ -30,6 +30,10 @@ class CausalLM:
         "default", "How Torch compiles layers on a GPU. None runs them uncompiled."
     )
 
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
 
 @attrs.frozen(kw_only=True)
 class Prompts:

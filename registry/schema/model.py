@@ -65,7 +65,7 @@ class WeightLoader:
     """The weights that a new run starts from."""
 
     params_path: str | None = setting(
-        None, "A checkpoint, ours or openpi's: a path, gs:// URL or Hub id. None starts from random weights.", NOT_EMPTY
+        None, "A checkpoint in any layout: a path, gs:// URL or Hub id. None starts from random weights.", NOT_EMPTY
     )
     revision: str | None = setting(None, "Hub revision of the weights. A local copy is held to a commit.", NOT_EMPTY)
     sha256: tuple[str, ...] = operational((), "Digests that the weights must have: FILE:HEX, or the HEX alone.", PINS)

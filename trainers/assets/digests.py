@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from robots.files import write_bytes
@@ -47,8 +47,11 @@ def listing(folder: Path) -> dict[str, str]:
 
 def of_folder(folder: Path) -> str:
     """The digest of what `sha256sum` prints for the folder's `listing`."""
-    lines = "".join(f"{digest}  {name}\n" for name, digest in listing(folder).items())
-    return hashlib.sha256(os.fsencode(lines)).hexdigest()
+    return hashlib.sha256(as_sums(listing(folder))).hexdigest()
+
+
+def as_sums(digests: Mapping[str, str]) -> bytes:
+    return os.fsencode("".join(f"{digest}  {name}\n" for name, digest in digests.items()))
 
 
 def remember() -> None:

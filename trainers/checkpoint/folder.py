@@ -1,4 +1,4 @@
-"""A checkpoint folder, ours or openpi's: finding it and reading its parts."""
+"""A checkpoint folder in any layout: finding it and reading its parts."""
 
 import functools
 import hashlib
@@ -15,6 +15,7 @@ from robots import norm_stats
 from robots.errors import UserError
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from trainers.checkpoint import torch_tree
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
 from trainers.leaves import Leaf
 
@@ -52,20 +53,23 @@ def _is_step(name: str) -> bool:
 
 
 class Checkpoint:
-    """Opens a step's folder, its `params` folder, or a run's folder, for the newest step."""
+    """Opens a step's folder, its `params` folder, a run's folder for its newest step, or a Torch layout."""
 
     def __init__(self, path: PathLike) -> None:
         path = Path(path).expanduser()
+        if path.name == torch_tree.FILE and path.is_file():
+            path = path.parent
         if not path.is_dir():
             raise CheckpointError(f"There is no checkpoint at {path}: it is not a folder.")
         if steps := saved_steps(path):
             path /= str(steps[-1])
-        self.params_folder = path if (path / METADATA).is_file() else path / "params"
-        self.folder = self.params_folder.resolve().parent
+        self._is_torch = (path / torch_tree.FILE).is_file()
+        self.params_folder = path if self._is_torch or (path / METADATA).is_file() else path / "params"
+        self.folder = path.resolve() if self._is_torch else self.params_folder.resolve().parent
         self.manifest_file = self.folder / MANIFEST
-        if not (self.params_folder / METADATA).is_file():
+        if not (self._is_torch or (self.params_folder / METADATA).is_file()):
             raise (DamagedError if is_checkpoint(path) else CheckpointError)(
-                f"{path} holds no params/{METADATA}. Give a checkpoint of trainbook or of openpi's JAX trainer."
+                f"{path} holds neither params/{METADATA} nor {torch_tree.FILE}. Give the folder of a checkpoint."
             )
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -119,13 +123,21 @@ class Checkpoint:
         )
 
     def stats_file(self, asset_id: str = "") -> Path:
-        """A checkpoint of ours has one set of statistics. One of openpi's may have several, so it needs `asset_id`."""
-        return (
+        """A checkpoint of ours has one set of statistics. Others may have several, so they need `asset_id`."""
+        usual = (
             self.folder / "assets" / (self.manifest["asset_id"] if self.manifest else asset_id) / norm_stats.FILE_NAME
         )
+        return usual if usual.is_file() else self.stats_files().get(asset_id, usual)
+
+    def stats_files(self) -> dict[str, Path]:
+        """By asset id. RLinf keeps them without the `assets` level."""
+        files = self.folder.glob(f"{'' if self._is_torch else 'assets/'}*/**/{norm_stats.FILE_NAME}")
+        return {file.parent.relative_to(self.folder).as_posix().removeprefix("assets/"): file for file in sorted(files)}
 
     @functools.cached_property
-    def params(self) -> Tree:
+    def params(self) -> Tree | torch_tree.TorchTree:
+        if self._is_torch:
+            return torch_tree.TorchTree(self.folder)
         return Tree(self.params_folder, self.manifest and self.manifest["arrays"]["params"])
 
     @functools.cached_property

@@ -132,6 +132,10 @@ class Tree:
         with self._reading(path):
             return tuple(self._open(path).shape)
 
+    def dtype(self, path: str) -> np.dtype:
+        with self._reading(path):
+            return self._open(path).dtype.numpy_dtype
+
     def read(self, path: str) -> np.ndarray:
         """The whole array, in its stored type."""
         with self._reading(path):

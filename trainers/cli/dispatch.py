@@ -22,6 +22,7 @@ COMMANDS = {
     "sweep": "Run the grid or random search of a wandb sweep file on this machine.",
     "runs": "List runs, or compare the given ones.",
     "verify": "Check a checkpoint against its checksums, or that a run is complete.",
+    "convert": "Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.",
     "completion": "Print a completion script for bash or zsh.",
 }
 

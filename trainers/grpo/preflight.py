@@ -29,7 +29,7 @@ from trainers.order import held_out_episodes
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = ("transformers", "safetensors", "math_verify")
+_PACKAGES = ("transformers", "math_verify")
 _GOLD_ROWS = 64  # on which a reward that may be slow is tried
 
 

@@ -39,10 +39,6 @@ class LanguageBlueprint:
     def compile_mode(self) -> CompileMode | None:
         return self.model.pytorch_compile_mode
 
-    @property
-    def lora_scale(self) -> float:
-        return self.model.lora_alpha / self.model.lora_rank if self.model.lora_alpha and self.model.lora_rank else 1.0
-
 
 class Packed(NamedTuple):
     """Sequences end to end, without padding: T tokens, of which R predict a response's token.

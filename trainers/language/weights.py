@@ -5,18 +5,17 @@ import json
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 from registry.schema import CausalLM, WeightLoader
 from robots.errors import UserError, abridged
-from robots.files import is_lfs_pointer, read_json
+from robots.files import read_json
 from trainers import assets
 from trainers.assets import digests, pins
 from trainers.checkpoint.folder import Checkpoint, is_checkpoint, saved_steps
+from trainers.checkpoint.tensor_file import TensorFile
 from trainers.language.architecture import HEAD, Architecture, leaf_table
 from trainers.leaves import Leaf, fresh_weights
 
@@ -34,7 +33,7 @@ class Pretrained:
     architecture: Architecture
     seed: int
     folder: Path | None = None
-    files: Mapping[str, Path] = attrs.Factory(dict)
+    files: Mapping[str, TensorFile] = attrs.Factory(dict)
     checkpoint: Checkpoint | None = None
 
     def source(self, leaf: Leaf) -> Iterable[np.ndarray]:
@@ -42,15 +41,14 @@ class Pretrained:
             return self.checkpoint.weights(leaf)
         if leaf.name not in self.files:
             return fresh_weights(self.seed)(leaf)
-        with _open(self.files[leaf.name]) as file:
-            return [file.get_tensor(leaf.name)]
+        return [self.files[leaf.name].read(leaf.name)]
 
     def digest(self) -> str:
         """Stands for the weights, wherever they lie."""
         if self.checkpoint and self.checkpoint.manifest:
             content: object = self.checkpoint.manifest["arrays"]["params"]
         else:
-            content = sorted(digests.of_files(sorted(set(self.files.values())))) or self.seed
+            content = sorted(digests.of_files(list({file.path for file in self.files.values()}))) or self.seed
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def describe(self) -> str:
@@ -66,7 +64,7 @@ def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
 def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pretrained:
     """Open a folder strictly: every tensor of the model must be there, in its shape. Only adapters may be fresh."""
     pins.check([folder], loader.sha256, loader.revision, "--weight-loader")
-    checkpoint, files = None, dict[str, Path]()
+    checkpoint, files = None, dict[str, TensorFile]()
     if is_checkpoint(folder) or saved_steps(folder):
         checkpoint = Checkpoint(folder)
         folder, shapes = checkpoint.folder / MODEL_FILES, checkpoint.shapes
@@ -108,7 +106,7 @@ def read_architecture(folder: Path) -> Architecture:
     return Architecture.from_config(config, file)
 
 
-def _tensors(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
+def _tensors(folder: Path) -> tuple[dict[str, TensorFile], dict[str, tuple[int, ...]]]:
     if (folder / _INDEX).is_file():
         index = read_json(folder / _INDEX)
         names = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
@@ -116,19 +114,6 @@ def _tensors(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]
             raise UserError(f"{folder} lacks shards that its index lists: {abridged(missing)}. Download them.")
     else:
         names = [file.name for file in folder.glob("model*.safetensors")]
-    files, shapes = {}, {}
-    for path in (folder.absolute() / name for name in names):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
-    return files, shapes
-
-
-def _open(file: Path) -> Any:
-    import safetensors
-
-    try:
-        return safetensors.safe_open(file, "np")
-    except (safetensors.SafetensorError, OSError) as error:
-        fix = "Run `git lfs pull`" if file.is_file() and is_lfs_pointer(file) else "Download it again"
-        raise UserError(f"{file} cannot be read: {error}. {fix}.") from error
+    opened = [TensorFile(folder.absolute() / name) for name in names]
+    files = {name: file for file in opened for name in file.tensors}
+    return files, {name: file.tensors[name].shape for name, file in files.items()}

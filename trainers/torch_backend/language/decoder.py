@@ -40,7 +40,7 @@ class Decoder:
             weight, module = whole(leaves[name]), name.removesuffix(".weight")
             if f"{module}.lora_A.weight" in leaves:
                 down, up = (whole(leaves[f"{module}.lora_{factor}.weight"]) for factor in "AB")
-                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.lora_scale)
+                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.model.lora_scale)
             return weight.to(self.dtype)
 
         def fused(prefix: str, modules: Sequence[str], kind: str = "weight") -> Tensor:

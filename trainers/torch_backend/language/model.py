@@ -50,7 +50,7 @@ class LanguageModel(nn.Module):
         for name, module in list(decoder.named_modules()):
             if isinstance(module, nn.Linear):
                 decoder.set_submodule(
-                    name, Projection(Scope(weights, f"model.{name}."), self.dtype, blueprint.lora_scale)
+                    name, Projection(Scope(weights, f"model.{name}."), self.dtype, blueprint.model.lora_scale)
                 )
             elif hasattr(module, "weight"):
                 module.weight = weights[f"model.{name}.weight"]

@@ -1,0 +1,1 @@
+"""Taking a checkpoint to another layout."""
