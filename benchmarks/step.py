@@ -18,7 +18,7 @@ from robots import SLOTS
 from trainers import backend as backends
 from trainers.leaves import fresh_weights
 from trainers.pi0 import memory
-from trainers.pi0.inputs import BatchShape, flow_batch
+from trainers.pi0.inputs import BatchShape, flow_batch, split
 from trainers.update import update
 
 
@@ -56,7 +56,7 @@ def main() -> None:
     steps = []
     for batch in batches:
         noise, times = rng.standard_normal(batch["actions"].shape), rng.uniform(size=config.batch_size)
-        steps.append(flow_batch(batch, noise, times, shape, architecture).split(fit.micro_batch_size))
+        steps.append(split(flow_batch(batch, noise, times, shape, architecture), fit.micro_batch_size))
 
     start = time.perf_counter()
     weights = fresh_weights(config.seed, noise_for_zeros=True)

@@ -1,5 +1,7 @@
 """`--tiny`: any entry at a size for a laptop."""
 
+from typing import Any
+
 import attrs
 
 from registry.schema import (
@@ -7,6 +9,7 @@ from registry.schema import (
     ConstantSchedule,
     CosineSchedule,
     LanguageConfig,
+    Pi0Config,
     RobotConfig,
     TrainConfig,
     WeightLoader,
@@ -14,7 +17,7 @@ from registry.schema import (
     for_robots,
 )
 from registry.schema.data import BUILTIN, GENERATED
-from registry.schema.model import BYTE_TOKENIZER
+from registry.schema.model import BYTE_TOKENIZER, FITTED
 from registry.schema.sizes import GEMMA_SIZES, GemmaVariant
 
 
@@ -57,10 +60,13 @@ def _tiny_robot(config: RobotConfig) -> TrainConfig:
     def shrunk(variant: GemmaVariant) -> GemmaVariant:
         return "tiny_lora" if GEMMA_SIZES[variant].lora_rank else "tiny"
 
+    own: dict[str, Any] = {"action_tokenizer": FITTED}
+    if isinstance(config.model, Pi0Config):
+        own = {"action_expert_variant": shrunk(config.model.action_expert_variant)}
     model = attrs.evolve(
         config.model,
+        **own,
         paligemma_variant=shrunk(config.model.paligemma_variant),
-        action_expert_variant=shrunk(config.model.action_expert_variant),
         vision_variant="tiny",
         image_size=56,
         dtype="float32",

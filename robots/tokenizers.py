@@ -5,7 +5,7 @@ from typing import Protocol
 
 from robots.errors import UserError
 
-_BOS = 2
+EOS, _BOS = 1, 2
 
 
 class Tokenizer(Protocol):

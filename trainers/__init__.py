@@ -7,12 +7,13 @@ if TYPE_CHECKING:
     from trainers.checkpoint.folder import read_params
     from trainers.grpo.rewards import register_reward
     from trainers.launch import train
-    from trainers.model import Model, load_model
+    from trainers.model import FastModel, Model, load_model
     from trainers.policy import Policy, load_policy
     from trainers.run import Run
     from trainers.statistics import compute_norm_stats
 
 __all__ = [
+    "FastModel",
     "Model",
     "Policy",
     "Run",
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "FastModel": "model",
     "Model": "model",
     "Policy": "policy",
     "Run": "run",

@@ -13,12 +13,15 @@ from registry.schema.model import CompileMode, Precision
 from robots.errors import UserError
 from trainers.leaves import Leaf, Source
 from trainers.pi0.architecture import Architecture
+from trainers.pi0.fast_inputs import Decoding, TokenBatch
 from trainers.pi0.inputs import FlowBatch, Observation
 from trainers.pi0.table import leaf_table
 from trainers.sharding import Meeting, Mesh, Team
 
 Group = Literal["params", "ema", "adam_mu", "adam_nu", "gradient"]
 """The arrays that a learner holds for a leaf. A frozen leaf has only `params`."""
+
+TrainingBatch = FlowBatch | TokenBatch
 
 _PACKAGES = {"jax": ("jax", "flax", "optax"), "torch": ("torch",)}
 
@@ -92,11 +95,14 @@ class Pending(Protocol):
 class Network(Protocol):
     """A model with its weights on the device."""
 
-    def loss(self, batch: FlowBatch) -> np.ndarray:
-        """The mean squared error of the predicted velocity: float32 [B, T]."""
+    def loss(self, batch: TrainingBatch) -> np.ndarray:
+        """The mean squared error of the predicted velocity, float32 [B, T], or pi0-FAST's cross-entropy, [B, 1]."""
 
     def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
         """Actions [B, T, A] from `noise`, by one Euler step for each of `time_embeddings` [steps, E]."""
+
+    def generate(self, plan: Decoding) -> np.ndarray:
+        """pi0-FAST's likeliest tokens [B, steps], and 0 once every row has written an end token."""
 
 
 class State(Protocol):
@@ -131,7 +137,7 @@ class Learner(State, Protocol):
     def served(self) -> Network:
         """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
 
-    def accumulate(self, batch: FlowBatch, weight: float) -> Pending:
+    def accumulate(self, batch: TrainingBatch, weight: float) -> Pending:
         """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample."""
 
 

@@ -7,27 +7,35 @@ backends, any number of workers and any micro-batch see the same numbers, and re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from registry.schema import RobotConfig
+from registry.schema import Pi0Config, RobotConfig
 from robots.datasets import Mixture
 from robots.norm_stats import NormStats
 from robots.randomness import generator
 from robots.tokenizers import Tokenizer
 from robots.transforms import Sample
 from robots.transforms.augment import augment
+from trainers.backend import TrainingBatch
 from trainers.cache_filler import frame_caches
 from trainers.chain import model_chain, model_prompts, prompt_step, training_prompt
 from trainers.order import Order, held_out_episodes
 from trainers.pi0.architecture import Architecture
-from trainers.pi0.inputs import BatchShape, FlowBatch, draw_noise_and_time, flow_batch, padded_length
+from trainers.pi0.fast_inputs import token_batch
+from trainers.pi0.inputs import BatchShape, draw_noise_and_time, flow_batch, padded_length
 
 
 def batch_shape(config: RobotConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
     """The one shape of a run: the mapped cameras, and room for the longest prompt that its data can give."""
-    step = prompt_step(config.model, tokenizer)
-    most = max(step.most_tokens(prompt, len(data.robot.state)) for prompt in model_prompts(config.data, data))
-    return BatchShape(data.slots, padded_length(min(most, step.length)), config.model.action_horizon)
+    model, step, width = config.model, prompt_step(config.model, tokenizer), len(data.robot.state)
+    most = max(step.most_tokens(prompt, width) for prompt in model_prompts(config.data, data))
+    shape = BatchShape(data.slots, padded_length(min(most, step.length)), model.action_horizon)
+    if isinstance(model, Pi0Config):
+        return shape
+    # A prompt has a token for each joint at least. A number takes three at most, and the words around them 16.
+    most = min(step.length - width, 3 * model.action_horizon * model.action_dim + 16)
+    return attrs.evolve(shape, action_tokens=padded_length(most))
 
 
 class Batches:
@@ -52,11 +60,11 @@ class Batches:
         """The data's rows at those places of a step's batch."""
         return [self._order.row(step * self._config.batch_size + place) for place in places]
 
-    def training(self, step: int, places: range) -> FlowBatch:
+    def training(self, step: int, places: range) -> TrainingBatch:
         generators = [generator(self._config.seed, "sample", step, place) for place in places]
         return self._batch(self.rows(step, places), generators, augmented=self._config.algorithm.augment)
 
-    def validation(self, size: int, places: range | None = None) -> Iterator[tuple[FlowBatch, int]]:
+    def validation(self, size: int, places: range | None = None) -> Iterator[tuple[TrainingBatch, int]]:
         """The same held-out samples and noise every time, in batches of `size`, each with its count of real samples.
 
         Args:
@@ -75,7 +83,9 @@ class Batches:
             generators = [generator(self._config.seed, "validation", row) for row in rows]
             yield self._batch(rows, generators, augmented=False), min(size, len(chosen) - start)
 
-    def _batch(self, rows: Sequence[int], generators: Sequence[np.random.Generator], *, augmented: bool) -> FlowBatch:
+    def _batch(
+        self, rows: Sequence[int], generators: Sequence[np.random.Generator], *, augmented: bool
+    ) -> TrainingBatch:
         samples = [self._chain.forward(self._read(row)) for row in rows]
         draws = [draw_noise_and_time(rng, samples[0]["actions"].shape) for rng in generators]
         if augmented:
@@ -83,6 +93,8 @@ class Batches:
                 {**sample, "image": augment(sample["image"], rng)}
                 for sample, rng in zip(samples, generators, strict=True)
             ]
+        if self._architecture.expert is None:
+            return token_batch(stack(samples), self._shape, self._architecture)
         noise, time = map(np.array, zip(*draws, strict=True))
         return flow_batch(stack(samples), noise, time, self._shape, self._architecture)
 

@@ -3,17 +3,18 @@
 from pathlib import Path
 
 from registry import lookup
-from registry.schema import LeRobotData, Pi0Config, RobotConfig
+from registry.schema import LeRobotData, Pi0Config, RobotConfig, RobotModel
 from registry.schema.model import BYTE_TOKENIZER
 from robots import transforms
 from robots.datasets import Mixture
 from robots.norm_stats import NormStats
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from robots.transforms import custom
+from robots.transforms.fast import FastTokenizer
 from trainers import assets
 
 
-def open_tokenizer(model: Pi0Config, *, fetch: bool) -> Tokenizer | None:
+def open_tokenizer(model: RobotModel, *, fetch: bool) -> Tokenizer | None:
     if model.tokenizer == BYTE_TOKENIZER:
         return ByteTokenizer()
     names_file = model.tokenizer.endswith(".model") or Path(model.tokenizer).expanduser().is_file()
@@ -38,7 +39,9 @@ def check_transforms(data: LeRobotData) -> None:
         custom.registered(name)
 
 
-def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+def prompt_step(model: RobotModel, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+    if not isinstance(model, Pi0Config):
+        return transforms.TokenizeFastPrompt(tokenizer, model.max_token_len)
     return transforms.TokenizePrompt(
         tokenizer, model.max_token_len, with_state=model.pi05 and model.discrete_state_input
     )
@@ -46,13 +49,21 @@ def prompt_step(model: Pi0Config, tokenizer: Tokenizer) -> transforms.TokenizePr
 
 def model_chain(config: RobotConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
     """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
-    return transforms.Chain(
+    model = config.model
+    shared = (
         action_space(config.data),
-        transforms.Normalize(stats, quantiles=config.model.pi05),
+        transforms.Normalize(stats, quantiles=model.uses_quantiles),
         transforms.DefaultPrompt(config.data.default_prompt),
-        transforms.Resize(config.model.image_size),
-        prompt_step(config.model, tokenizer),
-        transforms.Pad(config.model.action_dim),
+        transforms.Resize(model.image_size),
+        prompt_step(model, tokenizer),
+    )
+    if isinstance(model, Pi0Config):
+        return transforms.Chain(*shared, transforms.Pad(model.action_dim))
+    assert isinstance(tokenizer, FastTokenizer)
+    return transforms.Chain(
+        *shared,
+        transforms.EveryCamera(model.camera_names, model.image_size),
+        transforms.TokenizeActions(tokenizer, (model.action_horizon, model.action_dim)),
     )
 
 

@@ -11,7 +11,8 @@ import attrs
 import numpy as np
 
 import registry
-from registry.schema import RobotConfig, TrainConfig
+from registry.overrides import flag
+from registry.schema import Pi0FASTConfig, RobotConfig, TrainConfig
 from robots import sim
 from robots.datasets import Mixture
 from robots.files import nearest_existing
@@ -49,9 +50,16 @@ def devices(config: TrainConfig) -> Iterator[str]:
 
 def robot_and_model(config: RobotConfig) -> Iterator[str]:
     robot, model, simulator = config.data.robot, config.model, config.algorithm.simulator
+    if isinstance(model, Pi0FASTConfig):
+        for field in ("mask_padded_steps", "mask_padded_dimensions"):
+            if getattr(config.algorithm, field):
+                yield f"pi0-FAST's tokens each stand for many values. Pass {flag(f'algorithm.no_{field}')}."
     if robot is None:
         return
-    if (width := max(len(robot.state), len(robot.actions))) > model.action_dim:
+    if isinstance(model, Pi0FASTConfig):
+        if (width := len(robot.actions)) != model.action_dim:
+            yield f"pi0-FAST does not pad, and {robot.name} has {width} action joints. Pass --model.action-dim {width}."
+    elif (width := max(len(robot.state), len(robot.actions))) > model.action_dim:
         # Pre-trained projections have the old width, so a wider model could not load them.
         fix = f"--data.state-joints and --data.action-joints with at most {model.action_dim} each"
         fix = fix if config.weight_loader.params_path else f"--model.action-dim {width}"
@@ -83,15 +91,15 @@ def episodes_and_prompts(config: RobotConfig, data: Mixture, tokenizer: Tokenize
 
 
 def writable(config: TrainConfig, run: Run) -> Iterator[str]:
-    existing, flag = nearest_existing(run.path), _folder_flag(config)
+    existing, folder_flag = nearest_existing(run.path), _folder_flag(config)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another {flag}."
+        yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another {folder_flag}."
 
 
 def room(config: TrainConfig, each: int, *, validates: bool) -> Iterator[str]:
     """For checkpoints of `each` bytes."""
     run = Run.of(attrs.evolve(config, exp_name=config.exp_name or "unnamed"))
-    existing, flag = nearest_existing(run.path), _folder_flag(config)
+    existing, folder_flag = nearest_existing(run.path), _folder_flag(config)
     free = shutil.disk_usage(existing).free
     saves = range(config.save_interval, config.num_train_steps, config.save_interval)
     # The newest checkpoint goes only once the next is whole.
@@ -101,7 +109,7 @@ def room(config: TrainConfig, each: int, *, validates: bool) -> Iterator[str]:
     if room < at_once or (config.resume and free < each and config.num_train_steps not in run.steps):
         yield (
             f"A checkpoint takes {each / 1e9:.1f} GB, the run needs room for {at_once} at once, and {existing} has "
-            f"{free / 1e9:.1f} GB free. Make room, or pass another {flag}."
+            f"{free / 1e9:.1f} GB free. Make room, or pass another {folder_flag}."
         )
     elif config.keep_period and room < (kept := at_once + (saves.stop - 1) // math.lcm(config.keep_period, saves.step)):
         log.warning(

@@ -34,15 +34,16 @@ _LOGGERS = ("robots", "trainers")
 class Transcript(logging.Handler):
     """Prints each line, and keeps it for a log file that exists only once the run has been allowed to start."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep: bool = True) -> None:
         super().__init__()
+        self._keep = keep
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._unwritten: list[str] = []
         self._file: Path | None = None
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._file is None:  # preflight may run twice
+        if self._keep and self._file is None:  # preflight may run twice
             if record.getMessage() in self._said:
                 return
             self._said.add(record.getMessage())
@@ -50,7 +51,8 @@ class Transcript(logging.Handler):
             terminal.print(record.getMessage())
         elif record.levelno == logging.WARNING:
             terminal.print(f"Warning: {record.getMessage()}", style="yellow")
-        self._unwritten.append(self.format(record) + "\n")
+        if self._keep:
+            self._unwritten.append(self.format(record) + "\n")
         if self._file:
             # A full disk is reported by whatever else then fails to write.
             with (
@@ -65,9 +67,13 @@ class Transcript(logging.Handler):
 
 
 @contextlib.contextmanager
-def transcript() -> Iterator[Transcript]:
-    """Show trainbook's log lines while the block runs. Debug lines and errors go to the file alone."""
-    handler, loggers = Transcript(), [logging.getLogger(name) for name in _LOGGERS]
+def transcript(*, keep: bool = True) -> Iterator[Transcript]:
+    """Show trainbook's log lines while the block runs. Debug lines and errors go to the file alone.
+
+    Args:
+        keep: Off where there will never be a file.
+    """
+    handler, loggers = Transcript(keep=keep), [logging.getLogger(name) for name in _LOGGERS]
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)

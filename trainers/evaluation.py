@@ -8,6 +8,7 @@ import numpy as np
 
 from robots import sim
 from robots.datasets.video import write_video
+from robots.fast_codec import UndecodableError
 from robots.randomness import generator
 from trainers import watchdog
 from trainers.plots import plot_curves
@@ -47,8 +48,13 @@ def rollouts(
     while any(gather([any(result.outcome is None for result in results)])):
         # Finished episodes stay in the batch, which keeps one compiled shape.
         noise = rng.standard_normal((episodes, model.action_horizon, model.action_dim))
-        chunks = policy.infer_batch([world.observe() for world in simulators], noise=noise)
-        for world, result, chunk in watchdog.paced(zip(simulators, results, chunks, strict=True)):
+        outputs = policy.outputs([world.observe() for world in simulators], noise=noise)
+        for world, result, output in watchdog.paced(zip(simulators, results, outputs, strict=True)):
+            try:
+                chunk = policy.actions_from(output)
+            except UndecodableError:
+                result.outcome = result.outcome or "failure"
+                continue
             for action in chunk[: max(1, len(chunk) // 2)]:
                 if result.outcome is None:
                     result.outcome = world.step(action)

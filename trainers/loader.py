@@ -4,8 +4,9 @@ import itertools
 from concurrent.futures import Future
 
 from registry.schema import RobotConfig
+from trainers.backend import TrainingBatch
 from trainers.batches import Batches
-from trainers.pi0.inputs import FlowBatch
+from trainers.pi0.inputs import join
 from trainers.workers import Workers
 
 _STEPS_AHEAD = 3
@@ -20,14 +21,14 @@ class Loader:
         self._workers = Workers(batches.training, count) if count else None
         bounds = [places.start + len(places) * index // max(1, count) for index in range(max(1, count) + 1)]
         self._shares = list(itertools.starmap(range, itertools.pairwise(bounds)))
-        self._ordered: dict[int, list[Future[FlowBatch]]] = {}
+        self._ordered: dict[int, list[Future[TrainingBatch]]] = {}
         self._order_from(first_step)
 
-    def get(self, step: int) -> FlowBatch:
+    def get(self, step: int) -> TrainingBatch:
         if self._workers is None:
             return self._batches.training(step, self._shares[0])
         self._order_from(step)
-        return FlowBatch.join([part.result() for part in self._ordered.pop(step)])
+        return join([part.result() for part in self._ordered.pop(step)])
 
     def close(self) -> None:
         if self._workers:

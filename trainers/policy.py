@@ -1,37 +1,57 @@
 """A trained model behind its robot's own message format."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 
 import registry
-from registry.schema import RobotConfig, for_robots
+from registry.schema import Pi0FASTConfig, RobotConfig, for_robots
 from registry.schema.model import Precision
 from robots import SLOTS, UserError
+from robots.errors import DataError, abridged
 from robots.norm_stats import NormStats
 from robots.tokenizers import Tokenizer
-from robots.transforms import Chain, ReadRequest
-from trainers import chain, statistics
+from robots.transforms import Chain, ReadRequest, Sample
+from trainers import action_tokenizer, chain, statistics
 from trainers.batches import stack
 from trainers.checkpoint.folder import Checkpoint, PathLike
-from trainers.model import Model, load_model
+from trainers.model import FastModel, Model, architecture_of, load_model
+from trainers.pi0.architecture import Architecture
+from trainers.pi0.inputs import Batch, BatchShape, padded_length
+
+_USUAL_PROMPT_LENGTH = 64
 
 
 class Policy:
     """Raw requests in, actions in the robot's own units out.
 
+    It computes in two shapes only, so that no request to a warm policy waits for a compiler.
+
     Args:
         slots: The cameras that the model was trained with. Others in a request are masked.
+        prompt_length: Of the faster shape. The other has room for the longest prompt.
     """
 
     def __init__(
-        self, model: Model, config: RobotConfig, stats: NormStats, tokenizer: Tokenizer, slots: Collection[str]
+        self,
+        model: Model | FastModel,
+        config: RobotConfig,
+        stats: NormStats,
+        tokenizer: Tokenizer,
+        slots: Collection[str],
+        prompt_length: int = _USUAL_PROMPT_LENGTH,
     ) -> None:
         assert config.data.robot is not None
-        self.model, self.config = model, config
+        self.model, self.config, self.robot = model, config, config.data.robot
         self.metadata = config.policy_metadata or {}
-        self._chain = Chain(ReadRequest(config.data.robot, slots), chain.model_chain(config, stats, tokenizer))
+        self.slots = tuple(slot for slot in SLOTS if slot in slots and any(slot == c.slot for c in self.robot.cameras))
+        self._chain = Chain(ReadRequest(self.robot, slots), chain.model_chain(config, stats, tokenizer))
+        longest = padded_length(config.model.max_token_len)
+        lengths = sorted({min(prompt_length, longest), longest})
+        self._shapes = [BatchShape(self.slots, length, config.model.action_horizon) for length in lengths]
 
     def infer(self, observation: Mapping[str, Any], *, noise: np.ndarray | None = None) -> dict[str, Any]:
         """`{"actions": [T, robot's width]}` for one request, from `noise` [T, A] or a new draw."""
@@ -39,9 +59,39 @@ class Policy:
 
     def infer_batch(self, observations: Sequence[Mapping[str, Any]], *, noise: np.ndarray | None = None) -> np.ndarray:
         """Actions [B, T, robot's width]."""
-        batch = stack([self._chain.forward(observation) for observation in observations])
-        actions = self.model.sample_actions(batch, noise=noise)
-        return self._chain.inverse({"state": batch["state"], "actions": actions})["actions"]
+        return np.stack([self.actions_from(output) for output in self.outputs(observations, noise=noise)])
+
+    def outputs(self, observations: Sequence[Mapping[str, Any]], *, noise: np.ndarray | None = None) -> list[Sample]:
+        """What the model answers to each request. pi0-FAST has no use for `noise`."""
+        requests = ({key: value for key, value in request.items() if key != "actions"} for request in observations)
+        batch = stack([self._chain.forward(request) for request in requests])
+        used = batch["tokenized_prompt_mask"].sum(axis=1).max()
+        name, values = self._run(batch, next(shape for shape in self._shapes if shape.prompt_length >= used), noise)
+        return [{"state": state, name: value} for state, value in zip(batch["state"], values, strict=True)]
+
+    def actions_from(self, output: Sample) -> np.ndarray:
+        """Raises `DataError` for an answer that must not reach a robot."""
+        actions = self._chain.inverse(output)["actions"]
+        if not np.isfinite(actions).all():
+            raise DataError("The model's actions are not finite. Check the state's units, and the checkpoint.")
+        return actions
+
+    def warm_up(self) -> None:
+        model, side = self.config.model, self.config.model.image_size
+        cameras = model.camera_names if isinstance(model, Pi0FASTConfig) else self.slots
+        batch = {
+            "image": dict.fromkeys(cameras, np.zeros((1, side, side, 3), np.uint8)),
+            "state": np.zeros((1, model.action_dim)),
+            "tokenized_prompt": np.zeros((1, 1), np.int32),
+            "tokenized_prompt_mask": np.ones((1, 1), bool),
+        }
+        for shape in self._shapes:
+            self._run(batch, shape, None)
+
+    def _run(self, batch: Batch, shape: BatchShape, noise: np.ndarray | None) -> tuple[str, np.ndarray]:
+        if isinstance(self.model, FastModel):
+            return "tokens", self.model.sample_tokens(batch, max_steps=self.config.model.max_token_len, shape=shape)
+        return "actions", self.model.sample_actions(batch, noise=noise, shape=shape)
 
 
 def load_policy(
@@ -50,24 +100,68 @@ def load_policy(
     dtype: Precision | None = None,
     *,
     config: registry.TrainConfig | str | None = None,
+    norm_stats: PathLike | None = None,
 ) -> Policy:
     """Open a checkpoint for inference.
 
     Args:
-        config: The entry, or its name, for a checkpoint of openpi's. Ours carry their own.
+        config: The entry, or its name, for a checkpoint that another tool wrote. Ours carry their own.
+        norm_stats: A `norm_stats.json` in place of the checkpoint's.
     """
     checkpoint = Checkpoint(path)
-    given = registry.get(config) if isinstance(config, str) else config or checkpoint.config
-    entry = for_robots(given) if given else None
-    if entry is None or entry.data.robot is None:
-        raise UserError(
-            f"{checkpoint.folder} does not say which robot it is for. Pass config= with an entry that does."
-        )
-    stats = statistics.read_fitting(checkpoint.stats_file(statistics.asset_id(entry.data)), entry).values
-    tokenizer = checkpoint.tokenizer if checkpoint.manifest else chain.open_tokenizer(entry.model, fetch=True)
+    if checkpoint.manifest:
+        checkpoint.check_files()
+    entry = entry_for(checkpoint, config)
+    if entry.data.robot is None:
+        raise UserError(f"{entry.name} does not say which robot it is for. Pass --data.robot with that too.")
+    if misfits := list(_misfits(architecture_of(checkpoint)[0], entry)):
+        raise UserError(f"{checkpoint.folder} is not a model of {entry.name}: {abridged(misfits)}.")
+    stats = statistics.read_fitting(Path(norm_stats) if norm_stats else _stats_file(checkpoint, entry), entry).values
+
+    tokenizer = checkpoint.tokenizer or chain.open_tokenizer(entry.model, fetch=True)
     assert tokenizer is not None
-    model = load_model(path, backend, dtype)
-    model.action_horizon = entry.model.action_horizon
-    return Policy(
-        model, entry, stats, tokenizer, checkpoint.manifest["batch_shape"]["cameras"] if checkpoint.manifest else SLOTS
+    if isinstance(entry.model, Pi0FASTConfig):
+        codec = checkpoint.action_codec or action_tokenizer.open_codec(entry.model, fetch=True)
+        assert codec is not None
+        tokenizer = action_tokenizer.with_codec(tokenizer, codec, entry.model)
+
+    model = load_model(path, backend, dtype or entry.model.dtype)
+    if isinstance(model, Model):
+        model.action_horizon = entry.model.action_horizon
+    shape = checkpoint.origin["batch_shape"] if checkpoint.origin else {"cameras": SLOTS}
+    return Policy(model, entry, stats, tokenizer, shape["cameras"], shape.get("prompt_length", _USUAL_PROMPT_LENGTH))
+
+
+def entry_for(checkpoint: Checkpoint, given: registry.TrainConfig | str | None) -> RobotConfig:
+    if given is not None:
+        return for_robots(registry.load(given) if isinstance(given, str) else given)
+    if checkpoint.origin:
+        return for_robots(registry.from_dict(checkpoint.origin["config"]))
+    if checkpoint.config:
+        return for_robots(checkpoint.config)
+    raise UserError(
+        f"{checkpoint.folder} does not say which robot it is for. Pass --config (in Python, config=) with the entry "
+        "that it was trained as, such as pi05_libero."
     )
+
+
+def _misfits(found: Architecture, entry: RobotConfig) -> Iterator[str]:
+    """The sizes of the transformers come from the weights. These are the ones that requests are prepared for."""
+    wanted = Architecture.from_config(entry.model)
+    if found.title != wanted.title:
+        yield f"it is {found.title}, not {wanted.title}. Pass --config with an entry of that kind"
+        return
+    for field in ("action_dim", "image_size"):
+        if (size := attrs.asdict(found)[field]) != getattr(wanted, field):
+            yield f"its {field} is {size}. Pass --model.{field.replace('_', '-')} {size}"
+
+
+def _stats_file(checkpoint: Checkpoint, entry: RobotConfig) -> Path:
+    """Those that the entry names, or else the only ones that the checkpoint has."""
+    name, files = statistics.asset_id(entry.data), checkpoint.stats_files()
+    if checkpoint.manifest or name in files:
+        return checkpoint.stats_file(name)
+    if len(files) == 1 and (checkpoint.origin or entry.data.assets.asset_id is None):
+        return next(iter(files.values()))
+    choice = f"--data.assets.asset-id with one of {', '.join(files)}, or " if files else ""
+    raise UserError(f"{checkpoint.folder} has no statistics for {name}. Pass {choice}--norm-stats FILE.")

@@ -16,9 +16,16 @@ from trainers.tally import Tally
 
 log = logging.getLogger(__name__)
 
-# More steps only extend a run. The checkpoint replaces the starting weights, the statistics and the tokenizer. The
+# More steps only extend a run. The checkpoint replaces the starting weights, the statistics and the tokenizers. The
 # data is compared by its content, so that a dataset may move.
-_FREE_TO_CHANGE = ("num_train_steps", "weight_loader.", "data.assets.", "data.statistics", "model.tokenizer")
+_FREE_TO_CHANGE = (
+    "num_train_steps",
+    "weight_loader.",
+    "data.assets.",
+    "data.statistics",
+    "model.tokenizer",
+    "model.action_tokenizer",
+)
 _NAME_THE_DATA = ("data.repo_id", "data.extra_repo_ids", "data.revision", "data.train_files", "data.val_files")
 
 

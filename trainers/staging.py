@@ -2,10 +2,10 @@
 
 import logging
 
-from registry.schema import LanguageConfig, RobotConfig, TrainConfig, for_language, for_robots
+from registry.schema import LanguageConfig, Pi0FASTConfig, RobotConfig, TrainConfig, for_language, for_robots
 from registry.schema.data import BUILTIN
 from robots.errors import Findings
-from trainers import assets, chain, console, starting_weights, statistics
+from trainers import action_tokenizer, assets, chain, console, starting_weights, statistics
 from trainers.grpo import examples
 from trainers.language import weights
 
@@ -42,6 +42,10 @@ def _for_robots(config: RobotConfig, findings: Findings) -> None:
     with findings.check():
         chain.open_tokenizer(config.model, fetch=True)
         log.info("Tokenizer: %s is here.", config.model.tokenizer)
+    if isinstance(config.model, Pi0FASTConfig) and not config.model.action_tokenizer.startswith(BUILTIN):
+        with findings.check():
+            action_tokenizer.open_codec(config.model, fetch=True)
+            log.info("Action tokenizer: %s is here.", config.model.action_tokenizer)
     if statistics.is_borrowed(config.data):
         with findings.check():
             log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))

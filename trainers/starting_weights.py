@@ -1,5 +1,6 @@
 """The weights that a new run starts from, loaded strictly."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from registry.schema import ConfigError, RobotConfig, WeightLoader
 from robots.errors import abridged
 from trainers import assets
 from trainers.assets import pins
+from trainers.checkpoint import torch_tree
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.leaves import Leaf, Source, count, fresh_weights
@@ -82,10 +84,17 @@ def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
 
 
 def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
-    """Of a checkpoint in a bucket only `params` is wanted, and its folder in the cache may so far hold only assets."""
+    """Of a checkpoint in a bucket only the weights are wanted, and its folder in the cache may so far hold only assets."""
     source = assets.at_revision(loader.params_path or "", loader.revision)
     whole_checkpoint = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith("/params")
-    return assets.resolve(source, fetch=fetch, inside="params" if whole_checkpoint else "")
+    if not whole_checkpoint:
+        return assets.resolve(source, fetch=fetch)
+    try:
+        return assets.resolve(source, fetch=fetch, inside="params")
+    except assets.AssetError:
+        with contextlib.suppress(assets.AssetError):
+            return assets.resolve(source, fetch=fetch, inside=torch_tree.FILE)
+        raise
 
 
 def _unused(checkpoint: Checkpoint, leaves: Sequence[Leaf]) -> list[str]:

@@ -151,8 +151,8 @@ def _checked(statistics: Statistics, config: RobotConfig) -> Statistics:
             findings.add(
                 f"{statistics.file} describes {width} values of {key!r}, and the robot has {len(joints)}. {fix}"
             )
-    if config.model.pi05 and any(value.q01 is None or value.q99 is None for value in stats.values()):
-        findings.add(f"{statistics.file} has no quantiles, which pi0.5 normalises by. {fix}")
+    if config.model.uses_quantiles and any(value.q01 is None or value.q99 is None for value in stats.values()):
+        findings.add(f"{statistics.file} has no quantiles, which {config.model.title} normalises by. {fix}")
     findings.raise_if_any()
     return statistics
 

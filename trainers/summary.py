@@ -20,13 +20,12 @@ def summarize(config: registry.TrainConfig) -> dict[str, Any]:
     model, robot = config.model, config.data.robot
     architecture, leaves = Architecture.from_config(model), leaves_of(model)
     possible = [camera.slot for camera in robot.cameras if camera.slot] if robot else SLOTS
-    shape = BatchShape(
-        tuple(config.data.cameras.by_slot() or possible), padded_length(model.max_token_len), model.action_horizon
-    )
+    text = padded_length(model.max_token_len)
+    shape = BatchShape(tuple(config.data.cameras.by_slot() or possible), text, model.action_horizon, text)
     tokens = {
-        "pictures": len(shape.cameras) * architecture.tokens_per_image,
+        "pictures": shape.picture_tokens(architecture),
         "prompt": model.max_token_len,
-        "actions": shape.suffix_length(architecture),
+        "actions": shape.suffix_length(architecture) if architecture.expert else 0,  # pi0-FAST's are in its prompt
     }
     micro_batch_size = config.micro_batch_size or 1
     return {

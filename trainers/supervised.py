@@ -14,19 +14,21 @@ import numpy as np
 from robots import norm_stats
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing
+from robots.transforms.fast import FastTokenizer
 from trainers import statistics, watchdog
 from trainers.backend import Blueprint, Group
 from trainers.batches import Batches, batch_shape
 from trainers.cache_filler import CacheFiller, cache_folder
-from trainers.checkpoint.folder import TOKENIZER
+from trainers.checkpoint.folder import ACTION_TOKENIZER, TOKENIZER
 from trainers.checkpoint.state import Attachments, saved_state, write_arrays
 from trainers.checkpoint.store import Written
 from trainers.errors import NoBatchError, SkippedUpdate
 from trainers.evaluation import FILMED_EPISODES, Rollout, rollouts, success_rate, write_report
 from trainers.leaves import Source, count
 from trainers.loader import Loader
-from trainers.model import Model
+from trainers.model import model_of
 from trainers.pi0 import memory
+from trainers.pi0.inputs import split
 from trainers.pi0.table import is_kernel
 from trainers.placement import Placement
 from trainers.policy import Policy
@@ -84,7 +86,7 @@ class SupervisedTraining:
         start = time.perf_counter()
         try:
             with watchdog.phase(f"waiting for the data of step {step + 1}"):
-                micro_batches = self._loader.get(step).split(self._rows_at_once)
+                micro_batches = split(self._loader.get(step), self._rows_at_once)
         except (UserError, WorkerError) as error:
             raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
@@ -142,8 +144,10 @@ class SupervisedTraining:
     def _attachments(self) -> Attachments:
         asset_id = statistics.asset_id(self._config.data)
         files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
-        if self._ingredients.tokenizer.model is not None:
-            files[TOKENIZER] = self._ingredients.tokenizer.model
+        if (tokenizer := self._ingredients.tokenizer).model is not None:
+            files[TOKENIZER] = tokenizer.model
+        if isinstance(tokenizer, FastTokenizer):
+            files |= {f"{ACTION_TOKENIZER}/{name}": content for name, content in tokenizer.codec.files.items()}
         facts = {
             "asset_id": asset_id,
             "data_fingerprint": data_fingerprint(self._ingredients.data),
@@ -186,10 +190,9 @@ class SupervisedTraining:
         )
 
     def _policy(self) -> Policy:
-        model = Model(self.learner.served, self._blueprint.architecture, self._shape.action_horizon)
-        return Policy(
-            model, self._config, self._ingredients.statistics.values, self._ingredients.tokenizer, self._shape.cameras
-        )
+        model = model_of(self.learner.served, self._blueprint.architecture, self._shape.action_horizon)
+        stats, tokenizer = self._ingredients.statistics.values, self._ingredients.tokenizer
+        return Policy(model, self._config, stats, tokenizer, self._shape.cameras, self._shape.prompt_length)
 
     def _describe(self) -> None:
         config, data = self._config, self._ingredients.data

@@ -5,11 +5,13 @@ from typing import Any
 
 import attrs
 
-from registry.schema import RobotConfig
+from registry.schema import Pi0FASTConfig, RobotConfig
+from registry.schema.model import FITTED
 from robots.datasets import Mixture
+from robots.fast_codec import FastCodec
 from robots.norm_stats import compute
 from robots.tokenizers import Tokenizer
-from trainers import checks, resuming, starting_weights, statistics
+from trainers import action_tokenizer, checks, resuming, starting_weights, statistics
 from trainers.assets import digests, pins
 from trainers.chain import check_transforms, open_tokenizer
 from trainers.checkpoint.folder import Checkpoint
@@ -92,6 +94,8 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
             changes = resuming.check_changes(resumed, config, data_fingerprint(data))
     findings.problems += checks.host_memory(config, data)
     stats = search.find("the statistics", lambda: _statistics(search, config, resumed), config.data.assets.assets_dir)
+    if isinstance(config.model, Pi0FASTConfig):
+        tokenizer = _with_action_tokens(search, config, tokenizer, stats, resumed and resumed.action_codec)
     if fetch:
         findings.raise_if_any()  # before the largest download
     weights = None
@@ -109,6 +113,30 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
         statistics=stats,
         weights=weights,
     )
+
+
+def _with_action_tokens(
+    search: Search, config: RobotConfig, text: Tokenizer | None, stats: Statistics | None, codec: FastCodec | None
+) -> Tokenizer | None:
+    """`codec` is that of the run that is resumed."""
+    model = config.model
+    assert isinstance(model, Pi0FASTConfig)
+    if codec is None and model.action_tokenizer != FITTED:
+        codec = search.find(
+            "the action tokenizer",
+            lambda: action_tokenizer.open_codec(model, fetch=search.fetch),
+            model.action_tokenizer,
+        )
+    if not (text and stats and search.data) or search.findings.problems:
+        return None
+    if codec is None and model.action_tokenizer == FITTED and search.fetch:
+        codec = action_tokenizer.fit_codec(config, search.data, stats.values)
+    with search.findings.check():
+        if codec:
+            tokenizer = action_tokenizer.with_codec(text, codec, model)
+            action_tokenizer.compare_with_data(tokenizer, config, search.data, stats.values)
+            return tokenizer
+    return None
 
 
 def _statistics(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> Statistics | None:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainers import watchdog
-from trainers.backend import Learner
+from trainers.backend import Learner, TrainingBatch
 from trainers.leaves import Leaf
-from trainers.pi0.inputs import FlowBatch
 
 
 class Update(NamedTuple):
@@ -25,7 +24,7 @@ class Update(NamedTuple):
 
 def update(
     learner: Learner,
-    micro_batches: Sequence[FlowBatch],
+    micro_batches: Sequence[TrainingBatch],
     trained: Sequence[Leaf],
     learning_rate: float,
     max_norm: float,

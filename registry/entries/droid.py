@@ -3,7 +3,7 @@
 import attrs
 
 from registry.entries.common import starting_from
-from registry.schema import Cameras, LeRobotData, Pi0Config, TrainConfig
+from registry.schema import Cameras, LeRobotData, Pi0Config, Pi0FASTConfig, TrainConfig
 from robots.catalog import DROID
 
 _DATA = LeRobotData(
@@ -17,6 +17,14 @@ _PI0 = TrainConfig(
     name="pi0_droid",
     description="Fine-tune pi0_droid on your DROID recording, given as --data.repo-id.",
     model=Pi0Config(action_horizon=10),
+    data=_DATA,
+)
+
+_FAST = TrainConfig(
+    name="pi0_fast_droid",
+    description="Fine-tune pi0_fast_droid on your DROID recording, given as --data.repo-id.",
+    # It was trained with a second view of the scene, here black, before the wrist's.
+    model=Pi0FASTConfig(action_dim=8, action_horizon=10, camera_names=("base_0_rgb", "wrist_0_rgb", "base_1_rgb")),
     data=_DATA,
 )
 
@@ -37,6 +45,7 @@ _FINETUNE = TrainConfig(
 
 ENTRIES = (
     starting_from("pi0_droid", _PI0),
+    starting_from("pi0_fast_droid", _FAST),
     starting_from("pi05_droid", _PI05),
     starting_from("pi05_droid", _FINETUNE),
 )

@@ -3,7 +3,7 @@
 import attrs
 
 from registry.entries.common import weights_of, with_lora
-from registry.schema import Cameras, CosineSchedule, LeRobotData, Pi0Config, TrainConfig
+from registry.schema import Cameras, CosineSchedule, LeRobotData, Pi0Config, Pi0FASTConfig, TrainConfig
 from robots.catalog import LIBERO
 
 _DATA = LeRobotData(
@@ -20,6 +20,14 @@ _PI0 = TrainConfig(
     weight_loader=weights_of("pi0_base"),
     # The actions are displacements already, but the published checkpoints were trained with the subtraction.
     data=attrs.evolve(_DATA, use_delta_joint_actions=True),
+)
+
+_FAST = attrs.evolve(
+    _PI0,
+    name="pi0_fast_libero",
+    description="pi0-FAST on the four LIBERO suites.",
+    model=Pi0FASTConfig(action_dim=7, action_horizon=10, max_token_len=180),
+    weight_loader=weights_of("pi0_fast_base"),
 )
 
 _PI05 = TrainConfig(
@@ -45,6 +53,8 @@ _SFT = attrs.evolve(
 ENTRIES = (
     _PI0,
     with_lora(_PI0, "pi0_libero_low_mem_finetune", "pi0 with LoRA on the four LIBERO suites."),
+    _FAST,
+    with_lora(_FAST, "pi0_fast_libero_low_mem_finetune", "pi0-FAST with LoRA on the four LIBERO suites."),
     _PI05,
     _SFT,
     with_lora(_SFT, "libero_sft_lora", "RLinf's pi0.5 fine-tune on LIBERO, with LoRA."),

@@ -6,7 +6,7 @@ from registry.schema.data import Assets, Cameras, LeRobotData
 from registry.schema.fields import ConfigError
 from registry.schema.kinds import LanguageConfig, RobotConfig, for_language, for_robots
 from registry.schema.language import CausalLM, Prompts
-from registry.schema.model import Pi0Config, WeightLoader
+from registry.schema.model import Pi0Config, Pi0FASTConfig, RobotModel, WeightLoader
 from registry.schema.optimization import AdamW, ConstantSchedule, CosineSchedule, RsqrtSchedule
 from registry.schema.train import TrainConfig
 
@@ -23,8 +23,10 @@ __all__ = [
     "LanguageConfig",
     "LeRobotData",
     "Pi0Config",
+    "Pi0FASTConfig",
     "Prompts",
     "RobotConfig",
+    "RobotModel",
     "RsqrtSchedule",
     "Supervised",
     "TrainConfig",

@@ -8,14 +8,14 @@ from registry.schema.algorithm import GRPO, Supervised
 from registry.schema.data import LeRobotData
 from registry.schema.fields import ConfigError
 from registry.schema.language import CausalLM, Prompts
-from registry.schema.model import Pi0Config
+from registry.schema.model import RobotModel
 from registry.schema.train import TrainConfig
 
 if TYPE_CHECKING:
 
     @attrs.frozen(kw_only=True)
     class RobotConfig(TrainConfig):
-        model: Pi0Config
+        model: RobotModel
         data: LeRobotData
         algorithm: Supervised
 

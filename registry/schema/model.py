@@ -1,39 +1,33 @@
 """The model, and the weights that it starts from."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 
-from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, FieldError, at_most, operational, setting, tag
+from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, FieldError, Rule, at_most, operational, setting, tag
 from registry.schema.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
+from robots.spec import SLOTS
 
 BYTE_TOKENIZER = "builtin:bytes"
+FITTED = "builtin:fit"
 
 Precision = Literal["bfloat16", "float32"]
 Part = Literal["vision", "language_model", "action_expert"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
-@attrs.frozen(kw_only=True)
-class Pi0Config:
-    """pi0 or pi0.5: PaliGemma with an action expert that is trained by flow matching."""
+_ACTION_DIM = ("Width to which states and actions are padded. For pi0-FAST, the robot's.", POSITIVE, at_most(10_000))
+_HORIZON = ("Steps in one chunk of actions.", POSITIVE, at_most(10_000))
+_TOKENS = ("The most tokens in a prompt, with pi0-FAST's actions. What is longer is cut.", POSITIVE, at_most(100_000))
 
-    type: Literal["pi0"] = tag("pi0")
-    pi05: bool = setting(False, "Build pi0.5, which normalises by quantiles and has no state token, and not pi0.")
-    action_dim: int = setting(32, "Width to which states and actions are padded.", POSITIVE, at_most(10_000))
-    action_horizon: int = setting(50, "Steps in one chunk of actions.", POSITIVE, at_most(10_000))
-    max_token_len: int = setting(
-        attrs.Factory(lambda self: 200 if self.pi05 else 48, takes_self=True),
-        "The most tokens in a prompt; a longer request is cut. Unused tokens cost nothing.",
-        POSITIVE,
-        at_most(100_000),
-    )
-    discrete_state_input: bool = setting(
-        attrs.Factory(lambda self: self.pi05, takes_self=True), "Write the state into pi0.5's prompt."
-    )
+
+@attrs.frozen(kw_only=True)
+class _PaliGemma:
+    """What the pi0 family shares."""
+
+    action_dim: int = setting(32, *_ACTION_DIM)
     dtype: Precision = setting("bfloat16", "Type of the arithmetic. Trained weights are float32 either way.")
     paligemma_variant: GemmaVariant = setting("gemma_2b", "Size of the language model; *_lora adds adapters.")
-    action_expert_variant: GemmaVariant = setting("gemma_300m", "Size of the action expert; *_lora adds adapters.")
     vision_variant: VisionVariant = setting("so400m", "Size of the vision tower.")
     image_size: int = setting(
         224, "Side of the square to which pictures are resized, in pixels.", POSITIVE, at_most(4096)
@@ -49,6 +43,32 @@ class Pi0Config:
     )
 
     def __attrs_post_init__(self) -> None:
+        if self.image_size % (patch := VISION_SIZES[self.vision_variant].patch):
+            raise FieldError("image_size", f"must be a multiple of the patch size, {patch}, not {self.image_size}.")
+
+
+@attrs.frozen(kw_only=True)
+class Pi0Config(_PaliGemma):
+    """pi0 or pi0.5: PaliGemma with an action expert that is trained by flow matching."""
+
+    type: Literal["pi0"] = tag("pi0")
+    pi05: bool = setting(False, "Build pi0.5, which normalises by quantiles and has no state token, and not pi0.")
+    action_horizon: int = setting(50, *_HORIZON)
+    max_token_len: int = setting(attrs.Factory(lambda self: 200 if self.pi05 else 48, takes_self=True), *_TOKENS)
+    discrete_state_input: bool = setting(
+        attrs.Factory(lambda self: self.pi05, takes_self=True), "Write the state into pi0.5's prompt."
+    )
+    action_expert_variant: GemmaVariant = setting("gemma_300m", "Size of the action expert; *_lora adds adapters.")
+
+    @property
+    def title(self) -> str:
+        return "pi0.5" if self.pi05 else "pi0"
+
+    @property
+    def uses_quantiles(self) -> bool:
+        return self.pi05
+
+    def __attrs_post_init__(self) -> None:
         language, expert = GEMMA_SIZES[self.paligemma_variant], GEMMA_SIZES[self.action_expert_variant]
         if any(getattr(language, size) != getattr(expert, size) for size in ("depth", "num_heads", "head_dim")):
             raise FieldError(
@@ -56,8 +76,32 @@ class Pi0Config:
                 f"must have the depth and heads of paligemma_variant {self.paligemma_variant!r}, as the two attend "
                 f"jointly; {self.action_expert_variant!r} does not.",
             )
-        if self.image_size % (patch := VISION_SIZES[self.vision_variant].patch):
-            raise FieldError("image_size", f"must be a multiple of the patch size, {patch}, not {self.image_size}.")
+        super().__attrs_post_init__()
+
+
+@attrs.frozen(kw_only=True)
+class Pi0FASTConfig(_PaliGemma):
+    """pi0-FAST: PaliGemma alone, which writes its actions as tokens."""
+
+    type: Literal["pi0_fast"] = tag("pi0_fast")
+    action_horizon: int = setting(32, *_HORIZON)
+    max_token_len: int = setting(250, *_TOKENS)
+    action_tokenizer: str = setting(
+        "physical-intelligence/fast",
+        f"The folder of a FAST tokenizer (path, gs:// URL or Hub id), or {FITTED} to fit one on the data.",
+        NOT_EMPTY,
+    )
+    camera_names: tuple[str, ...] = setting(
+        SLOTS,
+        "The model's names for the base, left wrist and right wrist camera. It reads them in alphabetical order.",
+        Rule(lambda names: len(names) == len(set(names)) == len(SLOTS), "three different names"),
+    )
+
+    title: ClassVar[str] = "pi0-FAST"
+    uses_quantiles: ClassVar[bool] = True
+
+
+RobotModel = Pi0Config | Pi0FASTConfig
 
 
 @attrs.frozen(kw_only=True)

@@ -60,3 +60,4 @@ GEMMA_SIZES: dict[GemmaVariant, GemmaSize] = {
 
 PALIGEMMA_VOCAB_SIZE = 257_152
 BYTE_VOCAB_SIZE = 259
+BYTE_FAST_VOCAB_SIZE = 2560  # with room for action tokens

@@ -19,7 +19,7 @@ from registry.schema.fields import (
     setting,
 )
 from registry.schema.language import CausalLM, Prompts
-from registry.schema.model import Pi0Config, WeightLoader
+from registry.schema.model import Pi0Config, Pi0FASTConfig, WeightLoader
 from registry.schema.optimization import AdamW, ConstantSchedule, CosineSchedule, RsqrtSchedule
 
 BackendName = Literal["jax", "torch"]
@@ -34,7 +34,7 @@ class TrainConfig:
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
 
-    model: Pi0Config | CausalLM = setting(Pi0Config(), "The model.")
+    model: Pi0Config | Pi0FASTConfig | CausalLM = setting(Pi0Config(), "The model.")
     weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
     data: LeRobotData | Prompts = setting(LeRobotData(), "The data.")
     algorithm: Supervised | GRPO = setting(Supervised(), "What a step does.")

@@ -3,6 +3,7 @@
 from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_space
 from robots.transforms.chain import Chain, Sample, Transform
 from robots.transforms.custom import Custom, register
+from robots.transforms.fast import EveryCamera, TokenizeActions, TokenizeFastPrompt
 from robots.transforms.images import Resize
 from robots.transforms.normalize import Normalize
 from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
@@ -13,12 +14,15 @@ __all__ = [
     "Custom",
     "DefaultPrompt",
     "DeltaActions",
+    "EveryCamera",
     "Normalize",
     "Pad",
     "PiConvention",
     "ReadRequest",
     "Resize",
     "Sample",
+    "TokenizeActions",
+    "TokenizeFastPrompt",
     "TokenizePrompt",
     "Transform",
     "action_space",

@@ -10,9 +10,16 @@ from robots.errors import DataError
 from robots.transforms.chain import Sample, Transform
 
 
+def as_array(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise DataError(f"{name} must be an array, and its rows differ in length or are nested too deeply.") from None
+
+
 def as_picture(value: Any, name: str) -> np.ndarray:
     """uint8 [height, width, 3], from that, from floats in [0, 1], or from either with the channels first."""
-    array = np.asarray(value)
+    array = as_array(value, name)
     if array.ndim != 3 or 3 not in array.shape[::2] or array.dtype.kind not in "iuf" or not array.size:
         raise DataError(f"{name} must be an RGB picture, [H, W, 3] or [3, H, W], not {array.dtype} {array.shape}.")
     if array.dtype != np.uint8:

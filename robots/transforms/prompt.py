@@ -8,6 +8,7 @@ from robots.tokenizers import Tokenizer
 from robots.transforms.chain import Sample, Transform
 
 _BIN_EDGES = np.arange(256) / 128 - 1
+_LONGEST_PROMPT = 100_000
 
 
 @attrs.frozen
@@ -26,6 +27,8 @@ class DefaultPrompt(Transform):
             raise DataError(
                 f"The request needs a 'prompt' in text, not {prompt!r}, or the config a data.default_prompt."
             )
+        if len(prompt) > _LONGEST_PROMPT:
+            raise DataError(f"The prompt has {len(prompt):,} characters. Keep it under {_LONGEST_PROMPT:,}.")
         return {**sample, "prompt": prompt}
 
 
@@ -50,7 +53,7 @@ class TokenizePrompt(Transform):
 
     def encode(self, prompt: str, state: np.ndarray) -> list[int]:
         if self.with_state:
-            return self.tokenizer.encode(_head(prompt) + _tail(state), bos=True)
+            return self.tokenizer.encode(self._head(prompt) + self._tail(state), bos=True)
         return self.tokenizer.encode(_cleaned(prompt), bos=True) + self.tokenizer.encode("\n", bos=False)
 
     def most_tokens(self, prompt: str, state_width: int) -> int:
@@ -58,17 +61,19 @@ class TokenizePrompt(Transform):
         if not self.with_state:
             return len(self.encode(prompt, np.zeros(state_width)))
         # No token is shorter than a character, and none spans the space at which the tail starts.
-        return len(self.tokenizer.encode(_head(prompt), bos=True)) + len(_tail(np.ones(state_width)))
+        return len(self.tokenizer.encode(self._head(prompt), bos=True)) + len(self._tail(np.ones(state_width)))
+
+    def _head(self, prompt: str) -> str:
+        return f"Task: {_cleaned(prompt)}, State:"
+
+    def _tail(self, state: np.ndarray) -> str:
+        return f" {state_as_text(state)};\nAction: "
 
 
 def _cleaned(prompt: str) -> str:
     return prompt.strip().replace("_", " ").replace("\n", " ")
 
 
-def _head(prompt: str) -> str:
-    return f"Task: {_cleaned(prompt)}, State:"
-
-
-def _tail(state: np.ndarray) -> str:
-    bins = np.digitize(state, _BIN_EDGES) - 1  # below the first edge this is -1, as pi0.5 was trained
-    return f" {' '.join(map(str, bins))};\nAction: "
+def state_as_text(state: np.ndarray) -> str:
+    bins = np.digitize(state, _BIN_EDGES) - 1  # below the first edge this is -1, as the models were trained
+    return " ".join(map(str, bins))

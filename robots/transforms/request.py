@@ -9,7 +9,9 @@ import numpy as np
 from robots.errors import DataError, Findings, did_you_mean
 from robots.spec import SLOTS, Robot
 from robots.transforms.chain import Sample, Transform
-from robots.transforms.images import as_picture
+from robots.transforms.images import as_array, as_picture
+
+_DEEPEST = 16
 
 
 @attrs.frozen
@@ -50,7 +52,7 @@ class ReadRequest(Transform):
         return {"actions": sample["actions"][..., : len(self.robot.actions)]}
 
     def _state(self, request: Mapping[str, Any]) -> np.ndarray:
-        parts = [np.atleast_1d(request[key]) for key in self.robot.state_keys]
+        parts = [np.atleast_1d(as_array(request[key], key)) for key in self.robot.state_keys]
         if all(part.ndim == 1 and part.dtype.kind in "biuf" for part in parts):
             state = np.concatenate(parts)
             if len(state) == len(self.robot.state) and np.isfinite(state).all():
@@ -63,7 +65,8 @@ class ReadRequest(Transform):
 
 def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        key = key.decode(errors="replace") if isinstance(key, bytes) else key
+        if isinstance(value, Mapping) and prefix.count("/") < _DEEPEST:
             yield from _flattened(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value

@@ -69,7 +69,7 @@ def test_a_mixture_trains_with_the_cameras_that_each_dataset_has():
     assert stats["state"].mean[0] == pytest.approx(0.75 * 3.5 + 0.25 * 9.5)
 
     batches = batches_of(tiny("pi05_lerobot", "--exp-name=y", "--data.repo-id=./a", "--data.extra-repo-ids=./b"))
-    rows, lengths = np.array(batches.rows(0, range(12))), batches.training(0, range(12)).observation.length
+    rows, lengths = np.array(batches.rows(0, range(12))), batches.training(0, range(12)).observation.prefix.length
     assert lengths[rows >= 8].min() > lengths[rows < 8].max() + 8  # the first dataset's wrist is masked
     again = trainers.train(attrs.evolve(run.config, exp_name="again"))
     assert column(again, "loss") == column(run, "loss")

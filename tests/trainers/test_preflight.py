@@ -141,7 +141,7 @@ def test_every_robot_trains_from_its_declaration_alone(name):
     batch = batches_of(tiny("pi05_lerobot", "--data.robot", name, "--data.use-delta-joint-actions")).training(
         0, range(2)
     )
-    assert batch.observation.images.shape[1] == sum(bool(camera.slot) for camera in robot.cameras)
+    assert batch.observation.prefix.images.shape[1] == sum(bool(camera.slot) for camera in robot.cameras)
     assert np.count_nonzero(batch.observation.state[0]) == len(robot.state)
 
 

@@ -18,7 +18,7 @@ from tests.vectors import REFERENCE
 from trainers import backend as backends
 from trainers.leaves import assemble, fresh_weights
 from trainers.pi0 import memory
-from trainers.pi0.inputs import BatchShape
+from trainers.pi0.inputs import BatchShape, split
 from trainers.pi0.table import leaves_of
 from trainers.preflight import Preflight
 from trainers.workers import WorkerError, Workers
@@ -111,10 +111,10 @@ def test_each_epoch_shows_every_training_row_once_and_no_held_out_episode():
 def test_a_sample_depends_on_its_place_and_not_on_its_neighbours():
     batches = batches_of(tiny())
     whole = batches.training(7, range(12))
-    np.testing.assert_equal(batches.training(7, range(4, 8)), whole.split(4)[1])
+    np.testing.assert_equal(batches.training(7, range(4, 8)), split(whole, 4)[1])
     plain = batches_of(tiny("pi05_libero", "--algorithm.no-augment")).training(7, range(12))
     np.testing.assert_array_equal(plain.velocity, whole.velocity)
-    assert not np.array_equal(plain.observation.images, whole.observation.images)
+    assert not np.array_equal(plain.observation.prefix.images, whole.observation.prefix.images)
 
 
 def test_fresh_weights_depend_on_the_seed_and_the_name_alone():

@@ -131,7 +131,7 @@ def test_skipping_masked_cameras_and_padding_changes_nothing(backend):
     everything = BatchShape(tuple(given["image"]), prompt_length=200, action_horizon=5)
     untrimmed = flow_batch(given, given["noise"], given["time"], everything, run.architecture)
 
-    assert (trimmed.observation.order.shape[1], untrimmed.observation.order.shape[1]) == (528, 968)
+    assert (trimmed.observation.prefix.order.shape[1], untrimmed.observation.prefix.order.shape[1]) == (528, 968)
     np.testing.assert_allclose(run.learner.served.loss(trimmed), run.learner.served.loss(untrimmed), rtol=1e-5)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import registry
 from robots import norm_stats
 from robots.errors import UserError
+from robots.fast_codec import FastCodec
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.checkpoint import torch_tree
@@ -22,7 +23,9 @@ from trainers.leaves import Leaf
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CONFIG = "config.json"
+ORIGIN = "trainbook.json"
 TOKENIZER = "assets/tokenizer.model"
+ACTION_TOKENIZER = "assets/action_tokenizer"
 
 PathLike = str | os.PathLike[str]
 
@@ -109,18 +112,32 @@ class Checkpoint:
     def config(self) -> registry.TrainConfig | None:
         return registry.from_dict(read_json(self.folder / CONFIG)) if self.manifest else None
 
+    @functools.cached_property
+    def origin(self) -> dict[str, Any] | None:
+        """What serving needs to know of the run that trained a policy. A conversion takes it along, as `ORIGIN`."""
+        if self.manifest and "batch_shape" in self.manifest:
+            facts = {name: self.manifest[name] for name in ("batch_shape", "data_fingerprint")}
+            return {"config": read_json(self.folder / CONFIG), **facts}
+        origin = read_json(self.folder / ORIGIN) if (self.folder / ORIGIN).is_file() else None
+        if origin is not None and not (isinstance(origin, dict) and {"config", "batch_shape"} <= origin.keys()):
+            raise self._damaged(f"{ORIGIN} is not as it was saved")
+        return origin
+
     @property
     def step(self) -> int:
         assert self.manifest is not None
         return self.manifest["step"]
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        """The tokenizer of a checkpoint of ours."""
-        assert self.manifest is not None
-        return (
-            SentencePieceTokenizer(self.folder / TOKENIZER) if TOKENIZER in self.manifest["files"] else ByteTokenizer()
-        )
+    def tokenizer(self) -> Tokenizer | None:
+        """The text tokenizer, if it carries one. One of ours that does not was trained on bytes."""
+        if TOKENIZER in self.manifest["files"] if self.manifest else (self.folder / TOKENIZER).is_file():
+            return SentencePieceTokenizer(self.folder / TOKENIZER)
+        return ByteTokenizer() if self.manifest else None
+
+    @property
+    def action_codec(self) -> FastCodec | None:
+        return FastCodec.read(self.folder / ACTION_TOKENIZER) if (self.folder / ACTION_TOKENIZER).is_dir() else None
 
     def stats_file(self, asset_id: str = "") -> Path:
         """A checkpoint of ours has one set of statistics. Others may have several, so they need `asset_id`."""

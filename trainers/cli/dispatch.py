@@ -23,6 +23,8 @@ COMMANDS = {
     "runs": "List runs, or compare the given ones.",
     "verify": "Check a checkpoint against its checksums, or that a run is complete.",
     "convert": "Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.",
+    "serve": "Answer robots that run openpi-client with a checkpoint's actions.",
+    "eval": "Replay recorded episodes through the serving path, and report the error of each joint.",
     "completion": "Print a completion script for bash or zsh.",
 }
 

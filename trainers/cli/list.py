@@ -59,7 +59,7 @@ def _row(config: registry.TrainConfig) -> dict[str, str | None]:
     if isinstance(model, registry.CausalLM):
         kind, lora = "language", bool(model.lora_rank)
     else:
-        kind, lora = "pi0.5" if model.pi05 else "pi0", "lora" in model.paligemma_variant + model.action_expert_variant
+        kind, lora = model.title, "lora" in model.paligemma_variant + getattr(model, "action_expert_variant", "")
     return {
         "name": config.name,
         "model": kind + " LoRA" * lora,

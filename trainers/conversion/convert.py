@@ -19,7 +19,7 @@ from robots.errors import UserError, abridged
 from robots.files import nearest_existing, new_folder, write_bytes
 from trainers.assets import digests
 from trainers.checkpoint import store, torch_tree
-from trainers.checkpoint.folder import TOKENIZER, Checkpoint
+from trainers.checkpoint.folder import ACTION_TOKENIZER, ORIGIN, TOKENIZER, Checkpoint
 from trainers.checkpoint.tensor_file import Stored, write_tensors
 from trainers.checkpoint.torch_tree import TorchTree
 from trainers.conversion.weights import PlainWeights
@@ -68,6 +68,8 @@ def convert(
         files["config.json"] = json.dumps(settings | {"dtype": _widest(weights).name}, indent=2).encode()
     else:
         architecture, horizon = architecture_of(checkpoint)
+        if architecture.expert is None and to != "trainbook":
+            raise UserError(f"{checkpoint.folder} is pi0-FAST, which has no Torch layout. Pass --to trainbook.")
         if unused := sorted(checkpoint.shapes.keys() - {leaf.name for leaf in leaf_table(architecture)}):
             raise UserError(
                 f"{checkpoint.folder} has tensors that the model lacks, which would be lost: {abridged(unused)}."
@@ -158,7 +160,7 @@ def _statistics(checkpoint: Checkpoint, given: Path | None, asset_id: str | None
 def _descriptions(
     checkpoint: Checkpoint, weights: PlainWeights, architecture: Architecture, horizon: int | None, to: Target
 ) -> dict[str, bytes]:
-    """What the tensors do not show: for us `sizes.json`, and for the Torch trainers their own `config.json`."""
+    """What the tensors do not show: for us the sizes, the origin and the tokenizers, and for others `config.json`."""
 
     def variant(size: GemmaSize) -> str | None:
         return next((name for name, known in GEMMA_SIZES.items() if known == size.with_lora(0)), None)
@@ -166,7 +168,10 @@ def _descriptions(
     described: dict[str, dict[str, object]] = {
         "sizes.json": {"action_horizon": horizon, "vision": attrs.asdict(architecture.vision)}
     }
+    if checkpoint.origin:
+        described[ORIGIN] = checkpoint.origin
     if to != "trainbook":
+        assert architecture.expert is not None
         tokens = (
             for_robots(checkpoint.config).model.max_token_len if checkpoint.config else 200 if architecture.pi05 else 48
         )
@@ -183,8 +188,10 @@ def _descriptions(
             ),
         }
     files = {name: json.dumps(content, indent=2).encode() for name, content in described.items()}
-    tokenizer = checkpoint.folder / TOKENIZER
-    return files | ({TOKENIZER: tokenizer.read_bytes()} if tokenizer.is_file() else {})
+    tokenizers = (checkpoint.folder / TOKENIZER, *(checkpoint.folder / ACTION_TOKENIZER).glob("*.json"))
+    return files | {
+        file.relative_to(checkpoint.folder).as_posix(): file.read_bytes() for file in tokenizers if file.is_file()
+    }
 
 
 def _widest(weights: PlainWeights) -> np.dtype:

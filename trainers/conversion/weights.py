@@ -35,7 +35,7 @@ class PlainWeights:
     @classmethod
     def of_policy(cls, checkpoint: Checkpoint, architecture: Architecture, wanted: np.dtype | None) -> "PlainWeights":
         leaves, adapters = {leaf.name: leaf for leaf in leaf_table(architecture)}, {}
-        for size, suffix in ((architecture.language, ""), (architecture.expert, "_1")):
+        for suffix, size in architecture.gemmas.items():
             projections = gemma_projections(size, suffix)
             for projection in projections if size.lora_rank else ():
                 weight, a, b = (f"PaliGemma/llm/layers/{name}" for name in projection[:3])

@@ -51,17 +51,17 @@ class GemmaLayer(nnx.Module):
         prefix: KeyValue | None = None,
         condition: jax.Array | None = None,
     ) -> tuple[jax.Array, KeyValue]:
-        """The next `x` [B, S, width], and the keys and values that were attended to, those of `prefix` first."""
+        """The next `x` [B, S, width], and this layer's own keys and values."""
         y, gate = self.attention_norm(x, condition)
         key, value = jnp.unstack(self.key_value(y), axis=2)
-        key = rotate(key, rotation)
+        own = key, value = rotate(key, rotation), value
         if prefix is not None:
             key, value = jnp.concatenate([prefix[0], key], axis=1), jnp.concatenate([prefix[1], value], axis=1)
         x = x + gate * self.output(attention(rotate(self.query(y), rotation), key, value, length=length, mask=mask))
 
         y, gate = self.mlp_norm(x, condition)
         opening, content = jnp.unstack(self.gate_up(y), axis=2)
-        return x + gate * self.down(jax.nn.gelu(opening, approximate=True) * content), (key, value)
+        return x + gate * self.down(jax.nn.gelu(opening, approximate=True) * content), own
 
 
 class LanguageModel(nnx.Module):
@@ -74,9 +74,9 @@ class LanguageModel(nnx.Module):
     def embed(self, tokens: jax.Array) -> jax.Array:
         return (self.embedding[...][tokens].astype(jnp.float32) * self.size.width**0.5).astype(self.dtype)
 
-    def __call__(self, x: jax.Array, length: jax.Array) -> KeyValue:
+    def __call__(self, x: jax.Array, positions: jax.Array, length: jax.Array) -> KeyValue:
         """Every layer's keys and values, [depth, B, S, K, H] each, for tokens of which the first `length` are valid."""
-        rotation, last = rotation_at(jnp.arange(x.shape[1])[None], self.size.head_dim), self.size.depth - 1
+        rotation, last = rotation_at(positions, self.size.head_dim), self.size.depth - 1
         x, early = self.layers.scan(lambda layer, x, _: layer(x, rotation, length=length), x, range(last))
         # Nobody reads the last layer's output. Dropping it lets the compiler remove all but the keys and values.
         _, final = self.layers.scan(
@@ -85,8 +85,27 @@ class LanguageModel(nnx.Module):
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), early, final)
 
 
+def read_on(
+    layers: Stack[GemmaLayer],
+    size: GemmaSize,
+    x: jax.Array,
+    cache: KeyValue,
+    positions: jax.Array,
+    mask: jax.Array,
+    condition: jax.Array | None = None,
+) -> tuple[jax.Array, KeyValue]:
+    """Transform a suffix `x` [B, U, width] that attends to the cache. Also gives its own keys and values."""
+    rotation = rotation_at(positions, size.head_dim)
+
+    def step(layer: GemmaLayer, x: jax.Array, prefix: KeyValue) -> tuple[jax.Array, KeyValue]:
+        return layer(x, rotation, mask=mask, prefix=prefix, condition=condition)
+
+    return layers.scan(step, x, range(size.depth), cache)
+
+
 class ActionExpert(nnx.Module):
     def __init__(self, weights: Weights, blueprint: Blueprint) -> None:
+        assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert
         self.layers = Stack(GemmaLayer(weights / "layers", self.size, "_1"), recompute=blueprint.recompute)
         self.norm = RMSNorm(weights / "final_norm_1")
@@ -95,10 +114,5 @@ class ActionExpert(nnx.Module):
         self, x: jax.Array, cache: KeyValue, start: jax.Array, mask: jax.Array, condition: jax.Array | None
     ) -> jax.Array:
         """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
-        rotation = rotation_at(start[:, None] + jnp.arange(x.shape[1]), self.size.head_dim)
-
-        def step(layer: GemmaLayer, x: jax.Array, prefix: KeyValue) -> tuple[jax.Array, None]:
-            return layer(x, rotation, mask=mask, prefix=prefix, condition=condition)[0], None
-
-        x, _ = self.layers.scan(step, x, range(self.size.depth), cache)
+        x, _ = read_on(self.layers, self.size, x, cache, start[:, None] + jnp.arange(x.shape[1]), mask, condition)
         return self.norm(x, condition)[0]

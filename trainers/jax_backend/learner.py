@@ -10,14 +10,12 @@ import optax
 from flax import nnx
 
 from registry.schema import AdamW
-from trainers.backend import Blueprint, Group
+from trainers.backend import Blueprint, Group, TrainingBatch
 from trainers.jax_backend.device import compile_for, copy_to_host
 from trainers.jax_backend.layers import Frozen
-from trainers.jax_backend.network import Arrays, JaxNetwork, load_arrays
-from trainers.jax_backend.pi0 import Pi0
+from trainers.jax_backend.network import Arrays, JaxNetwork, build_model, load_arrays
 from trainers.jax_backend.sharded import OwnRows, by_rows, by_shards, sharding_of, spread, whole_slice
 from trainers.leaves import Leaf, Source
-from trainers.pi0.inputs import FlowBatch
 
 State = dict[Group, Arrays]
 
@@ -45,7 +43,7 @@ class JaxLearner:
     def served(self) -> JaxNetwork:
         return JaxNetwork(self._blueprint, self._frozen | self._state.get("ema", self._state["params"]))
 
-    def accumulate(self, batch: FlowBatch, weight: float) -> OwnRows:
+    def accumulate(self, batch: TrainingBatch, weight: float) -> OwnRows:
         batch = spread(batch, self._blueprint.mesh)
         self._state["gradient"], losses = _compiled(self._blueprint, _accumulate, donate_argnums=0)(
             self._state["gradient"], self._state["params"], self._frozen, batch, np.float32(weight)
@@ -81,11 +79,11 @@ class JaxLearner:
 
 
 def _accumulate(
-    blueprint: Blueprint, total: Arrays, trained: Arrays, frozen: Arrays, batch: FlowBatch, weight: jax.Array
+    blueprint: Blueprint, total: Arrays, trained: Arrays, frozen: Arrays, batch: TrainingBatch, weight: jax.Array
 ) -> tuple[Arrays, jax.Array]:
     def forward(trained: Arrays) -> tuple[jax.Array, Arrays]:
         params = {name: nnx.Param(array) for name, array in trained.items()}
-        model = Pi0(params | {name: Frozen(array) for name, array in frozen.items()}, blueprint)
+        model = build_model(params | {name: Frozen(array) for name, array in frozen.items()}, blueprint)
         return model.loss(batch).mean(axis=1), {name: param.get_value() for name, param in params.items()}
 
     # The weights come out as they went in, so their cotangent, `total`, is added to their gradient. See `Stack`.

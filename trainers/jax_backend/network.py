@@ -1,20 +1,23 @@
 """A model with its weights on the device, for evaluation and serving."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-from trainers.backend import Blueprint
+from trainers.backend import Blueprint, TrainingBatch
 from trainers.jax_backend.device import compile_for
 from trainers.jax_backend.layers import Frozen
 from trainers.jax_backend.pi0 import Pi0
+from trainers.jax_backend.pi0_fast import Pi0Fast
 from trainers.jax_backend.sharded import OwnRows, by_rows, from_slices, sharding_of, spread
 from trainers.leaves import Leaf, Source, assemble
-from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.pi0.fast_inputs import Decoding
+from trainers.pi0.inputs import Observation
 
 Arrays = dict[str, jax.Array]
 
@@ -31,20 +34,27 @@ def load_arrays(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) ->
     return {leaf.name: load(leaf) for leaf in leaves}
 
 
+def build_model(variables: Mapping[str, nnx.Variable], blueprint: Blueprint) -> Any:
+    return (Pi0 if blueprint.architecture.expert else Pi0Fast)(variables, blueprint)
+
+
 class JaxNetwork:
     def __init__(self, blueprint: Blueprint, weights: Arrays) -> None:
         self._blueprint = blueprint
         self._weights = weights
 
-    def loss(self, batch: FlowBatch) -> np.ndarray:
-        losses = _compiled(self._blueprint, Pi0.loss)(self._weights, spread(batch, self._blueprint.mesh))
-        return OwnRows(losses).numpy()[: len(batch.velocity)]
+    def loss(self, batch: TrainingBatch) -> np.ndarray:
+        return self._run("loss", (batch,))
 
     def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
-        rows = spread((observation, noise), self._blueprint.mesh)
-        return OwnRows(_compiled(self._blueprint, Pi0.sample)(self._weights, *rows, time_embeddings)).numpy()[
-            : len(noise)
-        ]
+        return self._run("sample", (observation, noise), time_embeddings)
+
+    def generate(self, plan: Decoding) -> np.ndarray:
+        return self._run("generate", (plan,))
+
+    def _run(self, method: str, rows: tuple, *shared: np.ndarray) -> np.ndarray:
+        result = _compiled(self._blueprint, method)(self._weights, *spread(rows, self._blueprint.mesh), *shared)
+        return OwnRows(result).numpy()[: len(jax.tree.leaves(rows)[0])]
 
 
 def load_network(blueprint: Blueprint, weights: Source) -> JaxNetwork:
@@ -52,8 +62,9 @@ def load_network(blueprint: Blueprint, weights: Source) -> JaxNetwork:
 
 
 @functools.cache
-def _compiled(blueprint: Blueprint, method: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def _compiled(blueprint: Blueprint, method: str) -> Callable[..., jax.Array]:
     def run(blueprint: Blueprint, weights: Arrays, *args: Any) -> jax.Array:
-        return by_rows(method(Pi0({name: Frozen(array) for name, array in weights.items()}, blueprint), *args))
+        model = build_model({name: Frozen(array) for name, array in weights.items()}, blueprint)
+        return by_rows(getattr(model, method)(*args))
 
     return compile_for(blueprint, run)

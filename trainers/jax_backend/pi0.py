@@ -7,20 +7,18 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backend import Blueprint
-from trainers.jax_backend.gemma import ActionExpert, KeyValue, LanguageModel
+from trainers.jax_backend.gemma import ActionExpert, KeyValue
 from trainers.jax_backend.layers import Dense
-from trainers.jax_backend.siglip import SigLIP
+from trainers.jax_backend.paligemma import PaliGemma
 from trainers.leaves import Scope
 from trainers.pi0.inputs import FlowBatch, Observation
 
 
-class Pi0(nnx.Module):
+class Pi0(PaliGemma):
     def __init__(self, variables: Mapping[str, nnx.Variable], blueprint: Blueprint) -> None:
+        super().__init__(variables, blueprint)
         weights = Scope(variables)
         self.pi05 = blueprint.architecture.pi05
-        self.dtype = jnp.dtype(blueprint.dtype)
-        self.vision = SigLIP(weights / "PaliGemma/img", blueprint)
-        self.language = LanguageModel(weights / "PaliGemma/llm", blueprint)
         self.expert = ActionExpert(weights / "PaliGemma/llm", blueprint)
         self.action_in = Dense(weights / "action_in_proj")
         self.action_out = Dense(weights / "action_out_proj")
@@ -28,16 +26,6 @@ class Pi0(nnx.Module):
         self.time_out = Dense(weights / ("time_mlp_out" if self.pi05 else "action_time_mlp_out"))
         if not self.pi05:
             self.state_in = Dense(weights / "state_proj")
-
-    def encode(self, observation: Observation) -> KeyValue:
-        """The keys and values of the pictures and the prompt."""
-        tokens = self.language.embed(observation.tokens)
-        size, cameras, *picture = observation.images.shape
-        if cameras:
-            seen = self.vision(observation.images.reshape(-1, *picture))
-            tokens = jnp.concatenate([seen.reshape(size, -1, seen.shape[-1]), tokens], axis=1)
-        valid_first = jax.vmap(lambda row, order: row.at[order].get(unique_indices=True))(tokens, observation.order)
-        return self.language(valid_first, observation.length)
 
     def velocity(self, observation: Observation, cache: KeyValue, actions: jax.Array, time: jax.Array) -> jax.Array:
         """The predicted velocity at noisy `actions` [B, T, A], for the embedded `time` [B, E]."""
@@ -48,16 +36,17 @@ class Pi0(nnx.Module):
             timed = jnp.concatenate([tokens, jnp.broadcast_to(time[:, None], tokens.shape)], axis=-1)
             state = self.state_in(observation.state)[:, None]
             tokens = jnp.concatenate([state, self.time_out(jax.nn.silu(self.time_in(timed)))], axis=1)
-        out = self.expert(tokens.astype(self.dtype), cache, observation.length, observation.suffix_mask, condition)
+        start = observation.prefix.length
+        out = self.expert(tokens.astype(self.dtype), cache, start, observation.suffix_mask, condition)
         return self.action_out(out[:, -actions.shape[1] :].astype(jnp.float32))
 
     def loss(self, batch: FlowBatch) -> jax.Array:
-        cache = self.encode(batch.observation)
+        cache = self.encode(batch.observation.prefix)
         predicted = self.velocity(batch.observation, cache, batch.noisy_actions, batch.time_embedding)
         return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1)
 
     def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
-        cache = self.encode(observation)
+        cache = self.encode(observation.prefix)
 
         def euler_step(actions: jax.Array, time: jax.Array) -> tuple[jax.Array, None]:
             time = jnp.broadcast_to(time, (len(actions), len(time)))

@@ -1,1 +1,1 @@
-"""What both backends share of pi0 and pi0.5: sizes, the table of weights, inputs and memory. NumPy only."""
+"""What both backends share of the pi0 family: sizes, the table of weights, inputs and memory. NumPy only."""

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import attrs
 
-from registry.schema import Pi0Config
+from registry.schema import Pi0Config, RobotModel
 from registry.schema.model import BYTE_TOKENIZER
 from registry.schema.sizes import (
+    BYTE_FAST_VOCAB_SIZE,
     BYTE_VOCAB_SIZE,
     GEMMA_SIZES,
     PALIGEMMA_VOCAB_SIZE,
@@ -19,30 +20,44 @@ from registry.schema.sizes import (
 
 @attrs.frozen(kw_only=True)
 class Architecture:
-    """Everything that decides the model's weights and its function."""
+    """Everything that decides the model's weights and its function.
+
+    pi0-FAST has no `expert`. None of its weights depend on the actions, so its `action_dim` is 0.
+    """
 
     pi05: bool
     vision: VisionSize
     language: GemmaSize
-    expert: GemmaSize
+    expert: GemmaSize | None
     image_size: int
     vocab_size: int
     action_dim: int
+
+    @property
+    def title(self) -> str:
+        return "pi0-FAST" if self.expert is None else "pi0.5" if self.pi05 else "pi0"
+
+    @property
+    def gemmas(self) -> dict[str, GemmaSize]:
+        """The transformers, by the suffix of their modules' names."""
+        return {"": self.language} | ({"_1": self.expert} if self.expert else {})
 
     @property
     def tokens_per_image(self) -> int:
         return (self.image_size // self.vision.patch) ** 2
 
     @classmethod
-    def from_config(cls, model: Pi0Config) -> "Architecture":
+    def from_config(cls, model: RobotModel) -> "Architecture":
+        flow = model if isinstance(model, Pi0Config) else None
+        bytes_size = BYTE_VOCAB_SIZE if flow else BYTE_FAST_VOCAB_SIZE
         return cls(
-            pi05=model.pi05,
+            pi05=bool(flow and flow.pi05),
             vision=VISION_SIZES[model.vision_variant],
             language=GEMMA_SIZES[model.paligemma_variant],
-            expert=GEMMA_SIZES[model.action_expert_variant],
+            expert=GEMMA_SIZES[flow.action_expert_variant] if flow else None,
             image_size=model.image_size,
-            vocab_size=BYTE_VOCAB_SIZE if model.tokenizer == BYTE_TOKENIZER else PALIGEMMA_VOCAB_SIZE,
-            action_dim=model.action_dim,
+            vocab_size=bytes_size if model.tokenizer == BYTE_TOKENIZER else PALIGEMMA_VOCAB_SIZE,
+            action_dim=flow.action_dim if flow else 0,
         )
 
     @classmethod
@@ -56,14 +71,15 @@ class Architecture:
         depth, width, num_heads, _ = shapes[f"{block}/MultiHeadDotProductAttention_0/query/kernel"]
         patch = shapes["PaliGemma/img/embedding/kernel"][0]
         mlp_dim = shapes[f"{block}/MlpBlock_0/Dense_0/kernel"][-1]
+        is_fast = all(name.startswith("PaliGemma/") and "einsum_1" not in name for name in shapes)
         return cls(
             pi05="time_mlp_in/kernel" in shapes,
             vision=VisionSize(width=width, depth=depth, mlp_dim=mlp_dim, num_heads=num_heads, patch=patch),
             language=_gemma_size(shapes, ""),
-            expert=_gemma_size(shapes, "_1"),
+            expert=None if is_fast else _gemma_size(shapes, "_1"),
             image_size=patch * math.isqrt(shapes["PaliGemma/img/pos_embedding"][1]),
             vocab_size=shapes["PaliGemma/llm/embedder/input_embedding"][0],
-            action_dim=shapes["action_in_proj/kernel"][0],
+            action_dim=0 if is_fast else shapes["action_in_proj/kernel"][0],
         )
 
 

@@ -8,7 +8,7 @@ U suffix tokens (T, and for pi0 one more, the state), E width of the action expe
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
@@ -22,18 +22,26 @@ Batch = Mapping[str, Any]
 Array = Any
 """A NumPy array, or the same on a backend's device."""
 
+Arrays = TypeVar("Arrays", bound=Any)
 
-class Observation(NamedTuple):
-    """What the model sees.
 
-    `order` moves each sample's valid tokens to the front of the prefix. A token's position is then its index, and
-    the prefix's attention mask is one length per sample, which fused kernels take directly.
+class Prefix(NamedTuple):
+    """Pictures and prompt.
+
+    `order` moves each sample's valid tokens to the front. The attention mask is then one length per sample, which
+    fused kernels take directly.
     """
 
     images: Array  # uint8 [B, C, height, width, 3]
     tokens: Array  # int32 [B, L]
     order: Array  # int32 [B, S]
-    length: Array  # int32 [B]: valid prefix tokens
+    length: Array  # int32 [B]: valid tokens
+
+
+class Observation(NamedTuple):
+    """What the model sees."""
+
+    prefix: Prefix
     state: Array  # float32 [B, A]
     suffix_mask: Array  # bool [B, U, S + U]
 
@@ -47,27 +55,33 @@ class FlowBatch(NamedTuple):
     velocity: Array  # float32 [B, T, A]
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
 
-    def split(self, size: int) -> list["FlowBatch"]:
-        """Micro-batches of `size` samples, as views."""
-        return [
-            FlowBatch(Observation(*(array[rows] for array in self.observation)), *(array[rows] for array in self[1:]))
-            for rows in (slice(start, start + size) for start in range(0, len(self.velocity), size))
-        ]
 
-    @classmethod
-    def join(cls, parts: Sequence["FlowBatch"]) -> "FlowBatch":
-        observations, *others = zip(*parts, strict=True)
-        observation = Observation(*map(np.concatenate, zip(*observations, strict=True)))
-        return cls(observation, *map(np.concatenate, others))
+def split(batch: Arrays, size: int) -> list[Arrays]:
+    """Micro-batches of `size` samples, as views, of an array or of named tuples of them."""
+    if isinstance(batch, np.ndarray):
+        return [batch[start : start + size] for start in range(0, len(batch), size)]
+    return [type(batch)(*parts) for parts in zip(*(split(field, size) for field in batch), strict=True)]
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    return type(parts[0])(*map(join, zip(*parts, strict=True)))
 
 
 @attrs.frozen
 class BatchShape:
-    """The part of a batch that is computed. One shape means one compilation."""
+    """The part of a batch that is computed. One shape means one compilation.
+
+    Attributes:
+        cameras: Those that have pictures. pi0-FAST also looks at the others.
+        action_tokens: Room for pi0-FAST's actions.
+    """
 
     cameras: tuple[str, ...]
     prompt_length: int
     action_horizon: int
+    action_tokens: int = 0
 
     @classmethod
     def covering(cls, batch: Batch, action_horizon: int) -> "BatchShape":
@@ -82,11 +96,14 @@ class BatchShape:
             action_horizon=action_horizon,
         )
 
+    def picture_tokens(self, architecture: Architecture) -> int:
+        return len(self.cameras if architecture.expert else SLOTS) * architecture.tokens_per_image
+
     def prefix_length(self, architecture: Architecture) -> int:
-        return len(self.cameras) * architecture.tokens_per_image + self.prompt_length
+        return self.picture_tokens(architecture) + self.prompt_length
 
     def suffix_length(self, architecture: Architecture) -> int:
-        return self.action_horizon + (not architecture.pi05)
+        return self.action_horizon + (not architecture.pi05) if architecture.expert else self.action_tokens
 
 
 def padded_length(num_tokens: int) -> int:
@@ -94,28 +111,30 @@ def padded_length(num_tokens: int) -> int:
     return -(-num_tokens // 8) * 8
 
 
-def observe(batch: Batch, shape: BatchShape, architecture: Architecture) -> Observation:
+def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:
     prompt_mask = np.asarray(batch["tokenized_prompt_mask"], bool)
-    if prompt_mask[:, shape.prompt_length :].any():
-        raise ValueError(f"A prompt is longer than the {shape.prompt_length} tokens of the batch's shape.")
+    if prompt_mask[:, prompt_length:].any():
+        raise ValueError(f"A prompt is longer than the {prompt_length} tokens of the batch's shape.")
     size, side = len(prompt_mask), architecture.image_size
 
-    images = np.empty((size, len(shape.cameras), side, side, 3), np.uint8)
-    shown = np.empty((size, len(shape.cameras)), bool)
-    for index, camera in enumerate(shape.cameras):
+    images = np.empty((size, len(cameras), side, side, 3), np.uint8)
+    shown = np.empty((size, len(cameras)), bool)
+    for index, camera in enumerate(cameras):
         images[:, index] = batch["image"][camera]
         shown[:, index] = batch.get("image_mask", {}).get(camera, True)
 
-    valid = np.hstack([shown.repeat(architecture.tokens_per_image, axis=1), _fit(prompt_mask, shape.prompt_length)])
-    length = valid.sum(axis=1, dtype=np.int32)
-    return Observation(
+    valid = np.hstack([shown.repeat(architecture.tokens_per_image, axis=1), _fit(prompt_mask, prompt_length)])
+    return Prefix(
         images=images,
-        tokens=_fit(np.asarray(batch["tokenized_prompt"], np.int32), shape.prompt_length),
+        tokens=_fit(np.asarray(batch["tokenized_prompt"], np.int32), prompt_length),
         order=np.argsort(~valid, axis=1, kind="stable").astype(np.int32),
-        length=length,
-        state=np.asarray(batch["state"], np.float32),
-        suffix_mask=_suffix_mask(length, shape, architecture),
+        length=valid.sum(axis=1, dtype=np.int32),
     )
+
+
+def observe(batch: Batch, shape: BatchShape, architecture: Architecture) -> Observation:
+    prefix = prefix_of(batch, shape.cameras, shape.prompt_length, architecture)
+    return Observation(prefix, np.asarray(batch["state"], np.float32), _suffix_mask(prefix.length, shape, architecture))
 
 
 def flow_batch(
@@ -131,7 +150,7 @@ def flow_batch(
     return FlowBatch(
         observation=observe(batch, shape, architecture),
         noisy_actions=weight * noise + (1 - weight) * actions,
-        time_embedding=embed_time(time, architecture.expert.width),
+        time_embedding=embed_time(time, architecture),
         velocity=noise - actions,
         loss_weight=counts / counts.mean(axis=(1, 2), keepdims=True),
     )
@@ -142,9 +161,10 @@ def draw_noise_and_time(rng: np.random.Generator, action_shape: tuple[int, int])
     return rng.standard_normal(action_shape, np.float32), 0.001 + 0.999 * rng.beta(1.5, 1.0)
 
 
-def embed_time(time: np.ndarray, width: int) -> np.ndarray:
-    """Sines and cosines of `time` [N] at periods from 0.004 to 4: float32 [N, width]."""
-    periods = 0.004 * 1000 ** np.linspace(0, 1, width // 2)
+def embed_time(time: np.ndarray, architecture: Architecture) -> np.ndarray:
+    """Sines and cosines of `time` [N] at periods from 0.004 to 4: float32 [N, E]."""
+    assert architecture.expert is not None
+    periods = 0.004 * 1000 ** np.linspace(0, 1, architecture.expert.width // 2)
     angles = 2 * np.pi * time.astype(np.float64)[:, None] / periods
     return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
 

@@ -46,9 +46,9 @@ def step_bytes(config: RobotConfig, shape: BatchShape, micro_batch_size: int, *,
     prefix, suffix = shape.prefix_length(architecture), shape.suffix_length(architecture)
     patches = architecture.tokens_per_image
     towers: list[tuple[VisionSize | GemmaSize, int, int]] = [
-        (architecture.vision, len(shape.cameras) * patches, patches),
+        (architecture.vision, shape.picture_tokens(architecture), patches),
         (architecture.language, prefix, prefix),
-        (architecture.expert, suffix, prefix + suffix),
+        (architecture.expert or architecture.language, suffix, prefix + suffix),
     ]
     # Values that one layer's backward pass needs. Attention scores count, since a card may lack the fused kernel.
     per_layer = [
@@ -58,12 +58,15 @@ def step_bytes(config: RobotConfig, shape: BatchShape, micro_batch_size: int, *,
         values = max(per_layer) + sum(size.depth * tokens * size.width for size, tokens, _ in towers)
     else:
         values = sum(size.depth * layer for (size, _, _), layer in zip(towers, per_layer, strict=True))
+    activations = values * _value_bytes(config)
+    if architecture.expert is None:
+        activations += 3 * 4 * suffix * architecture.vocab_size  # the logits, their softmax and its gradient
 
     leaves = leaves_of(config.model)
     largest_gradient = max((4 * leaf.size // len(leaf.layers) for leaf in leaves if leaf.trained), default=0)
     # On a mesh, the largest weight is also held gathered, and its gradient once more on the way to the other devices.
     in_flight = largest_gradient * (3 if config.fsdp_devices > 1 or config.cluster.workers else 1)
-    return state_bytes(config) + in_flight + round(_FRAGMENTATION * micro_batch_size * values * _value_bytes(config))
+    return state_bytes(config) + in_flight + round(_FRAGMENTATION * micro_batch_size * activations)
 
 
 def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:

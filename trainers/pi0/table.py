@@ -1,11 +1,11 @@
-"""The leaves of pi0 and pi0.5, under openpi's names and in its layouts."""
+"""The leaves of pi0, pi0.5 and pi0-FAST, under openpi's names and in its layouts."""
 
 import math
 from collections.abc import Collection, Iterator
 
 import attrs
 
-from registry.schema import Pi0Config
+from registry.schema import RobotModel
 from registry.schema.sizes import GemmaSize
 from trainers.leaves import Init, Leaf
 from trainers.pi0.architecture import Architecture
@@ -23,15 +23,16 @@ def leaf_table(architecture: Architecture, freeze: Collection[str] = ()) -> list
     leaves = [
         *_vision(architecture),
         *_gemma(architecture.language, "language_model", suffix="", adaptive=False),
-        *_gemma(architecture.expert, "action_expert", suffix="_1", adaptive=architecture.pi05),
         *_embedding(architecture),
-        *_leaves(_projections(architecture), "", "projections"),
     ]
+    if architecture.expert:
+        leaves += _gemma(architecture.expert, "action_expert", suffix="_1", adaptive=architecture.pi05)
+        leaves += _leaves(_projections(architecture, architecture.expert.width), "", "projections")
     leaves = [attrs.evolve(leaf, trained=leaf.adapter or leaf.part not in freeze) for leaf in leaves]
     return sorted(leaves, key=lambda leaf: leaf.name)
 
 
-def leaves_of(model: Pi0Config) -> list[Leaf]:
+def leaves_of(model: RobotModel) -> list[Leaf]:
     return leaf_table(Architecture.from_config(model), model.freeze)
 
 
@@ -127,8 +128,8 @@ def _embedding(architecture: Architecture) -> Iterator[Leaf]:
     yield Leaf(name="PaliGemma/llm/embedder/input_embedding", slice_shape=shape, init=_SMALL, part="language_model")
 
 
-def _projections(architecture: Architecture) -> Iterator[_Entry]:
-    action_dim, width = architecture.action_dim, architecture.expert.width
+def _projections(architecture: Architecture, width: int) -> Iterator[_Entry]:
+    action_dim = architecture.action_dim
     yield from _dense("action_in_proj", action_dim, width)
     yield from _dense("action_out_proj", width, action_dim)
     if architecture.pi05:

@@ -75,15 +75,15 @@ class LanguageModel(nn.Module):
         self.size = blueprint.architecture.language
         self.dtype = getattr(torch, blueprint.dtype)
         self.embedding = weights["embedder/input_embedding"]
-        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers[: self.size.depth]), blueprint)
+        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return (F.embedding(tokens, self.embedding).float() * self.size.width**0.5).to(self.dtype)
 
-    def forward(self, x: Tensor, length: Tensor) -> list[KeyValue]:
+    def forward(self, x: Tensor, positions: Tensor, length: Tensor) -> list[KeyValue]:
         """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid."""
-        positions = torch.arange(x.shape[1], device=x.device)[None]
-        rotation, mask = rotation_at(positions, self.size.head_dim), (positions < length[:, None])[:, None]
+        rotation = rotation_at(positions, self.size.head_dim)
+        mask = torch.arange(x.shape[1], device=x.device) < length[:, None, None]
         cache = []
         for index in range(self.size.depth):
             # Nobody reads the last layer's output.
@@ -92,18 +92,35 @@ class LanguageModel(nn.Module):
         return cache
 
 
+def read_on(
+    layers: Stack,
+    size: GemmaSize,
+    x: Tensor,
+    cache: list[KeyValue],
+    positions: Tensor,
+    mask: Tensor,
+    condition: Tensor | None = None,
+) -> tuple[Tensor, list[KeyValue]]:
+    """Transform a suffix `x` [B, U, width] that attends to the cache. Also gives its own keys and values."""
+    rotation, own = rotation_at(positions, size.head_dim), []
+    for layer, prefix in zip(layers, cache, strict=True):
+        x, key_value = layer(x, rotation, mask, prefix, condition)
+        own.append(key_value)
+    return x, own
+
+
 class ActionExpert(nn.Module):
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
         super().__init__()
+        assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert
-        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers[: self.size.depth]), blueprint)
+        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint)
         self.norm = RMSNorm(weights / "final_norm_1")
 
     def forward(
         self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, condition: Tensor | None
     ) -> Tensor:
         """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
-        rotation = rotation_at(start[:, None] + torch.arange(x.shape[1], device=x.device), self.size.head_dim)
-        for layer, prefix in zip(self.layers, cache, strict=True):
-            x, _ = layer(x, rotation, mask, prefix, condition)
+        positions = start[:, None] + torch.arange(x.shape[1], device=x.device)
+        x, _ = read_on(self.layers, self.size, x, cache, positions, mask, condition)
         return self.norm(x, condition)[0]

@@ -2,30 +2,29 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
 from registry.schema import AdamW
-from trainers.backend import Blueprint, Group
+from trainers.backend import Blueprint, Group, TrainingBatch
 from trainers.leaves import Source
-from trainers.pi0.inputs import FlowBatch
 from trainers.torch_backend.device import precision_for, to_device
-from trainers.torch_backend.network import TorchNetwork, frozen_network
-from trainers.torch_backend.pi0 import Pi0
+from trainers.torch_backend.network import TorchNetwork, build_model, frozen_network
 from trainers.torch_backend.state import TorchState
 
 
-class TorchLearner(TorchState[Pi0]):
+class TorchLearner(TorchState[Any]):
     def __init__(
         self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
     ) -> None:
-        super().__init__(blueprint, lambda parameters: Pi0(parameters, blueprint), optimizer, ema_decay, state, step)
+        super().__init__(blueprint, lambda weights: build_model(weights, blueprint), optimizer, ema_decay, state, step)
         if blueprint.mesh:
             self.served = TorchNetwork(blueprint, self._model, self._serving)
         else:
             self.served = frozen_network(blueprint, self._frozen | self._state.get("ema", self._state["params"]))
 
-    def accumulate(self, batch: FlowBatch, weight: float) -> Tensor:
+    def accumulate(self, batch: TrainingBatch, weight: float) -> Tensor:
         with precision_for(self._blueprint):
             losses = self._model.loss(to_device(batch)).mean(dim=1)
             (weight * losses.mean()).backward()

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from trainers import watchdog
-from trainers.backend import AnyBlueprint, Blueprint
+from trainers.backend import AnyBlueprint, Blueprint, TrainingBatch
 from trainers.leaves import Leaf, Source
-from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.pi0.fast_inputs import Decoding
+from trainers.pi0.inputs import Observation
 from trainers.threads import map_ahead
 from trainers.torch_backend.device import from_numpy, precision_for, to_device, to_numpy, torch_device
-from trainers.torch_backend.holding import SliceKey, Tensors
+from trainers.torch_backend.holding import Parameters, SliceKey, Tensors
+from trainers.torch_backend.paligemma import PaliGemma
 from trainers.torch_backend.pi0 import Pi0
+from trainers.torch_backend.pi0_fast import Pi0Fast
 
 
 def load_tensors(
@@ -36,26 +39,35 @@ def load_tensors(
     }
 
 
+def build_model(parameters: Parameters, blueprint: Blueprint) -> PaliGemma:
+    return (Pi0 if blueprint.architecture.expert else Pi0Fast)(parameters, blueprint)
+
+
 class TorchNetwork:
     """`ready` gives a context in which the model has the weights to serve."""
 
     def __init__(
-        self, blueprint: Blueprint, model: Pi0, ready: Callable[[], AbstractContextManager] = nullcontext
+        self, blueprint: Blueprint, model: PaliGemma, ready: Callable[[], AbstractContextManager] = nullcontext
     ) -> None:
         self._blueprint, self._model, self._ready = blueprint, model, ready
 
-    def loss(self, batch: FlowBatch) -> np.ndarray:
-        with torch.no_grad(), precision_for(self._blueprint), self._ready():
-            return to_numpy(self._model.loss(to_device(batch)))
+    def loss(self, batch: TrainingBatch) -> np.ndarray:
+        return self._run("loss", batch)
 
     def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
+        return self._run("sample", observation, noise, time_embeddings)
+
+    def generate(self, plan: Decoding) -> np.ndarray:
+        return self._run("generate", plan)
+
+    def _run(self, method: str, *arrays: object) -> np.ndarray:
         with torch.no_grad(), precision_for(self._blueprint), self._ready():
-            return to_numpy(self._model.sample(to_device(observation), to_device(noise), to_device(time_embeddings)))
+            return to_numpy(getattr(self._model, method)(*map(to_device, arrays)))
 
 
 def frozen_network(blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> TorchNetwork:
     parameters = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}
-    return TorchNetwork(blueprint, Pi0(parameters, blueprint))
+    return TorchNetwork(blueprint, build_model(parameters, blueprint))
 
 
 def load_network(blueprint: Blueprint, weights: Source) -> TorchNetwork:

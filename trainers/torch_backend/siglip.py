@@ -37,7 +37,7 @@ class SigLIP(nn.Module):
         self.dtype = getattr(torch, blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)
         self.position_embedding = weights["pos_embedding"]
-        self.blocks = Stack(map(EncoderBlock, layers[: self.size.depth]), blueprint)
+        self.blocks = Stack(map(EncoderBlock, layers), blueprint)
         self.norm = LayerNorm(weights / "Transformer/encoder_norm")
         self.head = Dense(weights / "head")
 

@@ -1,0 +1,60 @@
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainers.cli import policy_options
+from trainers.cli.arguments import Parser, positive
+from trainers.cli.output import metric_text, print_json, print_table, printable
+
+_COLUMNS = ("joint", "unit", "mean_absolute_error", "rms_error", "largest_error", "bias", "spread")
+
+
+def parser() -> Parser:
+    parser = Parser("eval", formats=["json"], epilog=policy_options.EPILOG)
+    policy_options.add_to(parser)
+    parser.add_argument("--data", metavar="DATASET", help="a recording of the robot; default: the run's own")
+    parser.add_argument("--episodes", type=int, nargs="+", default=(), metavar="N", help="default: the held-out ones")
+    parser.add_argument("--max-episodes", type=positive, default=20, metavar="N", help="default: 20, spread evenly")
+    parser.add_argument("--plot", type=Path, default=Path("eval.png"), metavar="FILE", help="default: eval.png")
+    return parser
+
+
+def main(args: Sequence[str]) -> int:
+    options = policy_options.parse(parser(), args)
+    from trainers import console, plots
+    from trainers.serving import replay
+
+    plots.check_name(plot := options.plot.expanduser())
+    with contextlib.redirect_stdout(sys.stderr), console.transcript():
+        checkpoint, config = policy_options.find(options)
+        episodes = replay.choose_episodes(checkpoint, config, options.data, options.episodes, options.max_episodes)
+        policy = policy_options.load(options, checkpoint, config)
+        replays = replay.replay(policy, episodes)
+    report = {
+        "checkpoint": str(checkpoint.folder),
+        "dataset": str(episodes.dataset.metadata.root),
+        "episodes": [episode.episode for episode in replays],
+        "trained_on": episodes.trained_on,
+        "chunks": sum(episode.chunks for episode in replays),
+        "failed_chunks": sum(episode.failed_chunks for episode in replays),
+        "joints": replay.joint_errors(policy, replays),
+        "plot": str(plot),
+    }
+    print_json(report) if options.format == "json" else _print(report)
+    plots.plot_replays(replays, report["joints"], plot)
+    return int(report["failed_chunks"] == report["chunks"])
+
+
+def _print(report: dict[str, Any]) -> None:
+    seen = {
+        False: "The run held them out.",
+        True: "The run trained on some or all of them, so these errors flatter it.",
+        None: "The checkpoint does not record having trained on this dataset.",
+    }[report["trained_on"]]
+    print(printable(f"Episodes {', '.join(map(str, report['episodes']))} of {report['dataset']}. {seen}"))
+    print_table(_COLUMNS, ([metric_text(joint[name]) for name in _COLUMNS] for joint in report["joints"]))
+    if report["failed_chunks"]:
+        print(f"{report['failed_chunks']} of {report['chunks']} chunks could not be decoded, and are left out.")
+    print(printable(f"Plot: {report['plot']}"))
