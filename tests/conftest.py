@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 
@@ -13,6 +16,14 @@ os.environ.pop("TRAINBOOK_CONFIGS", None)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own
+else:
+    # At these sizes JAX spends its time compiling. So it hardly optimises, and all processes share what it builds.
+    os.environ.update(
+        XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+        JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp(prefix="compiled-"),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    )
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 
 def pytest_addoption(parser):

@@ -48,6 +48,13 @@ def record(
     return Path(root)
 
 
+def request_for(robot):
+    """What a robot with one state key sends."""
+    rng = np.random.default_rng(0)
+    pictures = {camera.key: rng.integers(0, 256, (24, 32, 3), np.uint8) for camera in robot.cameras}
+    return {robot.state_keys[0]: rng.random(len(robot.state)), **pictures, "prompt": "pick up the bowl"}
+
+
 def edit_json(path, change):
     content = json.loads(Path(path).read_text())
     change(content)

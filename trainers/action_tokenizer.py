@@ -79,7 +79,7 @@ def _samples(
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """The tasks, normalised states and chunks of about `count` rows, the same each time."""
     steps = transforms.Chain(action_space(config.data), transforms.Normalize(stats, quantiles=True))
-    tasks, parts = [], []
+    tasks, parts = list[str](), []
     for dataset, weight in zip(data.datasets, data.weights, strict=True):
         rows = compute.chosen_rows(dataset, weight, count)
         tasks += map(dataset.task, rows)

@@ -128,7 +128,7 @@ def load_policy(
     model = load_model(path, backend, dtype or entry.model.dtype)
     if isinstance(model, Model):
         model.action_horizon = entry.model.action_horizon
-    shape = checkpoint.origin["batch_shape"] if checkpoint.origin else {"cameras": SLOTS}
+    shape: dict[str, Any] = checkpoint.origin["batch_shape"] if checkpoint.origin else {"cameras": SLOTS}
     return Policy(model, entry, stats, tokenizer, shape["cameras"], shape.get("prompt_length", _USUAL_PROMPT_LENGTH))
 
 

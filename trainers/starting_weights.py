@@ -84,7 +84,7 @@ def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
 
 
 def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
-    """Of a checkpoint in a bucket only the weights are wanted, and its folder in the cache may so far hold only assets."""
+    """Of a checkpoint in a bucket only the weights are wanted. Its folder in the cache may hold only assets."""
     source = assets.at_revision(loader.params_path or "", loader.revision)
     whole_checkpoint = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith("/params")
     if not whole_checkpoint:

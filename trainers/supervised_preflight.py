@@ -95,7 +95,7 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
     findings.problems += checks.host_memory(config, data)
     stats = search.find("the statistics", lambda: _statistics(search, config, resumed), config.data.assets.assets_dir)
     if isinstance(config.model, Pi0FASTConfig):
-        tokenizer = _with_action_tokens(search, config, tokenizer, stats, resumed and resumed.action_codec)
+        tokenizer = _with_action_tokens(search, config, tokenizer, stats, resumed.action_codec if resumed else None)
     if fetch:
         findings.raise_if_any()  # before the largest download
     weights = None

@@ -6,15 +6,11 @@ from tests.vectors import read_json
 
 OPENPI = read_json("configs.json")
 UP_TO_ALOHA_SIM = list(OPENPI)[: list(OPENPI).index("pi0_aloha_sim") + 1]
-FLOW_MODELS = [
-    name
-    for name in UP_TO_ALOHA_SIM
-    if OPENPI[name]["model"] != "pi0_fast" and not OPENPI[name]["data"]["kind"].startswith("RLDS")
-]
+SHIPPED = [name for name in UP_TO_ALOHA_SIM if not OPENPI[name]["data"]["kind"].startswith("RLDS")]
 PUBLISHED = {"pi0_aloha": "pi0_base", "pi05_aloha": "pi05_base"}
 
 
-@pytest.mark.parametrize("name", FLOW_MODELS)
+@pytest.mark.parametrize("name", SHIPPED)
 def test_entry_has_openpis_values(name):
     theirs, config = OPENPI[name], registry.get(name)
     ours = registry.to_dict(config)
@@ -25,8 +21,9 @@ def test_entry_has_openpis_values(name):
             assert value.items() <= ours[key].items()
         elif key not in ("model", "data", "init_params", "lora_freeze"):
             assert ours[key] == value, key
-    assert config.model.pi05 == (theirs["model"] == "pi05")
-    assert config.model.freeze == (("language_model", "action_expert") if theirs["lora_freeze"] else ())
+    assert config.model.title == {"pi0": "pi0", "pi05": "pi0.5", "pi0_fast": "pi0-FAST"}[theirs["model"]]
+    transformers = ("language_model",) if theirs["model"] == "pi0_fast" else ("language_model", "action_expert")
+    assert config.model.freeze == (transformers if theirs["lora_freeze"] else ())
 
     data = theirs["data"]
     for key in data.keys() & {"repo_id", "prompt_from_task", "default_prompt", "adapt_to_pi"}:

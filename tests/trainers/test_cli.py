@@ -43,7 +43,8 @@ def test_a_typo_is_answered_before_anything_heavy_is_imported(args, answer):
 def test_help_explains_the_fields_with_the_entrys_values():
     result = command("train", "pi05_libero", "--help", env=os.environ | {"COLUMNS": "400"})
     assert result.returncode == 0
-    assert f"{declared_fields()['batch_size'].metadata['help']} (default: 256)" in result.stdout
+    assert "Camera that shows the scene. (default: image)" in result.stdout
+    assert f"{declared_fields()['num_train_steps'].metadata['help']} (default: 30000)" in result.stdout
     assert "--lr-schedule.type {cosine,rsqrt,constant}" in result.stdout
 
 

@@ -18,6 +18,7 @@ from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, 
 from tests.vectors import REFERENCE
 from trainers import checks, host
 from trainers.cli import main
+from trainers.pi0 import memory
 from trainers.preflight import Preflight
 
 ARM = [
@@ -216,10 +217,10 @@ def test_a_containers_memory_limit_counts(monkeypatch, line, file):
 
 def test_the_disk_must_hold_the_next_checkpoint_beside_the_last(monkeypatch):
     config = attrs.evolve(registry.get("pi05_libero"), exp_name="x")
-    usage = shutil.disk_usage(".")
+    usage, each = shutil.disk_usage("."), memory.checkpoint_bytes(config)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=60 * 10**9))
-    assert "53.7 GB, the run needs room for 2" in next(checks.disk(config, trainers.Run.of(config)))
-    assert not list(checks.disk(attrs.evolve(config, num_train_steps=12), trainers.Run.of(config)))
+    assert "53.7 GB, the run needs room for 2" in next(checks.room(config, each, validates=False))
+    assert not list(checks.room(attrs.evolve(config, num_train_steps=12), each, validates=False))
 
 
 def test_borrowed_statistics_are_compared_with_the_data_and_one_field_switches_to_fresh_ones(capsys):

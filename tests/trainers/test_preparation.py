@@ -36,7 +36,7 @@ def test_all_problems_are_reported_together_and_nothing_is_written():
     with pytest.raises(UserError) as raised:
         trainers.train(on_recording(*flags))
     for fix in (
-        "--micro-batch-size 4",
+        "--micro-batch-size 3",
         "--fsdp-devices 1",
         "no run to resume",
         "--model.action-dim 44",
@@ -133,7 +133,7 @@ def test_the_micro_batch_is_the_largest_that_fits():
         config = attrs.evolve(registry.get("pi05_libero"), **changes)
         return memory.fit(config, LIBERO_SHAPE, backends.Device("card", gib * memory.GIB, is_accelerator=True))
 
-    assert [fit(gib).micro_batch_size for gib in (70, 75, 139)] == [16, 32, 256]
+    assert [fit(gib).micro_batch_size for gib in (70, 75, 139)] == [8, 32, 256]
     assert fit(75).recompute
     assert not fit(139, batch_size=8).recompute
     assert fit(75, micro_batch_size=64).micro_batch_size == 64

@@ -14,11 +14,13 @@ from trainers import backend as backends
 from trainers.checkpoint.folder import Checkpoint
 from trainers.leaves import assemble, fresh_weights
 from trainers.pi0.architecture import Architecture
+from trainers.pi0.fast_inputs import covering, token_batch
 from trainers.pi0.inputs import BatchShape, flow_batch
 from trainers.pi0.table import is_kernel, leaves_of
 from trainers.update import update
 
 each_model = pytest.mark.parametrize("name", ["pi0", "pi05", "pi05_lora"])
+with_fast = pytest.mark.parametrize("name", ["pi0", "pi05", "pi05_lora", "pi0_fast"])
 
 
 @functools.cache
@@ -47,7 +49,11 @@ class Training:
     def _section(self, cls):
         return cls(**{key: value for key, value in self.settings.items() if key in attrs.fields_dict(cls)})
 
-    def batch(self, noise, time, rows=slice(None)):
+    def batch(self, draws, step=..., rows=slice(None)):
+        """With the `noise` and `time` among `draws`, for a model that takes them."""
+        if self.architecture.expert is None:
+            return token_batch(_rows(self.inputs, rows), covering(self.inputs), self.architecture)
+        noise, time = draws["noise"][step], draws["time"][step]
         shape = BatchShape.covering(self.inputs, action_horizon=noise.shape[1])
         return flow_batch(_rows(self.inputs, rows), noise[rows], time[rows], shape, self.architecture)
 
@@ -71,6 +77,15 @@ def test_loss_and_sampled_actions(name, backend):
         np.testing.assert_allclose(actions, expected[key], rtol=0, atol=1e-4)
 
 
+def test_fast_loss_and_greedy_tokens(backend):
+    given, decode = vectors("pi0_fast")["in"], vectors("pi0_fast")["decode"]
+    model = trainers.load_model(REFERENCE / "pi0_fast", backend, "float32")
+    np.testing.assert_allclose(model.loss(given), vectors("pi0_fast")["out"]["loss"], rtol=0, atol=3e-4)
+
+    prompts = {"image": given["image"], **{key: decode[key] for key in ("tokenized_prompt", "tokenized_prompt_mask")}}
+    np.testing.assert_array_equal(model.sample_tokens(prompts, max_steps=11), decode["tokens"])
+
+
 @pytest.mark.parametrize("name", ["pi0", "pi05_lora"])
 def test_bfloat16_actions_are_near_but_really_rounded(name, backend):
     given = vectors(name)["in"]
@@ -79,12 +94,12 @@ def test_bfloat16_actions_are_near_but_really_rounded(name, backend):
     assert 1e-3 < np.abs(actions - vectors(name)["out"]["sample_actions"]).max() < 0.15
 
 
-@each_model
+@with_fast
 def test_gradient_norms_summed_over_micro_batches(name, backend):
     given, expected = vectors(name)["in"], vectors(name)["out"]
     run = Training(name, backend, recompute=False)
     for row in range(3):
-        run.learner.accumulate(run.batch(given["noise"], given["time"], slice(row, row + 1)), 1 / 3)
+        run.learner.accumulate(run.batch(given, rows=slice(row, row + 1)), 1 / 3)
 
     assert [leaf.name for leaf in run.leaves] == list(vectors(name)["param_names"])
     assert [leaf.trained for leaf in run.leaves] == list(vectors(name)["param_trainable"])
@@ -93,13 +108,13 @@ def test_gradient_norms_summed_over_micro_batches(name, backend):
     assert run.learner.norm("gradient", run.trained) == pytest.approx(expected["grad_norm_trainable"], rel=1e-3)
 
 
-@each_model
+@with_fast
 def test_five_step_run(name, backend):
     given, expected = vectors(name)["in"], vectors(name)["train"]
     run = Training(name, backend, recompute=True)
     for step in range(5):
         rate = run.schedule.learning_rate(step)
-        batch = run.batch(expected["noise"][step], expected["time"][step])
+        batch = run.batch(expected, step)
         result = update(run.learner, [batch], run.trained, rate, run.optimizer.clip_gradient_norm)
         param_norm = run.learner.norm("params", list(filter(is_kernel, run.leaves)))
         assert rate == pytest.approx(expected["lr"][step], rel=5e-4)
@@ -120,14 +135,14 @@ def test_five_step_run(name, backend):
         np.testing.assert_allclose(
             final["PaliGemma/img/head/kernel"], expected[f"{prefix}final_img_head_kernel"], rtol=1e-3, atol=1e-5
         )
-    loss = run.learner.served.loss(run.batch(given["noise"], given["time"]))
-    np.testing.assert_allclose(loss, expected["ema_final_loss"], rtol=1e-3, atol=1e-6)
+    loss = run.learner.served.loss(run.batch(given))
+    np.testing.assert_allclose(loss, expected["ema_final_loss"].reshape(len(loss), -1), rtol=1e-3, atol=1e-6)
 
 
 def test_skipping_masked_cameras_and_padding_changes_nothing(backend):
     given = vectors("pi05")["in"]
     run = Training("pi05", backend, recompute=False)
-    trimmed = run.batch(given["noise"], given["time"])
+    trimmed = run.batch(given)
     everything = BatchShape(tuple(given["image"]), prompt_length=200, action_horizon=5)
     untrimmed = flow_batch(given, given["noise"], given["time"], everything, run.architecture)
 
@@ -150,7 +165,13 @@ def test_backends_agree_at_sizes_that_no_entry_has():
 
 
 @pytest.mark.parametrize(
-    ("entry", "manifest"), [("pi0_libero", "pi0"), ("pi05_libero", "pi05"), ("pi05_lerobot_lora", "pi05_lora")]
+    ("entry", "manifest"),
+    [
+        ("pi0_libero", "pi0"),
+        ("pi05_libero", "pi05"),
+        ("pi05_lerobot_lora", "pi05_lora"),
+        ("pi0_fast_droid", "pi0_fast"),
+    ],
 )
 def test_full_size_shapes_equal_the_manifests(entry, manifest):
     model, expected = registry.get(entry).model, read_json(f"manifests/{manifest}_jax.json")

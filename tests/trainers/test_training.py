@@ -172,7 +172,7 @@ def test_a_run_is_replaced_only_on_request_and_only_after_the_checks():
     with pytest.raises(UserError, match="does not exist"):
         trainers.train(tiny("pi05_libero", "--overwrite", "--weight-loader.params-path=/nowhere"))
     with pytest.raises(UserError, match="trained as another model"):
-        trainers.train(tiny("pi05_libero", "--resume", "--model.action-dim=16"))
+        trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=4", "--model.action-dim=16"))
     with run.locked(), pytest.raises(UserError, match="Another process"):
         trainers.train(tiny("pi05_libero", "--overwrite"))
     assert (run.steps, column(run, "step")) == ([3], [1, 2, 3])

@@ -32,7 +32,7 @@ def main(args: Sequence[str]) -> int:
         episodes = replay.choose_episodes(checkpoint, config, options.data, options.episodes, options.max_episodes)
         policy = policy_options.load(options, checkpoint, config)
         replays = replay.replay(policy, episodes)
-    report = {
+    report: dict[str, Any] = {
         "checkpoint": str(checkpoint.folder),
         "dataset": str(episodes.dataset.metadata.root),
         "episodes": [episode.episode for episode in replays],

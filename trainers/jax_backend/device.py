@@ -58,7 +58,8 @@ def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: A
             return function(blueprint, *args)
 
     with_precision.__name__ = function.__name__
-    compiler_options = _COMPILER_OPTIONS.get(jax.default_backend(), {})
+    defaults, users = _COMPILER_OPTIONS.get(jax.default_backend(), {}), os.environ.get("XLA_FLAGS", "")
+    compiler_options = {name: value for name, value in defaults.items() if name not in users}
     if blueprint.deterministic and jax.default_backend() == "gpu":
         compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
     return jax.jit(with_precision, compiler_options=compiler_options, **options)

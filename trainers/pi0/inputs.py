@@ -8,7 +8,7 @@ U suffix tokens (T, and for pi0 one more, the state), E width of the action expe
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -21,8 +21,6 @@ Batch = Mapping[str, Any]
 
 Array = Any
 """A NumPy array, or the same on a backend's device."""
-
-Arrays = TypeVar("Arrays", bound=Any)
 
 
 class Prefix(NamedTuple):
@@ -56,14 +54,14 @@ class FlowBatch(NamedTuple):
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
 
 
-def split(batch: Arrays, size: int) -> list[Arrays]:
+def split(batch: Any, size: int) -> list[Any]:
     """Micro-batches of `size` samples, as views, of an array or of named tuples of them."""
     if isinstance(batch, np.ndarray):
         return [batch[start : start + size] for start in range(0, len(batch), size)]
     return [type(batch)(*parts) for parts in zip(*(split(field, size) for field in batch), strict=True)]
 
 
-def join(parts: Sequence[Arrays]) -> Arrays:
+def join(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     return type(parts[0])(*map(join, zip(*parts, strict=True)))

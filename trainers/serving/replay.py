@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -53,14 +53,13 @@ def choose_episodes(
     own = config.data.repo_id
     if (source := source or own) is None:
         raise UserError(f"{config.name} names no dataset. Pass --data with a recording of its robot.")
-    as_trained = None
+    as_trained, selection = None, (config.data.episodes, config.data.exclude_episodes)
     if checkpoint.origin and not config.data.extra_repo_ids:  # by its content, since it may have moved
         with contextlib.suppress(UserError):
-            data = _open(config, source, episodes=config.data.episodes, exclude_episodes=config.data.exclude_episodes)
+            data = _open(config, source, *selection)
             as_trained = data if data_fingerprint(data) == checkpoint.origin["data_fingerprint"] else None
     elif checkpoint.origin and source in (own, *config.data.extra_repo_ids):
-        chosen = {"episodes": config.data.episodes, "exclude_episodes": config.data.exclude_episodes}
-        as_trained = _open(config, source, **(chosen if source == own else {}))
+        as_trained = _open(config, source, *(selection if source == own else ()))
 
     trained, held_out = set[int](), list[int]()
     if as_trained:
@@ -96,7 +95,7 @@ def replay(policy: Policy, episodes: Episodes) -> list[Replay]:
 
 def request_at(policy: Policy, dataset: Dataset, row: int) -> dict[str, Any]:
     """What the robot would have sent, with pictures at their recorded size."""
-    robot, columns = policy.robot, dataset.layout.cameras
+    robot, columns = policy.robot, dict[str | None, str](dataset.layout.cameras.items())
     parts = np.split(dataset.state[row], range(1 - len(robot.state_keys), 0))  # they are only joined again
     return {
         **dict(zip(robot.state_keys, parts, strict=True)),
@@ -112,7 +111,7 @@ def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, An
     recorded = np.concatenate([episode.recorded for episode in replays]).astype(np.float64)
     errors = np.concatenate([episode.predicted for episode in replays]) - recorded
     errors = errors[np.isfinite(errors).all(axis=1)]
-    measures = {
+    measures: dict[str, Callable[[np.ndarray], Any]] = {
         "mean_absolute_error": lambda error: np.abs(error).mean(),
         "rms_error": lambda error: np.sqrt(np.square(error).mean()),
         "largest_error": lambda error: np.abs(error).max(),
@@ -129,10 +128,19 @@ def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, An
     ]
 
 
-def _open(config: RobotConfig, source: str, **selection: Any) -> Mixture:
-    same = source == config.data.repo_id
-    changes = {"extra_repo_ids": (), "weights": (), "sha256": (), "episodes": (), "exclude_episodes": ()} | selection
-    settings = attrs.evolve(config.data, repo_id=source, revision=config.data.revision if same else None, **changes)
+def _open(
+    config: RobotConfig, source: str, episodes: tuple[int, ...] = (), exclude_episodes: tuple[int, ...] = ()
+) -> Mixture:
+    settings = attrs.evolve(
+        config.data,
+        repo_id=source,
+        revision=config.data.revision if source == config.data.repo_id else None,
+        sha256=(),
+        extra_repo_ids=(),
+        weights=(),
+        episodes=episodes,
+        exclude_episodes=exclude_episodes,
+    )
     data = open_data(attrs.evolve(config, data=settings), findings := Findings(DataError), fetch=True)
     findings.raise_if_any()
     assert data is not None
