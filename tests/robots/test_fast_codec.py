@@ -37,7 +37,8 @@ def test_tokens_follow_the_published_recipe(published):
     folder, merger = published
     codec = FastCodec.read(folder)
     for chunk in CHUNKS[:20]:
-        assert (ids := codec.encode(chunk)) == merger.encode(as_text(chunk)).ids
+        ids = codec.encode(chunk)
+        assert ids == merger.encode(as_text(chunk)).ids
         rounded = np.around(10 * scipy.fft.dct(chunk, axis=0, norm="ortho")) / 10
         np.testing.assert_allclose(
             codec.decode(ids, (10, 7)), scipy.fft.idct(rounded, axis=0, norm="ortho"), atol=1e-12

@@ -102,7 +102,8 @@ def test_a_video_that_breaks_mid_run_fails_it_with_the_files_name():
 
 
 @pytest.mark.slow
-def test_the_demo_learns():
+def test_the_demo_learns(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     result = command("train", "demo", "--exp-name", "first")
     assert result.returncode == 0, result.stderr
     run = trainers.Run("checkpoints/demo/first")

@@ -23,7 +23,7 @@ def assert_same_curves(run, other, rtol):
 
 def _entries():
     """The robots'. JAX compiles for seconds, so the quick run has one entry of each architecture there."""
-    quick = ("pi05_libero", "pi0_libero_low_mem_finetune")
+    quick = ("pi05_libero", "pi0_libero_low_mem_finetune", "pi0_fast_droid")
     for name in (name for name in registry.names() if not registry.get(name).trains_language):
         yield name, "torch"
         yield pytest.param(name, "jax", marks=() if name in quick else pytest.mark.slow)
