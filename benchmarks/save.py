@@ -19,7 +19,7 @@ from pathlib import Path
 from stand_ins import write_tokenizer
 
 import registry
-from trainers.pi0.table import leaves_of
+from trainers.families import leaves_of
 from trainers.placement import Placement
 from trainers.preflight import Preflight
 from trainers.run import Run

@@ -16,8 +16,8 @@ import numpy as np
 import registry
 from robots import SLOTS
 from trainers import backend as backends
+from trainers import memory
 from trainers.leaves import fresh_weights
-from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape, flow_batch, split
 from trainers.update import update
 

@@ -37,6 +37,7 @@ _WEIGHT_SHAPES = (
     "model.vision_variant",
     "model.image_size",
     "model.lora_rank",
+    "model.variant",
 )
 _SPAN = ("num_train_steps", "lr_schedule.type", "lr_schedule.warmup_steps", "lr_schedule.decay_steps")
 
@@ -49,7 +50,8 @@ def consequences(old: Flat, new: Flat) -> list[str]:
     def texts() -> Iterator[str]:
         source = new.get("data.statistics", "auto")
         borrowed = source == "borrowed" or (source == "auto" and new.get("data.assets.assets_dir") is not None)
-        causes = changed(*_RECORDING, *_ACTION_SPACE) if new.get("data.type") != "prompts" else []
+        imitates = new.get("algorithm.type", "supervised") == "supervised"
+        causes = changed(*_RECORDING, *_ACTION_SPACE) if imitates else []
         if causes and not borrowed:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."
         elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):
@@ -69,7 +71,7 @@ def consequences(old: Flat, new: Flat) -> list[str]:
             and gap
         ):
             yield f"The schedule no longer spans the run: {gap}."
-        if changed("batch_size") and not changed("num_train_steps"):
+        if imitates and changed("batch_size") and not changed("num_train_steps"):
             yield f"The run sees {new['batch_size'] / old['batch_size']:.3g} times as many samples."
         if changed("batch_size", "micro_batch_size") and new["batch_size"] % (new.get("micro_batch_size") or 1):
             yield "micro_batch_size does not divide batch_size, so the run will be refused."

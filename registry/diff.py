@@ -20,16 +20,19 @@ class Change:
     old: Any
     new: Any
     absent: Literal["old", "new"] | None = None
-
-    @property
-    def affects_results(self) -> bool:
-        return affects_results(self.path)
+    affects_results: bool = attrs.Factory(lambda self: affects_results(self.path), takes_self=True)
 
 
 def changes(old: Flat, new: Flat) -> list[Change]:
     """Those that affect results come first."""
     found = [
-        Change(path, old.get(path), new.get(path), "old" if path not in old else "new" if path not in new else None)
+        Change(
+            path,
+            old.get(path),
+            new.get(path),
+            "old" if path not in old else "new" if path not in new else None,
+            affects_results(path, new if path in new else old),
+        )
         for path in old.keys() | new.keys()
         if path not in old or path not in new or old[path] != new[path]
     ]

@@ -18,16 +18,24 @@ Flat = dict[str, Any]
 
 
 @functools.cache
-def declared_fields() -> dict[str, attrs.Attribute]:
-    """Every field that a config can have, in any member of its unions, by dotted path. Sections are included."""
+def declarations() -> dict[str, dict[str | None, attrs.Attribute]]:
+    """Every field that a config can have, sections too: by dotted path, and by the tag of the class that has it."""
+    found: dict[str, dict[str | None, attrs.Attribute]] = {}
 
-    def walk(cls: type, prefix: str) -> Iterator[tuple[str, attrs.Attribute]]:
+    def walk(cls: type, prefix: str) -> None:
         for field in attrs.fields(cls):
-            yield prefix + field.name, field
+            found.setdefault(prefix + field.name, {})[next(iter(kinds(cls)), None)] = field
             for section in sections(field):
-                yield from walk(section, f"{prefix}{field.name}.")
+                walk(section, f"{prefix}{field.name}.")
 
-    return dict(walk(TrainConfig, ""))
+    walk(TrainConfig, "")
+    return found
+
+
+@functools.cache
+def declared_fields() -> dict[str, attrs.Attribute]:
+    """The first declaration of each path."""
+    return {path: next(iter(fields.values())) for path, fields in declarations().items()}
 
 
 def sections(field: attrs.Attribute) -> list[type]:
@@ -35,10 +43,11 @@ def sections(field: attrs.Attribute) -> list[type]:
     return [cls for cls in members(field.type) if attrs.has(cls) and cls is not Robot]
 
 
-def affects_results(path: str) -> bool:
-    """A field that this release does not know, from an old snapshot, is taken to."""
-    field = declared_fields().get(path)
-    return field is None or field.metadata["affects_results"]
+def affects_results(path: str, flat: Flat | None = None) -> bool:
+    """In the config `flat`, or else in any. A field that this release does not know, from an old snapshot, does."""
+    fields = declarations().get(path, {})
+    own = fields.get(flat.get(f"{path.rpartition('.')[0]}.type")) if flat else None
+    return not fields or any(field.metadata["affects_results"] for field in ([own] if own else fields.values()))
 
 
 def flatten(config: TrainConfig) -> Flat:
@@ -61,7 +70,7 @@ def fingerprint(config: TrainConfig) -> str:
 
 def flat_fingerprint(flat: Flat) -> str:
     # Without the unset ones, so that a new optional field changes no fingerprint.
-    deciding = {path: value for path, value in flat.items() if affects_results(path) and value is not None}
+    deciding = {path: value for path, value in flat.items() if affects_results(path, flat) and value is not None}
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -7,6 +7,7 @@ agent, and reports all mistakes at once.
 import ast
 import functools
 import json
+import operator
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,8 +17,8 @@ from typing import Any, Literal, get_origin
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from registry import peers
-from registry.flat import declared_fields, section_paths, sections, with_values
-from registry.schema import ConfigError, TrainConfig
+from registry.flat import declarations, declared_fields, section_paths, sections, with_values
+from registry.schema import ConfigError, RobotGRPO, TrainConfig
 from registry.schema.fields import describe, members
 from registry.serialization import kinds
 from robots import catalog
@@ -90,8 +91,14 @@ def read_values(given: Mapping[str, Any], findings: Findings, switches: Iterable
 
 
 def as_meant_for(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Where a step has prompts and responses, the batch is the prompts."""
-    renamed = {"batch_size": "algorithm.prompts_per_step"} if config.trains_language else {}
+    """For a language model the batch is the prompts, and a group the responses. A robot's run has no epochs."""
+    renamed = {}
+    if config.trains_language:
+        renamed = {"batch_size": "algorithm.prompts_per_step", "algorithm.group_size": "algorithm.responses_per_prompt"}
+    elif isinstance(config.algorithm, RobotGRPO) and "algorithm.max_epochs" in values:
+        values = dict(values)
+        steps = values.pop("algorithm.max_epochs")  # RLinf's word for them there
+        values["num_train_steps"] = min(steps, values.get("num_train_steps", steps))
     return {renamed.get(path, path): value for path, value in values.items()}
 
 
@@ -107,7 +114,7 @@ def value_types() -> dict[str, Any]:
         if path.endswith(".type"):
             types[path] = Literal[tuple(kinds(fields[path.removesuffix(".type")].type))]
         elif not sections(field) and path not in ("name", "description"):
-            types[path] = field.type
+            types[path] = functools.reduce(operator.or_, (field.type for field in declarations()[path].values()))
     return types
 
 
@@ -173,7 +180,7 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
     related = [flag(other) for other in known if other.endswith(f".{path}") or other.startswith(f"{path}.")]
     if related:
         return f" Did you mean {' or '.join(related)}?"
-    is_a_peers = path.partition(".")[0] in ("actor_rollout_ref", "trainer", "actor", "runner", "rollout")
+    is_a_peers = path.partition(".")[0] in ("actor_rollout_ref", "trainer", "actor", "runner", "rollout", "env")
     near = did_you_mean(path, peers.TABLE) if is_a_peers else did_you_mean(flag(path), map(flag, known))
     return near or " See --help."
 

@@ -64,6 +64,15 @@ def _seed(text: str, given: Given) -> dict[str, Any]:
     return {"seed": text}
 
 
+def _episodes(_: str, given: Given) -> dict[str, Any]:
+    """All of RLinf's LIBERO recipes have 64 simulators, but they differ in how many episodes each plays."""
+    if "env.train.rollout_epoch" not in given:
+        raise ValueError("needs env.train.rollout_epoch beside it")
+    simulators = _count(given.get("env.train.total_num_envs", "64"))
+    episodes = {"algorithm.episodes_per_step": simulators * _count(given["env.train.rollout_epoch"])}
+    return episodes | ({"algorithm.parallel_episodes": simulators} if "env.train.total_num_envs" in given else {})
+
+
 _KL_NAMES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 
 TABLE: dict[str, str | Rule] = {
@@ -127,7 +136,20 @@ TABLE: dict[str, str | Rule] = {
     "data.rollout_batch_size": "algorithm.prompts_per_step",
     "data.train_data_paths": "data.train_files",
     "data.val_data_paths": "data.val_files",
-    "algorithm.group_size": "algorithm.responses_per_prompt",
+    # RLinf's robots
+    "runner.logger.log_path": "checkpoint_base_dir",
+    "runner.logger.experiment_name": "exp_name",
+    "runner.logger.project_name": "project_name",
+    "env.train.rollout_epoch": _episodes,
+    "env.train.total_num_envs": _episodes,
+    "env.train.max_episode_steps": "algorithm.max_episode_steps",
+    "env.eval.total_num_envs": "algorithm.eval_episodes",
+    "actor.global_batch_size": "batch_size",
+    "actor.model.num_steps": "algorithm.flow_steps",
+    "actor.model.unnorm_key": "data.assets.asset_id",
+    "algorithm.update_epoch": "algorithm.passes_per_rollout",
+    "algorithm.clip_ratio_low": "algorithm.clip_low",
+    "algorithm.clip_ratio_high": "algorithm.clip_high",
 }
 
 OTHER_ENGINES = (

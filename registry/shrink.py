@@ -9,8 +9,13 @@ from registry.schema import (
     ConstantSchedule,
     CosineSchedule,
     LanguageConfig,
+    OpenVLAOFTConfig,
     Pi0Config,
+    Pi0FASTConfig,
     RobotConfig,
+    RobotGRPO,
+    RobotModel,
+    Supervised,
     TrainConfig,
     WeightLoader,
     for_language,
@@ -19,6 +24,7 @@ from registry.schema import (
 from registry.schema.data import BUILTIN, GENERATED
 from registry.schema.model import BYTE_TOKENIZER, FITTED
 from registry.schema.sizes import GEMMA_SIZES, GemmaVariant
+from robots.suites import STAND_IN, SUITES
 
 
 def tiny(config: TrainConfig) -> TrainConfig:
@@ -56,24 +62,34 @@ def _tiny_language(config: LanguageConfig) -> TrainConfig:
     )
 
 
-def _tiny_robot(config: RobotConfig) -> TrainConfig:
+def _tiny_model(model: RobotModel) -> RobotModel:
     def shrunk(variant: GemmaVariant) -> GemmaVariant:
         return "tiny_lora" if GEMMA_SIZES[variant].lora_rank else "tiny"
 
-    own: dict[str, Any] = {"action_tokenizer": FITTED}
-    if isinstance(config.model, Pi0Config):
-        own = {"action_expert_variant": shrunk(config.model.action_expert_variant)}
-    model = attrs.evolve(
-        config.model,
-        **own,
-        paligemma_variant=shrunk(config.model.paligemma_variant),
-        vision_variant="tiny",
-        image_size=56,
-        dtype="float32",
-        tokenizer=BYTE_TOKENIZER,
-        max_token_len=1024,
-        pytorch_compile_mode=None,
+    own: dict[str, Any] = {"variant": "tiny"}
+    if not isinstance(model, OpenVLAOFTConfig):
+        own = {"paligemma_variant": shrunk(model.paligemma_variant), "vision_variant": "tiny", "image_size": 56}
+    if isinstance(model, Pi0Config):
+        own["action_expert_variant"] = shrunk(model.action_expert_variant)
+    elif isinstance(model, Pi0FASTConfig):
+        own["action_tokenizer"] = FITTED
+    return attrs.evolve(
+        model, **own, dtype="float32", tokenizer=BYTE_TOKENIZER, max_token_len=1024, pytorch_compile_mode=None
     )
+
+
+def _tiny_algorithm(algorithm: Supervised | RobotGRPO) -> Supervised | RobotGRPO:
+    """LIBERO downloads its assets, so a built-in simulator takes its place. Noise on the returns stands for success."""
+    own: dict[str, Any] = {"eval_episodes": 4}
+    if algorithm.simulator and not SUITES[algorithm.simulator].is_built_in:
+        own["simulator"] = STAND_IN
+    if isinstance(algorithm, RobotGRPO):
+        own |= {"parallel_episodes": 4, "episodes_per_step": 8, "group_size": 4, "reward_noise": 0.5}
+        own |= {"max_episode_steps": 3 * algorithm.actions_per_call, "min_group_reward": None, "max_group_reward": None}
+    return attrs.evolve(algorithm, **own)
+
+
+def _tiny_robot(config: RobotConfig) -> TrainConfig:
     repo_id = config.data.repo_id or ""
     data = attrs.evolve(
         config.data,
@@ -89,9 +105,9 @@ def _tiny_robot(config: RobotConfig) -> TrainConfig:
     )
     return attrs.evolve(
         config,
-        model=model,
+        model=_tiny_model(config.model),
         data=data,
-        algorithm=attrs.evolve(config.algorithm, eval_episodes=4),
+        algorithm=_tiny_algorithm(config.algorithm),
         lr_schedule=CosineSchedule(warmup_steps=0, peak_lr=1e-3, decay_lr=1e-3),
         ema_decay=None if config.ema_decay is None else 0.9,
         batch_size=12,

@@ -23,3 +23,13 @@ def read_arrays(name):
                 node = node.setdefault(parent, {})
             node[leaf] = arrays[key]
     return tree
+
+
+def case(name):
+    """One of GRPO's."""
+    with np.load(REFERENCE.parent / "grpo/vectors.npz") as arrays:
+        return {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{name}/")}
+
+
+def assert_matches(ours, theirs):
+    np.testing.assert_allclose(ours.detach() if hasattr(ours, "detach") else ours, theirs, rtol=1e-4, atol=1e-5)

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from trainers.grpo.rewards import register_reward
     from trainers.launch import train
     from trainers.model import FastModel, Model, load_model
+    from trainers.openvla.model import OpenVLAModel
     from trainers.policy import Policy, load_policy
     from trainers.run import Run
     from trainers.statistics import compute_norm_stats
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "FastModel",
     "Model",
+    "OpenVLAModel",
     "Policy",
     "Run",
     "compute_norm_stats",
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     "FastModel": "model",
     "Model": "model",
+    "OpenVLAModel": "openvla.model",
     "Policy": "policy",
     "Run": "run",
     "compute_norm_stats": "statistics",

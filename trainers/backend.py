@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import attrs
 import numpy as np
 
-from registry.schema import AdamW, RobotConfig
+from registry.schema import AdamW, Pi0Family, RobotConfig
 from registry.schema.model import CompileMode, Precision
 from robots.errors import UserError
 from trainers.leaves import Leaf, Source
@@ -47,6 +47,7 @@ class Blueprint:
 
     @classmethod
     def from_config(cls, config: RobotConfig, *, recompute: bool = False, mesh: Mesh | None = None) -> "Blueprint":
+        assert isinstance(config.model, Pi0Family)
         return cls(
             architecture=Architecture.from_config(config.model),
             dtype=config.model.dtype,

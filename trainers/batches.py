@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from registry.schema import Pi0Config, RobotConfig
+from registry.schema import Pi0Config, SupervisedConfig
 from robots.datasets import Mixture
 from robots.norm_stats import NormStats
 from robots.randomness import generator
@@ -19,28 +19,27 @@ from robots.transforms import Sample
 from robots.transforms.augment import augment
 from trainers.backend import TrainingBatch
 from trainers.cache_filler import frame_caches
-from trainers.chain import model_chain, model_prompts, prompt_step, training_prompt
+from trainers.chain import model_chain, model_prompts, prompt_room, training_prompt
 from trainers.order import Order, held_out_episodes
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.fast_inputs import token_batch
 from trainers.pi0.inputs import BatchShape, draw_noise_and_time, flow_batch, padded_length
 
 
-def batch_shape(config: RobotConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
+def batch_shape(config: SupervisedConfig, data: Mixture, tokenizer: Tokenizer) -> BatchShape:
     """The one shape of a run: the mapped cameras, and room for the longest prompt that its data can give."""
-    model, step, width = config.model, prompt_step(config.model, tokenizer), len(data.robot.state)
-    most = max(step.most_tokens(prompt, width) for prompt in model_prompts(config.data, data))
-    shape = BatchShape(data.slots, padded_length(min(most, step.length)), model.action_horizon)
+    model, room = config.model, prompt_room(config, model_prompts(config.data, data), tokenizer)
+    shape = BatchShape(data.slots, padded_length(room), model.action_horizon)
     if isinstance(model, Pi0Config):
         return shape
     # A prompt has a token for each joint at least. A number takes three at most, and the words around them 16.
-    most = min(step.length - width, 3 * model.action_horizon * model.action_dim + 16)
+    most = min(model.max_token_len - len(data.robot.state), 3 * model.action_horizon * model.action_dim + 16)
     return attrs.evolve(shape, action_tokens=padded_length(most))
 
 
 class Batches:
     def __init__(
-        self, config: RobotConfig, data: Mixture, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
+        self, config: SupervisedConfig, data: Mixture, stats: NormStats, tokenizer: Tokenizer, shape: BatchShape
     ) -> None:
         self._config, self._data, self._shape = config, data, shape
         self._architecture = Architecture.from_config(config.model)

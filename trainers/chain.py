@@ -1,9 +1,12 @@
 """A config's tokenizer and prompts, and the chain of transforms that leads to its model."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from registry import lookup
-from registry.schema import LeRobotData, Pi0Config, RobotConfig, RobotModel
+from registry.schema import ConfigError, LeRobotData, OpenVLAOFTConfig, Pi0Config, RobotConfig, RobotModel
 from registry.schema.model import BYTE_TOKENIZER
 from robots import transforms
 from robots.datasets import Mixture
@@ -12,14 +15,22 @@ from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from robots.transforms import custom
 from robots.transforms.fast import FastTokenizer
 from trainers import assets
+from trainers.checkpoint.folder import Checkpoint
 
 
 def open_tokenizer(model: RobotModel, *, fetch: bool) -> Tokenizer | None:
+    if model.tokenizer is None:
+        raise ConfigError("The weights have no tokenizer.model beside them. Pass --model.tokenizer with Llama-2's.")
     if model.tokenizer == BYTE_TOKENIZER:
         return ByteTokenizer()
     names_file = model.tokenizer.endswith(".model") or Path(model.tokenizer).expanduser().is_file()
     path = assets.resolve(model.tokenizer, fetch=fetch, inside="" if names_file else "tokenizer.model")
     return SentencePieceTokenizer(path) if path else None
+
+
+def tokenizer_for(checkpoint: Checkpoint | None, model: RobotModel, *, fetch: bool) -> Tokenizer | None:
+    """The one that the weights were trained with, if they carry it."""
+    return (checkpoint and checkpoint.tokenizer) or open_tokenizer(model, fetch=fetch)
 
 
 def action_space(data: LeRobotData) -> transforms.Chain:
@@ -40,6 +51,8 @@ def check_transforms(data: LeRobotData) -> None:
 
 
 def prompt_step(model: RobotModel, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+    if isinstance(model, OpenVLAOFTConfig):
+        return transforms.TokenizeQuestion(tokenizer, model.max_token_len)
     if not isinstance(model, Pi0Config):
         return transforms.TokenizeFastPrompt(tokenizer, model.max_token_len)
     return transforms.TokenizePrompt(
@@ -47,9 +60,26 @@ def prompt_step(model: RobotModel, tokenizer: Tokenizer) -> transforms.TokenizeP
     )
 
 
+def prompt_room(config: RobotConfig, prompts: Iterable[str], tokenizer: Tokenizer) -> int:
+    """The most tokens that any of the prompts can take."""
+    assert config.data.robot is not None
+    step, width = prompt_step(config.model, tokenizer), len(config.data.robot.state)
+    return min(step.length, max(step.most_tokens(prompt, width) for prompt in prompts))
+
+
 def model_chain(config: RobotConfig, stats: NormStats, tokenizer: Tokenizer) -> transforms.Chain:
     """The steps that training and serving share. A dataset's row goes in as it is; a request, after `ReadRequest`."""
     model = config.model
+    if isinstance(model, OpenVLAOFTConfig):
+        assert config.data.robot is not None
+        return transforms.Chain(
+            action_space(config.data),
+            transforms.SwitchGrippers(config.data.robot),
+            transforms.Normalize(stats, quantiles=True, epsilon=1e-8),
+            transforms.DefaultPrompt(config.data.default_prompt),
+            transforms.OnlyBaseCamera(model.image_size),
+            prompt_step(model, tokenizer),
+        )
     shared = (
         action_space(config.data),
         transforms.Normalize(stats, quantiles=model.uses_quantiles),
@@ -74,11 +104,13 @@ def training_prompt(data: LeRobotData, task: str) -> str:
 
 
 def model_prompts(settings: LeRobotData, data: Mixture) -> set[str]:
-    """Every prompt that training will tokenise. The user's own transforms may rewrite them."""
-    steps, state = action_space(settings), data.datasets[0].state[0]
-    prompts = {training_prompt(settings, task) for task in data.tasks}
-    return (
-        {steps.forward({"state": state, "prompt": text})["prompt"] for text in prompts}
-        if settings.transforms
-        else prompts
-    )
+    """Every prompt that training will tokenise."""
+    return rewritten(settings, {training_prompt(settings, task) for task in data.tasks}, data.datasets[0].state[0])
+
+
+def rewritten(settings: LeRobotData, prompts: Iterable[str], state: np.ndarray) -> set[str]:
+    """As the user's own transforms leave them."""
+    steps = action_space(settings)
+    return {
+        steps.forward({"state": state, "prompt": text})["prompt"] if settings.transforms else text for text in prompts
+    }

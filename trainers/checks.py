@@ -5,23 +5,23 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 import numpy as np
 
 import registry
 from registry.overrides import flag
-from registry.schema import Pi0FASTConfig, RobotConfig, TrainConfig
-from robots import sim
+from registry.schema import OpenVLAOFTConfig, Pi0Config, Pi0FASTConfig, RobotConfig, TrainConfig
+from registry.schema.sizes import OPENVLA_SIZES
 from robots.datasets import Mixture
 from robots.files import nearest_existing
+from robots.suites import suite
 from robots.tokenizers import Tokenizer
-from trainers import cluster, host, sharding
+from trainers import cluster, host, memory, sharding
 from trainers.chain import model_prompts, prompt_step
-from trainers.pi0 import memory
+from trainers.families import leaves_of
 from trainers.pi0.architecture import Architecture
-from trainers.pi0.table import leaves_of
 from trainers.run import Run
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,13 @@ def devices(config: TrainConfig) -> Iterator[str]:
     yield from sharding.misfits(config, config.cluster.workers or config.fsdp_devices)
 
 
+def grpo_settings(config: TrainConfig) -> Iterator[str]:
+    if config.backend != "torch":
+        yield "GRPO runs on Torch only. Pass --backend torch."
+    if config.ema_decay is not None:
+        yield "GRPO keeps no moving average of the weights. Pass --ema-decay None."
+
+
 def robot_and_model(config: RobotConfig) -> Iterator[str]:
     robot, model, simulator = config.data.robot, config.model, config.algorithm.simulator
     if isinstance(model, Pi0FASTConfig):
@@ -56,18 +63,19 @@ def robot_and_model(config: RobotConfig) -> Iterator[str]:
                 yield f"pi0-FAST's tokens each stand for many values. Pass {flag(f'algorithm.no_{field}')}."
     if robot is None:
         return
-    if isinstance(model, Pi0FASTConfig):
+    if not isinstance(model, Pi0Config):
         if (width := len(robot.actions)) != model.action_dim:
-            yield f"pi0-FAST does not pad, and {robot.name} has {width} action joints. Pass --model.action-dim {width}."
+            fix = f"--model.action-dim {width}"
+            yield f"{model.title} does not pad, and {robot.name} has {width} action joints. Pass {fix}."
     elif (width := max(len(robot.state), len(robot.actions))) > model.action_dim:
         # Pre-trained projections have the old width, so a wider model could not load them.
         fix = f"--data.state-joints and --data.action-joints with at most {model.action_dim} each"
         fix = fix if config.weight_loader.params_path else f"--model.action-dim {width}"
         yield f"The robot {robot.name} has {width} joints, and the model takes {model.action_dim}. Pass {fix}."
-    if simulator and (simulated := sim.make(simulator).robot) != robot:
+    if simulator and (simulated := suite(simulator).robot) != robot:
         yield (
             f"The simulator {simulator} has the robot {simulated.name}, not {robot.name}. "
-            f"Pass --data.robot {simulated.name}, or --algorithm.simulator None."
+            f"Pass --data.robot {simulated.name}, or another --algorithm.simulator."
         )
 
 
@@ -77,11 +85,19 @@ def episodes_and_prompts(config: RobotConfig, data: Mixture, tokenizer: Tokenize
     prompts = model_prompts(config.data, data)
     if "" in prompts:
         yield "Some of the dataset's frames have no task. Pass --data.default-prompt with the instruction."
-    if tokenizer is None:
-        return
-    if tokenizer.vocab_size > (known := Architecture.from_config(config.model).vocab_size):
+    if tokenizer:
+        yield from prompts_fit(config, prompts, tokenizer)
+
+
+def prompts_fit(config: RobotConfig, prompts: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
+    model, robot = config.model, config.data.robot
+    assert robot is not None
+    size = (
+        OPENVLA_SIZES[model.variant].llama if isinstance(model, OpenVLAOFTConfig) else Architecture.from_config(model)
+    )
+    if tokenizer.vocab_size > (known := size.vocab_size):
         yield f"The tokenizer has {tokenizer.vocab_size} tokens, and the model {known}. Pass another --model.tokenizer."
-    step, state = prompt_step(config.model, tokenizer), np.ones(len(data.robot.state))
+    step, state = prompt_step(config.model, tokenizer), np.ones(len(robot.state))
     length, longest = max((len(step.encode(prompt, state)), prompt) for prompt in prompts)
     if length > step.length:
         yield (

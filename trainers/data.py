@@ -129,6 +129,8 @@ def with_layout(config: RobotConfig, data: Mixture) -> RobotConfig:
 
 def dataset_name(data: LeRobotData) -> str:
     """A Hub id as it is, and of a path only the last folder, so that the name is safe to use in other paths."""
+    if data.repo_id is None and data.robot:
+        return data.robot.name
     repo_id = (data.repo_id or "").removeprefix(BUILTIN)
     return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
 
@@ -137,7 +139,7 @@ def _builtin_dataset(config: RobotConfig, *, make: bool) -> Path | None:
     """Made once, beside its statistics, in a folder whose name follows what decides its content."""
     data, name = config.data, dataset_name(config.data)
     episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES
-    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else sim.make(name)
+    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else sim.demonstrator(name)
     recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
     root = Path(config.assets_base_dir).expanduser() / config.name / name / f"dataset-{recipe}"
     if not root.exists():

@@ -1,11 +1,13 @@
 """This machine's memory, within a container's limit."""
 
+import re
 from pathlib import Path
 
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+VM_STATISTICS = Path("/proc/vmstat")
 
 
 def available_memory() -> int:
@@ -14,12 +16,35 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(limit - own for limit in _limits())])
 
 
+def memory_kills() -> int:
+    """How many processes the kernel has killed for memory: in our control group, or else on the machine."""
+    files = [*_cgroup_files("memory.oom_control", "memory.events"), VM_STATISTICS]
+    counts = (re.search(r"^oom_kill (\d+)$", file.read_text(), re.MULTILINE) for file in files if file.is_file())
+    return next((int(count[1]) for count in counts if count), 0)
+
+
+def killed_for_memory(*, since: int) -> str | None:
+    """The words that finish "A worker ...", if there were more `memory_kills` meanwhile."""
+    if memory_kills() <= since:
+        return None
+    limit = min([psutil.virtual_memory().total, *_limits()])
+    return (
+        f"was killed for lack of memory: this machine or its container has {limit / 2**30:.1f} GiB. Raise that, or "
+        "use fewer workers or simulators."
+    )
+
+
 def _limits() -> list[int]:
+    files = _cgroup_files("memory.limit_in_bytes", "memory.max")
+    return [int(text) for file in files if (text := file.read_text().strip()).isdecimal()]
+
+
+def _cgroup_files(in_v1: str, in_v2: str) -> list[Path]:
     """Those of our control group and of all above it, in both versions of cgroups."""
     files = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            name, own = in_v1 if controllers else in_v2, Path(group.lstrip("/"))
             files += [CGROUP_ROOT / controllers / folder / name for folder in (own, *own.parents)]
-    return [int(text) for file in files if file.is_file() and (text := file.read_text().strip()).isdecimal()]
+    return [file for file in files if file.is_file()]

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import attrs
 
-from registry.schema import LeRobotData, TrainConfig, for_robots
+from registry.schema import Supervised, TrainConfig, for_robots
 from registry.schema.data import GENERATED
 from robots.errors import UserError
 from trainers import backend as backends
-from trainers import console, provenance, resuming, wandb_agent
+from trainers import console, memory, provenance, resuming, wandb_agent
 from trainers.algorithm import Algorithm
 from trainers.assets import digests
 from trainers.checkpoint.folder import Checkpoint
@@ -22,13 +22,13 @@ from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostE
 from trainers.ingredients import Ingredients
 from trainers.lock import RunLock
 from trainers.loop import Loop
-from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape
 from trainers.preflight import Preflight
+from trainers.robot_grpo import weak_start
 from trainers.run import LOG, Run, as_stored
 from trainers.signals import stop_requests
 from trainers.starter import Starter
-from trainers.supervised_preflight import RobotIngredients
+from trainers.supervised_preflight import SupervisedIngredients
 from trainers.tracking import Tracker
 from trainers.watchdog import Watchdog
 
@@ -45,6 +45,11 @@ def train(config: TrainConfig) -> Run:
     """
     config = wandb_agent.named_for_trial(config)
     nodes = request.nodes(config)
+    if weak_start.is_wanted(config) and not (nodes and nodes.rank):
+        with console.transcript():
+            is_missing = Preflight(config, fetch=False).ingredients is None
+        if is_missing:
+            weak_start.make(config, train)
     with console.transcript() as transcript:
         if nodes and nodes.rank:
             return rendezvous.follow(config, nodes)
@@ -71,7 +76,7 @@ def dry_run(config: TrainConfig) -> None:
     """The checks that need neither the network nor a framework. Nothing is written."""
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
-        if isinstance(checked.ingredients, RobotIngredients):
+        if isinstance(checked.ingredients, SupervisedIngredients):
             log.info("Statistics: %s.", checked.ingredients.statistics.file)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
@@ -93,7 +98,7 @@ def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algori
 
 
 def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
-    if isinstance(config.data, LeRobotData) and config.data.repo_id == GENERATED:
+    if isinstance(config.algorithm, Supervised) and for_robots(config).data.repo_id == GENERATED:
         log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
     local = Preflight(config, fetch=False, damaged=damaged)
     if (ingredients := local.ingredients) is None:
@@ -114,7 +119,7 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock:
             with stop_requests() as stop:
                 tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, ingredients.first_step)))
                 while True:
-                    with contextlib.suppress(WorkersLostError):
+                    try:
                         Loop(
                             algorithm=algorithm,
                             config=config,
@@ -126,8 +131,9 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock:
                         ).run_to_the_end(stop)
                         algorithm.finish(run)
                         break
-                    ingredients = _rewound(ingredients, run)
-                    log.warning("A worker has died. All start again from step %d.", ingredients.first_step)
+                    except WorkersLostError as cause:
+                        ingredients = _rewound(ingredients, run)
+                        log.warning("%s All start again from step %d.", cause, ingredients.first_step)
                     algorithm = starter.start(ingredients)
                     lock.check()
                     run.begin(as_stored(config), ingredients.first_step)

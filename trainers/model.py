@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from registry.schema import for_robots
+from registry.schema import Pi0Family, for_robots
 from registry.schema.model import Precision
 from registry.schema.sizes import GemmaSize
 from robots.errors import DataError, Findings, UserError, abridged
@@ -12,6 +12,8 @@ from trainers import backend as backends
 from trainers.backend import Blueprint, Network
 from trainers.checkpoint.folder import Checkpoint, PathLike
 from trainers.checkpoint.store import CheckpointError
+from trainers.openvla.loading import load_openvla, openvla_of
+from trainers.openvla.model import OpenVLAModel
 from trainers.pi0 import fast_inputs, inputs
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import Batch, BatchShape
@@ -87,6 +89,9 @@ class FastModel:
         return self._network.generate(fast_inputs.decoding(batch, shape, self.architecture, max_steps))
 
 
+AnyModel = Model | FastModel | OpenVLAModel
+
+
 def _check_prefix(batch: Batch, architecture: Architecture, *, also: set[str]) -> Findings:
     """What a backend would misread, or report in its own terms."""
     if missing := {"image", "tokenized_prompt", "tokenized_prompt_mask", *also} - batch.keys():
@@ -105,7 +110,7 @@ def model_of(network: Network, architecture: Architecture, action_horizon: int |
     return Model(network, architecture, action_horizon) if architecture.expert else FastModel(network, architecture)
 
 
-def load_model(path: PathLike, backend: str | None = None, dtype: Precision | None = None) -> Model | FastModel:
+def load_model(path: PathLike, backend: str | None = None, dtype: Precision | None = None) -> AnyModel:
     """Open the served weights of a checkpoint in any layout.
 
     Args:
@@ -113,12 +118,14 @@ def load_model(path: PathLike, backend: str | None = None, dtype: Precision | No
         dtype: "bfloat16" or "float32". The default is the type in which it was trained.
     """
     checkpoint = Checkpoint(path)
-    architecture, horizon = architecture_of(checkpoint)
     config = checkpoint.config
     dtype = dtype or (config.model.dtype if config else "bfloat16")
     if dtype not in ("bfloat16", "float32"):
         raise UserError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
+    if checkpoint.is_openvla:
+        return load_openvla(checkpoint, attrs.evolve(openvla_of(checkpoint), dtype=dtype), backend)
 
+    architecture, horizon = architecture_of(checkpoint)
     # Frozen parts are held in `dtype`, which halves the memory of a bfloat16 model.
     blueprint = Blueprint(architecture=architecture, dtype=dtype, freeze=("vision", "language_model", "action_expert"))
     framework = backends.load(backend or ("jax" if backends.is_installed("jax") else "torch"))
@@ -130,6 +137,7 @@ def architecture_of(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
     horizon: int | None
     if checkpoint.config:
         model = for_robots(checkpoint.config).model
+        assert isinstance(model, Pi0Family)
         architecture, horizon = Architecture.from_config(model), model.action_horizon
     else:
         architecture, horizon = _sizes_without_config(checkpoint)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from registry.schema import TrainConfig
 from robots.errors import UserError
@@ -52,6 +53,12 @@ class Placement:
     def gather(self, values: Sequence[float]) -> list[float]:
         """Every process's values, equally many from each, in the order of their ranks."""
         return self.backend.gather(values) if self.team.size > 1 else list(values)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum over the team's processes."""
+        if self.team.size == 1:
+            return values
+        return np.reshape(self.gather(values.astype(float).ravel().tolist()), (-1, *values.shape)).sum(axis=0)
 
     def describe(self) -> str:
         if self.mesh is None:

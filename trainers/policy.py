@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import registry
-from registry.schema import Pi0FASTConfig, RobotConfig, for_robots
+from registry.schema import OpenVLAOFTConfig, Pi0FASTConfig, RobotConfig, RobotGRPO, for_robots
 from registry.schema.model import Precision
 from robots import SLOTS, UserError
 from robots.errors import DataError, abridged
@@ -18,7 +18,9 @@ from robots.transforms import Chain, ReadRequest, Sample
 from trainers import action_tokenizer, chain, statistics
 from trainers.batches import stack
 from trainers.checkpoint.folder import Checkpoint, PathLike
-from trainers.model import FastModel, Model, architecture_of, load_model
+from trainers.model import AnyModel, FastModel, Model, architecture_of, load_model
+from trainers.openvla import files as openvla_files
+from trainers.openvla.loading import load_openvla, openvla_of
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import Batch, BatchShape, padded_length
 
@@ -37,7 +39,7 @@ class Policy:
 
     def __init__(
         self,
-        model: Model | FastModel,
+        model: AnyModel,
         config: RobotConfig,
         stats: NormStats,
         tokenizer: Tokenizer,
@@ -63,11 +65,15 @@ class Policy:
 
     def outputs(self, observations: Sequence[Mapping[str, Any]], *, noise: np.ndarray | None = None) -> list[Sample]:
         """What the model answers to each request. pi0-FAST has no use for `noise`."""
-        requests = ({key: value for key, value in request.items() if key != "actions"} for request in observations)
-        batch = stack([self._chain.forward(request) for request in requests])
+        batch = self.batch_of(observations)
         used = batch["tokenized_prompt_mask"].sum(axis=1).max()
         name, values = self._run(batch, next(shape for shape in self._shapes if shape.prompt_length >= used), noise)
         return [{"state": state, name: value} for state, value in zip(batch["state"], values, strict=True)]
+
+    def batch_of(self, observations: Sequence[Mapping[str, Any]]) -> Batch:
+        """The requests as the model takes them."""
+        requests = ({key: value for key, value in request.items() if key != "actions"} for request in observations)
+        return stack([self._chain.forward(request) for request in requests])
 
     def actions_from(self, output: Sample) -> np.ndarray:
         """Raises `DataError` for an answer that must not reach a robot."""
@@ -91,6 +97,8 @@ class Policy:
     def _run(self, batch: Batch, shape: BatchShape, noise: np.ndarray | None) -> tuple[str, np.ndarray]:
         if isinstance(self.model, FastModel):
             return "tokens", self.model.sample_tokens(batch, max_steps=self.config.model.max_token_len, shape=shape)
+        if isinstance(self.model, Model) and isinstance(algorithm := self.config.algorithm, RobotGRPO):
+            return "actions", self.model.sample_actions(batch, noise=noise, num_steps=algorithm.flow_steps, shape=shape)
         return "actions", self.model.sample_actions(batch, noise=noise, shape=shape)
 
 
@@ -114,21 +122,31 @@ def load_policy(
     entry = entry_for(checkpoint, config)
     if entry.data.robot is None:
         raise UserError(f"{entry.name} does not say which robot it is for. Pass --data.robot with that too.")
-    if misfits := list(_misfits(architecture_of(checkpoint)[0], entry)):
+    if misfits := list(_misfits(checkpoint, entry)):
         raise UserError(f"{checkpoint.folder} is not a model of {entry.name}: {abridged(misfits)}.")
-    stats = statistics.read_fitting(Path(norm_stats) if norm_stats else _stats_file(checkpoint, entry), entry).values
+    stats = statistics_of(checkpoint, entry, Path(norm_stats) if norm_stats else None).values
 
-    tokenizer = checkpoint.tokenizer or chain.open_tokenizer(entry.model, fetch=True)
+    tokenizer = chain.tokenizer_for(checkpoint, entry.model, fetch=True)
     assert tokenizer is not None
     if isinstance(entry.model, Pi0FASTConfig):
         codec = checkpoint.action_codec or action_tokenizer.open_codec(entry.model, fetch=True)
         assert codec is not None
         tokenizer = action_tokenizer.with_codec(tokenizer, codec, entry.model)
 
-    model = load_model(path, backend, dtype or entry.model.dtype)
+    model: AnyModel
+    if isinstance(entry.model, OpenVLAOFTConfig):
+        sizes = attrs.evolve(openvla_of(checkpoint, entry.model), dtype=dtype or entry.model.dtype)
+        entry = attrs.evolve(entry, model=sizes)
+        model = load_openvla(checkpoint, sizes, backend)
+    else:
+        model = load_model(path, backend, dtype or entry.model.dtype)
     if isinstance(model, Model):
         model.action_horizon = entry.model.action_horizon
-    shape: dict[str, Any] = checkpoint.origin["batch_shape"] if checkpoint.origin else {"cameras": SLOTS}
+    shape: dict[str, Any] = (
+        checkpoint.origin["batch_shape"]
+        if checkpoint.origin
+        else {"cameras": SLOTS[: 1 if checkpoint.is_openvla else None]}
+    )
     return Policy(model, entry, stats, tokenizer, shape["cameras"], shape.get("prompt_length", _USUAL_PROMPT_LENGTH))
 
 
@@ -145,23 +163,35 @@ def entry_for(checkpoint: Checkpoint, given: registry.TrainConfig | str | None) 
     )
 
 
-def _misfits(found: Architecture, entry: RobotConfig) -> Iterator[str]:
+def _misfits(checkpoint: Checkpoint, entry: RobotConfig) -> Iterator[str]:
     """The sizes of the transformers come from the weights. These are the ones that requests are prepared for."""
-    wanted = Architecture.from_config(entry.model)
-    if found.title != wanted.title:
-        yield f"it is {found.title}, not {wanted.title}. Pass --config with an entry of that kind"
+    found = None if checkpoint.is_openvla else architecture_of(checkpoint)[0]
+    if (title := (found or OpenVLAOFTConfig).title) != entry.model.title:
+        yield f"it is {title}, not {entry.model.title}. Pass --config with an entry of that kind"
         return
+    if found is None or isinstance(entry.model, OpenVLAOFTConfig):
+        return
+    wanted = Architecture.from_config(entry.model)
     for field in ("action_dim", "image_size"):
         if (size := attrs.asdict(found)[field]) != getattr(wanted, field):
             yield f"its {field} is {size}. Pass --model.{field.replace('_', '-')} {size}"
 
 
-def _stats_file(checkpoint: Checkpoint, entry: RobotConfig) -> Path:
-    """Those that the entry names, or else the only ones that the checkpoint has."""
+def statistics_of(
+    checkpoint: Checkpoint, entry: RobotConfig, file: Path | None = None, *, fix: str = "--norm-stats FILE"
+) -> statistics.Statistics:
+    """Those in `file`, or that the entry names, or else the only ones that the checkpoint has."""
+    if not isinstance(entry.model, OpenVLAOFTConfig):
+        return statistics.read_fitting(file or _stats_file(checkpoint, entry, fix), entry)
+    file = file or checkpoint.model_files / openvla_files.STATISTICS
+    return openvla_files.read_statistics(file, entry.data.assets.asset_id, entry.model.action_dim)
+
+
+def _stats_file(checkpoint: Checkpoint, entry: RobotConfig, fix: str) -> Path:
     name, files = statistics.asset_id(entry.data), checkpoint.stats_files()
     if checkpoint.manifest or name in files:
         return checkpoint.stats_file(name)
     if len(files) == 1 and (checkpoint.origin or entry.data.assets.asset_id is None):
         return next(iter(files.values()))
     choice = f"--data.assets.asset-id with one of {', '.join(files)}, or " if files else ""
-    raise UserError(f"{checkpoint.folder} has no statistics for {name}. Pass {choice}--norm-stats FILE.")
+    raise UserError(f"{checkpoint.folder} has no statistics for {name}. Pass {choice}{fix}.")

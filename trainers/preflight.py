@@ -10,11 +10,12 @@ from typing import Any
 
 import attrs
 
-from registry.schema import TrainConfig, for_language, for_robots
+from registry.schema import RobotGRPO, TrainConfig, for_imitation, for_language, for_robot_grpo
 from trainers import backend as backends
 from trainers import checks, resuming, supervised_preflight
 from trainers.grpo import preflight as grpo_preflight
 from trainers.ingredients import Ingredients, Search
+from trainers.robot_grpo import preflight as robot_grpo_preflight
 from trainers.run import Run
 
 
@@ -52,8 +53,10 @@ class Preflight:
         with findings.check():
             if config.trains_language:
                 found = grpo_preflight.gather(search, for_language(config), resumed)
+            elif isinstance(config.algorithm, RobotGRPO):
+                found = robot_grpo_preflight.gather(search, for_robot_grpo(config), resumed)
             else:
-                found = supervised_preflight.gather(search, for_robots(config), resumed)
+                found = supervised_preflight.gather(search, for_imitation(config), resumed)
         findings.raise_if_any()
         self.ingredients = found and attrs.evolve(found, damaged=damaged)
         self.data, self.pending = search.data, search.pending

@@ -79,9 +79,10 @@ def saved_tally(checkpoint: Checkpoint | None) -> Tally:
 
 def _opened(checkpoint: Checkpoint, config: registry.TrainConfig, steps_left: int = 0) -> Checkpoint:
     checkpoint.check_files()
-    if checkpoint.config and checkpoint.config.trains_language != config.trains_language:
+    if checkpoint.config and checkpoint.config.algorithm.type != config.algorithm.type:
         raise CheckpointError(
-            f"{checkpoint.folder} is of {checkpoint.config.name}, another kind of model. Give that entry."
+            f"{checkpoint.folder} is of {checkpoint.config.name}, another kind of run. Give that entry, or start from "
+            "its weights with --weight-loader.params-path."
         )
     if checkpoint.step + steps_left > config.num_train_steps:
         raise UserError(f"The run is at step {checkpoint.step} already. Pass a larger --num-train-steps.")

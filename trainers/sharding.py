@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from registry.schema import GRPO, TrainConfig
+from registry.schema import GRPO, RobotGRPO, TrainConfig
 from trainers.leaves import Leaf
 
 
@@ -62,6 +62,9 @@ def misfits(config: TrainConfig, devices: int) -> Iterator[str]:
     if isinstance(config.algorithm, GRPO):  # whose shares need not be equal
         if (prompts := config.algorithm.update_prompts) < devices:
             yield f"An update has {prompts} prompts for {devices} workers. Raise --algorithm.prompts-per-update."
+    elif isinstance(config.algorithm, RobotGRPO):
+        if (slots := config.algorithm.parallel_episodes) < devices:
+            yield f"There are {slots} simulators for {devices} workers. Raise --algorithm.parallel-episodes."
     elif config.batch_size % devices:
         nearest = max(1, round(config.batch_size / devices)) * devices
         yield f"batch_size={config.batch_size} does not split over {devices} devices. Pass --batch-size {nearest}."

@@ -2,12 +2,21 @@
 
 import logging
 
-from registry.schema import LanguageConfig, Pi0FASTConfig, RobotConfig, TrainConfig, for_language, for_robots
+from registry.schema import (
+    LanguageConfig,
+    Pi0FASTConfig,
+    RobotConfig,
+    Supervised,
+    TrainConfig,
+    for_language,
+    for_robots,
+)
 from registry.schema.data import BUILTIN
 from robots.errors import Findings
 from trainers import action_tokenizer, assets, chain, console, starting_weights, statistics
 from trainers.grpo import examples
 from trainers.language import weights
+from trainers.simulation.setup import setup_of
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +49,9 @@ def _for_language(config: LanguageConfig, findings: Findings) -> None:
 def _for_robots(config: RobotConfig, findings: Findings) -> None:
     repo_id = config.data.repo_id
     with findings.check():
-        chain.open_tokenizer(config.model, fetch=True)
-        log.info("Tokenizer: %s is here.", config.model.tokenizer)
+        if config.model.tokenizer:
+            chain.open_tokenizer(config.model, fetch=True)
+            log.info("Tokenizer: %s is here.", config.model.tokenizer)
     if isinstance(config.model, Pi0FASTConfig) and not config.model.action_tokenizer.startswith(BUILTIN):
         with findings.check():
             action_tokenizer.open_codec(config.model, fetch=True)
@@ -49,12 +59,16 @@ def _for_robots(config: RobotConfig, findings: Findings) -> None:
     if statistics.is_borrowed(config.data):
         with findings.check():
             log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
-    if repo_id is None:
+    if repo_id is None and isinstance(config.algorithm, Supervised):
         log.info("Dataset: none is named. Pass --data.repo-id to fetch one too.")
     for name, revision in ((repo_id, config.data.revision), *((name, None) for name in config.data.extra_repo_ids)):
         if name and not name.startswith(BUILTIN):
             with findings.check():
                 log.info("Dataset: %s", assets.resolve_dataset(name, revision, fetch=True))
-    if config.weight_loader.params_path:
+    if config.weight_loader.params_path and not config.weight_loader.params_path.startswith(BUILTIN):
         with findings.check():
             log.info("Weights: %s", starting_weights.locate(config.weight_loader, fetch=True))
+    if setup := setup_of(config):
+        with findings.check():
+            setup.instructions(start=True)  # LIBERO fetches its assets as it starts
+            log.info("Simulator: %s works.", setup.suite.name)

@@ -13,9 +13,11 @@ from trainers.grpo.preflight import LanguageIngredients
 from trainers.grpo.training import GRPOTraining
 from trainers.ingredients import Ingredients
 from trainers.placement import Placement
+from trainers.robot_grpo.preflight import RobotGRPOIngredients
+from trainers.robot_grpo.training import RobotGRPOTraining
 from trainers.sharding import Team
 from trainers.supervised import SupervisedTraining
-from trainers.supervised_preflight import RobotIngredients
+from trainers.supervised_preflight import SupervisedIngredients
 
 if TYPE_CHECKING:
     from trainers.cluster.remote import WorkerGroup
@@ -51,5 +53,7 @@ def _build(ingredients: Ingredients, transforms: Mapping[str, type[Transform]], 
     placement = Placement.of(ingredients.config, team)
     if isinstance(ingredients, LanguageIngredients):
         return GRPOTraining(ingredients, placement)
-    assert isinstance(ingredients, RobotIngredients)
+    if isinstance(ingredients, RobotGRPOIngredients):
+        return RobotGRPOTraining(ingredients, placement)
+    assert isinstance(ingredients, SupervisedIngredients)
     return SupervisedTraining(ingredients, placement)

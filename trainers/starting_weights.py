@@ -8,14 +8,16 @@ from pathlib import Path
 import attrs
 
 from registry.schema import ConfigError, RobotConfig, WeightLoader
+from registry.schema.data import BUILTIN
+from registry.schema.model import WEAK_START
 from robots.errors import abridged
 from trainers import assets
 from trainers.assets import pins
 from trainers.checkpoint import torch_tree
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
+from trainers.families import leaves_of
 from trainers.leaves import Leaf, Source, count, fresh_weights
-from trainers.pi0.table import leaves_of
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,8 @@ def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
                 f"with a checkpoint, or --weight-loader.allow-random if you mean that."
             )
         return StartingWeights(config, None)
+    if loader.params_path.startswith(BUILTIN):
+        raise ConfigError(f"Only {WEAK_START} is built in, for GRPO on pi0. Pass another --weight-loader.params-path.")
     if (path := locate(loader, fetch=fetch)) is None:
         return None
 
@@ -74,11 +78,17 @@ def find(config: RobotConfig, *, fetch: bool) -> StartingWeights | None:
             f"The weights in {checkpoint.params_folder} do not fit the model of {config.name}: {abridged(misfits)}. "
             f"Pass --weight-loader.params-path with weights of this model, or --model flags that match these."
         )
-    if any("lora_" in name for name in _unused(checkpoint, leaves)):
+    unused = _unused(checkpoint, leaves)
+    if any("lora_" in name for name in unused):
+        variants = "*_lora variants to --model.paligemma-variant and --model.action-expert-variant"
         raise CheckpointError(
             f"{checkpoint.params_folder} has LoRA adapters that the model of {config.name} lacks, and dropping them "
-            "would undo that fine-tuning. Pass *_lora variants to --model.paligemma-variant and "
-            "--model.action-expert-variant."
+            f"would undo that fine-tuning. Pass {'--model.lora-rank' if checkpoint.is_openvla else variants}."
+        )
+    if unused and checkpoint.is_openvla:
+        raise CheckpointError(
+            f"{checkpoint.params_folder} has tensors that the model lacks: {abridged(unused)}. Give an OpenVLA-OFT "
+            "with one camera, discrete actions, and neither FiLM nor proprioception."
         )
     return StartingWeights(config, checkpoint)
 

@@ -3,13 +3,16 @@
 from typing import Any
 
 import registry
-from registry.schema import for_robots
+from registry.schema import RobotConfig, for_robot_grpo, for_robots
+from registry.schema.sizes import OPENVLA_SIZES
 from robots import SLOTS
+from trainers import memory
+from trainers.families import leaves_of
 from trainers.grpo.sizes import sizes
-from trainers.pi0 import memory
+from trainers.openvla.architecture import patches
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.inputs import BatchShape, padded_length
-from trainers.pi0.table import leaves_of
+from trainers.robot_grpo import sizes as robot_sizes
 
 
 def summarize(config: registry.TrainConfig) -> dict[str, Any]:
@@ -17,16 +20,11 @@ def summarize(config: registry.TrainConfig) -> dict[str, Any]:
     if isinstance(config.algorithm, registry.GRPO):  # a language model's sizes come with its weights
         return {"fingerprint": registry.fingerprint(config), **sizes(config.algorithm)}
     config = for_robots(config)
-    model, robot = config.model, config.data.robot
-    architecture, leaves = Architecture.from_config(model), leaves_of(model)
-    possible = [camera.slot for camera in robot.cameras if camera.slot] if robot else SLOTS
-    text = padded_length(model.max_token_len)
-    shape = BatchShape(tuple(config.data.cameras.by_slot() or possible), text, model.action_horizon, text)
-    tokens = {
-        "pictures": shape.picture_tokens(architecture),
-        "prompt": model.max_token_len,
-        "actions": shape.suffix_length(architecture) if architecture.expert else 0,  # pi0-FAST's are in its prompt
-    }
+    leaves, (shape, tokens) = leaves_of(config.model), _largest_sample(config)
+    rollout = {}
+    if isinstance(config.algorithm, registry.RobotGRPO):
+        grpo = for_robot_grpo(config)
+        rollout = robot_sizes.sizes(grpo) | {"rollout_bytes": robot_sizes.rollout_bytes(grpo, shape)}
     micro_batch_size = config.micro_batch_size or 1
     return {
         "fingerprint": registry.fingerprint(config),
@@ -39,4 +37,19 @@ def summarize(config: registry.TrainConfig) -> dict[str, Any]:
             "at_micro_batch_size": micro_batch_size,
         },
         "checkpoint_bytes": memory.checkpoint_bytes(config),
+        **rollout,
     }
+
+
+def _largest_sample(config: RobotConfig) -> tuple[BatchShape, dict[str, int]]:
+    model, robot, text = config.model, config.data.robot, padded_length(config.model.max_token_len)
+    if isinstance(model, registry.OpenVLAOFTConfig):
+        shape = BatchShape(SLOTS[:1], text, model.action_horizon)
+        pictures, actions = patches(OPENVLA_SIZES[model.variant]), model.action_horizon * model.action_dim
+    else:
+        architecture = Architecture.from_config(model)
+        possible = [camera.slot for camera in robot.cameras if camera.slot] if robot else SLOTS
+        shape = BatchShape(tuple(config.data.cameras.by_slot() or possible), text, model.action_horizon, text)
+        pictures = shape.picture_tokens(architecture)
+        actions = shape.suffix_length(architecture) if architecture.expert else 0  # pi0-FAST's are in its prompt
+    return shape, {"pictures": pictures, "prompt": model.max_token_len, "actions": actions}

@@ -3,37 +3,33 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 
-from robots import norm_stats
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing
-from robots.transforms.fast import FastTokenizer
-from trainers import statistics, watchdog
-from trainers.backend import Blueprint, Group
-from trainers.batches import Batches, batch_shape
+from trainers import memory, statistics, watchdog
+from trainers.backend import Blueprint
+from trainers.batches import Batches
 from trainers.cache_filler import CacheFiller, cache_folder
-from trainers.checkpoint.folder import ACTION_TOKENIZER, TOKENIZER
-from trainers.checkpoint.state import Attachments, saved_state, write_arrays
+from trainers.checkpoint.state import write_arrays
 from trainers.checkpoint.store import Written
 from trainers.errors import NoBatchError, SkippedUpdate
-from trainers.evaluation import FILMED_EPISODES, Rollout, rollouts, success_rate, write_report
-from trainers.leaves import Source, count
+from trainers.leaves import count
 from trainers.loader import Loader
 from trainers.model import model_of
-from trainers.pi0 import memory
 from trainers.pi0.inputs import split
 from trainers.pi0.table import is_kernel
 from trainers.placement import Placement
 from trainers.policy import Policy
 from trainers.run import Run
-from trainers.supervised_preflight import RobotIngredients, data_fingerprint
+from trainers.simulation.arena import Arena
+from trainers.simulation.evaluation import RunEvaluation
+from trainers.simulation.setup import setup_of
+from trainers.supervised_preflight import SupervisedIngredients
 from trainers.update import Update, update
 from trainers.workers import WorkerError
 
@@ -41,18 +37,19 @@ log = logging.getLogger(__name__)
 
 
 class SupervisedTraining:
-    def __init__(self, ingredients: RobotIngredients, placement: Placement) -> None:
-        config, resumed = ingredients.config, ingredients.resumed
+    def __init__(self, ingredients: SupervisedIngredients, placement: Placement) -> None:
+        config = ingredients.config
         self._config, self._ingredients = config, ingredients
 
         self._placement, self._team = placement, placement.team
         self.devices = [placement.device] * placement.own_devices
-        earlier = resumed.manifest if resumed and resumed.manifest else {}
-        shape = batch_shape(config, ingredients.data, ingredients.tokenizer)
-        recorded_length = earlier.get("batch_shape", {}).get("prompt_length", 0)
-        self._shape = attrs.evolve(shape, prompt_length=max(shape.prompt_length, recorded_length))
+        self._shape = ingredients.shape
         self._fit = memory.fit(
-            config, self._shape, placement.device, devices=placement.devices, at_most=earlier.get("micro_batch_size")
+            config,
+            self._shape,
+            placement.device,
+            devices=placement.devices,
+            at_most=ingredients.earlier("micro_batch_size"),
         )
         self._blueprint = Blueprint.from_config(config, recompute=self._fit.recompute, mesh=placement.mesh)
         self._rows_at_once = self._fit.micro_batch_size * placement.own_devices
@@ -62,7 +59,7 @@ class SupervisedTraining:
         self._batches = Batches(
             config, ingredients.data, ingredients.statistics.values, ingredients.tokenizer, self._shape
         )
-        self.attachments = self._attachments()
+        self.attachments = ingredients.attachments(self._fit.micro_batch_size)
         self._describe()
         # First, so that it works while the weights load.
         self._loader = Loader(self._batches, config, ingredients.first_step, self._team.share(config.batch_size))
@@ -71,8 +68,10 @@ class SupervisedTraining:
             shared = nearest_existing(folder).stat().st_dev == nearest_existing(Run.of(config).path).stat().st_dev
             cap, reserve = int(config.frame_cache_gb * 1e9), memory.GIB + 2 * memory.checkpoint_bytes(config) * shared
             self._filler = CacheFiller(self._batches.frame_caches, folder, cap, reserve)
+        self._arena = Arena(setup, self._team, placement.total) if (setup := setup_of(config)) else None
+        self._evaluation = self._arena and RunEvaluation(self._arena, config, self._policy, placement.total)
         try:
-            state = {group: watchdog.paced_source(source) for group, source in self._starting_state().items()}
+            state = ingredients.starting_state(self._leaves)
             with watchdog.phase("loading the weights"):
                 self.learner = placement.backend.learner(
                     self._blueprint, config.optimizer, config.ema_decay, state, ingredients.first_step
@@ -110,7 +109,7 @@ class SupervisedTraining:
         }
 
     def evaluate(self) -> dict[str, float]:
-        metrics, settings = {}, self._config.algorithm
+        metrics = {}
         if len(self._batches.validation_rows):
             size = self._rows_at_once * self._team.size
             losses = [
@@ -118,9 +117,7 @@ class SupervisedTraining:
                 for batch, real in watchdog.paced(self._batches.validation(size, self._team.share(size)))
             ]
             metrics["val_loss"] = float(np.concatenate(losses).mean(dtype=np.float64))
-        if settings.simulator:
-            metrics["success_rate"] = success_rate(self._rollouts())
-        return metrics
+        return metrics | (self._evaluation.metrics() if self._evaluation else {})
 
     def take_samples(self) -> list[dict[str, Any]]:
         return []
@@ -129,32 +126,17 @@ class SupervisedTraining:
         return write_arrays(folder, self.learner, self._leaves, self._config, self._team)
 
     def finish(self, run: Run) -> None:
-        if peak := self.learner.peak_memory_bytes():
-            log.info("Peak device memory: %.1f GiB.", peak / memory.GIB)
-        if self._config.algorithm.simulator:
-            results = self._rollouts(filmed=FILMED_EPISODES)
-            if self._team.rank == 0:
-                write_report(run, results)
+        memory.report_peak(self.learner)
+        if self._evaluation:
+            curves = ("loss", "val_loss", "success_rate")
+            self._evaluation.write_report(run, curves, "loss.png", writes=self._team.rank == 0)
 
     def close(self) -> None:
         self._loader.close()
         if self._filler:
             self._filler.close()
-
-    def _attachments(self) -> Attachments:
-        asset_id = statistics.asset_id(self._config.data)
-        files = {f"assets/{asset_id}/{norm_stats.FILE_NAME}": self._ingredients.statistics.content}
-        if (tokenizer := self._ingredients.tokenizer).model is not None:
-            files[TOKENIZER] = tokenizer.model
-        if isinstance(tokenizer, FastTokenizer):
-            files |= {f"{ACTION_TOKENIZER}/{name}": content for name, content in tokenizer.codec.files.items()}
-        facts = {
-            "asset_id": asset_id,
-            "data_fingerprint": data_fingerprint(self._ingredients.data),
-            "batch_shape": attrs.asdict(self._shape),
-            "micro_batch_size": self._fit.micro_batch_size,
-        }
-        return Attachments(files=files, facts=facts)
+        if self._arena:
+            self._arena.close()
 
     def _blame(self, step: int, result: Update) -> str:
         """Where only the gradient is not finite, any sample of the batch may be the cause."""
@@ -165,28 +147,6 @@ class SupervisedTraining:
         return (
             f"The loss is {result.loss:.4g} and the gradient's norm {result.grad_norm:.4g}. "
             f"{'The loss is not finite on' if guilty else 'The batch has'} {abridged(names)}."
-        )
-
-    def _starting_state(self) -> Mapping[Group, Source]:
-        resumed, weights = self._ingredients.resumed, self._ingredients.weights
-        if resumed:
-            log.info("Resuming from %s.", resumed.folder)
-            return saved_state(resumed, self._leaves, with_ema=self._config.ema_decay is not None)
-        assert weights is not None
-        weights.report()
-        return {"params": weights.source}
-
-    def _rollouts(self, filmed: int = 0) -> list[Rollout]:
-        """Every process plays all episodes, since each needs the others to run the model."""
-        settings = self._config.algorithm
-        assert settings.simulator is not None
-        return rollouts(
-            self._policy(),
-            settings.simulator,
-            settings.eval_episodes,
-            self._config.seed,
-            filmed=filmed,
-            gather=self._placement.gather,
         )
 
     def _policy(self) -> Policy:

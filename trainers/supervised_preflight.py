@@ -1,62 +1,36 @@
 """What a supervised run needs, and the reasons why it could not start."""
 
 from pathlib import Path
-from typing import Any
 
 import attrs
 
-from registry.schema import Pi0FASTConfig, RobotConfig
+from registry.schema import Pi0FASTConfig, SupervisedConfig, for_imitation
 from registry.schema.model import FITTED
 from robots.datasets import Mixture
 from robots.fast_codec import FastCodec
 from robots.norm_stats import compute
 from robots.tokenizers import Tokenizer
-from trainers import action_tokenizer, checks, resuming, starting_weights, statistics
-from trainers.assets import digests, pins
+from trainers import action_tokenizer, checks, memory, resuming, starting_weights, statistics
+from trainers.batches import batch_shape
 from trainers.chain import check_transforms, open_tokenizer
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.state import saved_state
 from trainers.data import open_data, with_layout
-from trainers.ingredients import Ingredients, Search
-from trainers.pi0 import memory
-from trainers.pi0.table import leaves_of
-from trainers.redaction import redact
-from trainers.starting_weights import StartingWeights
+from trainers.families import leaves_of
+from trainers.ingredients import Search
+from trainers.robot_ingredients import RobotIngredients
+from trainers.simulation.setup import setup_of
 from trainers.statistics import Statistics
 
 
 @attrs.frozen(kw_only=True)
-class RobotIngredients(Ingredients):
-    """`weights` is None for a run that is resumed."""
-
-    config: RobotConfig
+class SupervisedIngredients(RobotIngredients):
+    config: SupervisedConfig
     data: Mixture
-    tokenizer: Tokenizer
-    statistics: Statistics
-    weights: StartingWeights | None
 
     @property
-    def folders(self) -> list[Path]:
-        loaded = self.weights and self.weights.checkpoint
-        roots = [dataset.metadata.root for dataset in self.data.datasets]
-        return [*super().folders, *roots, *([loaded.params_folder.absolute()] if loaded else [])]
-
-    def identify(self) -> dict[str, Any]:
-        roots = [dataset.metadata.root for dataset in self.data.datasets]
-        weights: dict[str, Any] = {"seed": self.config.seed} if self.weights else {}
-        if self.weights and self.weights.checkpoint:
-            folder = self.weights.checkpoint.params_folder.absolute()
-            weights = {
-                "source": redact(self.config.weight_loader.params_path or ""),
-                "path": str(folder),
-                "revision": pins.revision_of(folder.parent),
-                "sha256": digests.of_folder(folder),
-            }
-        return {
-            "weights": weights,
-            "datasets": list(map(str, roots)),
-            "data": {"fingerprint": data_fingerprint(self.data), "revisions": list(map(pins.revision_of, roots))},
-        }
+    def datasets(self) -> list[Path]:
+        return [dataset.metadata.root for dataset in self.data.datasets]
 
 
 def data_fingerprint(data: Mixture) -> str:
@@ -67,7 +41,7 @@ def data_fingerprint(data: Mixture) -> str:
     return compute.fingerprint(data, sorted(data.tasks))
 
 
-def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> RobotIngredients | None:
+def gather(search: Search, config: SupervisedConfig, resumed: Checkpoint | None) -> SupervisedIngredients | None:
     findings, fetch = search.findings, search.fetch
     with findings.check():
         check_transforms(config.data)
@@ -79,7 +53,7 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
     search.data = data = search.data or search.find(
         "the dataset", lambda: open_data(config, findings, fetch=fetch), config.data.repo_id
     )
-    config = with_layout(config, data) if data else config
+    config = for_imitation(with_layout(config, data)) if data else config
     tokenizer = (
         resumed.tokenizer
         if resumed
@@ -88,23 +62,27 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
     findings.problems += checks.robot_and_model(config)
     with findings.check():
         findings.problems += checks.episodes_and_prompts(config, data, tokenizer) if data else ()
-    changes = []
+    changes, fingerprint = [], data_fingerprint(data) if data else ""
     if resumed and data:
         with findings.check():
-            changes = resuming.check_changes(resumed, config, data_fingerprint(data))
+            changes = resuming.check_changes(resumed, config, fingerprint)
     findings.problems += checks.host_memory(config, data)
     stats = search.find("the statistics", lambda: _statistics(search, config, resumed), config.data.assets.assets_dir)
     if isinstance(config.model, Pi0FASTConfig):
         tokenizer = _with_action_tokens(search, config, tokenizer, stats, resumed.action_codec if resumed else None)
+    setup = setup_of(config)
+    can_evaluate = not setup or bool(search.find("the simulator", lambda: setup.instructions(start=fetch)))
     if fetch:
         findings.raise_if_any()  # before the largest download
     weights = None
     if not resumed:
         source = config.weight_loader.params_path
         weights = search.find("the weights", lambda: starting_weights.find(config, fetch=fetch), source)
-    if not (data and tokenizer and stats and (resumed or weights)):
+    if not (data and tokenizer and stats and can_evaluate and (resumed or weights)):
         return None
-    return RobotIngredients(
+    shape = batch_shape(config, data, tokenizer)
+    recorded = (resumed and resumed.origin and resumed.origin["batch_shape"]["prompt_length"]) or 0
+    return SupervisedIngredients(
         config=config,
         resumed=resumed,
         changes=changes,
@@ -112,11 +90,13 @@ def gather(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> R
         tokenizer=tokenizer,
         statistics=stats,
         weights=weights,
+        shape=attrs.evolve(shape, prompt_length=max(shape.prompt_length, recorded)),
+        fingerprint=fingerprint,
     )
 
 
 def _with_action_tokens(
-    search: Search, config: RobotConfig, text: Tokenizer | None, stats: Statistics | None, codec: FastCodec | None
+    search: Search, config: SupervisedConfig, text: Tokenizer | None, stats: Statistics | None, codec: FastCodec | None
 ) -> Tokenizer | None:
     """`codec` is that of the run that is resumed."""
     model = config.model
@@ -139,7 +119,7 @@ def _with_action_tokens(
     return None
 
 
-def _statistics(search: Search, config: RobotConfig, resumed: Checkpoint | None) -> Statistics | None:
+def _statistics(search: Search, config: SupervisedConfig, resumed: Checkpoint | None) -> Statistics | None:
     usable = search.data if not search.findings.problems else None
     if resumed:
         return statistics.read_fitting(resumed.stats_file(), config)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from trainers import watchdog
-from trainers.backend import Learner, TrainingBatch
+from trainers.backend import Learner, State, TrainingBatch
 from trainers.leaves import Leaf
 
 
@@ -38,8 +38,14 @@ def update(
     pending = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.norm("gradient", trained)
     result = Update(gather([loss for losses in pending for loss in losses.tolist()]), grad_norm)
-    if result.is_finite:
-        learner.apply(learning_rate, max_norm / max(grad_norm, max_norm))
-    else:
-        learner.discard()
+    apply_if_finite(learner, result.loss, grad_norm, learning_rate, max_norm)
     return result
+
+
+def apply_if_finite(state: State, loss: float, grad_norm: float, learning_rate: float, max_norm: float) -> bool:
+    """Step along the gradient sum, clipped to `max_norm`, or else discard it."""
+    if is_finite := math.isfinite(loss) and math.isfinite(grad_norm):
+        state.apply(learning_rate, max_norm / max(grad_norm, max_norm))
+    else:
+        state.discard()
+    return is_finite

@@ -5,6 +5,7 @@ would run the user's script again. A worker ends when its input does, so it cann
 """
 
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -20,6 +21,7 @@ import cloudpickle
 
 from registry.user_code import config_modules
 from robots.errors import UserError
+from trainers import host
 from trainers.errors import RunFailedError
 
 Result = TypeVar("Result")
@@ -37,12 +39,15 @@ class Workers(Generic[Result]):
     """Runs `function`, which must be picklable, in `count` processes.
 
     Args:
+        role: What messages call them.
         replace_dead: A worker that dies fails only its call. Otherwise all later calls to it fail too.
     """
 
-    def __init__(self, function: Callable[..., Result], count: int, *, replace_dead: bool = False) -> None:
-        self._function, self._replaces = pickled(function), replace_dead
-        self._workers = [_Worker(self._function) for _ in range(count)]
+    def __init__(
+        self, function: Callable[..., Result], count: int, *, role: str = "Data", replace_dead: bool = False
+    ) -> None:
+        self._new, self._replaces = functools.partial(_Worker, pickled(function), role), replace_dead
+        self._workers = [self._new() for _ in range(count)]
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -68,7 +73,7 @@ class Workers(Generic[Result]):
             if self._replaces and worker.process.returncode is not None:
                 worker.close()
                 index = self._workers.index(worker)
-                worker = self._workers[index] = _Worker(self._function)
+                worker = self._workers[index] = self._new()
             self._idle.put(worker)
 
 
@@ -80,8 +85,8 @@ def pickled(value: object) -> bytes:
 
 
 class _Worker:
-    def __init__(self, pickled_function: bytes) -> None:
-        self._unsent = pickled_function
+    def __init__(self, pickled_function: bytes, role: str) -> None:
+        self._unsent, self._role, self._kills = pickled_function, role, host.memory_kills()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve()"],
             stdin=subprocess.PIPE,
@@ -106,12 +111,12 @@ class _Worker:
             result, error = pickle.load(replies)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
-            hint = " The system may be out of memory: try fewer --num-workers." if status == -signal.SIGKILL else ""
-            died = WorkerError(f"Data worker {self.process.pid} ended with status {status}.{hint}")
+            starved = status == -signal.SIGKILL and host.killed_for_memory(since=self._kills)
+            died = WorkerError(f"{self._role} worker {self.process.pid} {starved or f'ended with status {status}.'}")
             died.status = status
             raise died from None
         if error is not None:
-            raise error
+            raise WorkerError(f"A {self._role.lower()} worker failed:\n{error}") if isinstance(error, str) else error
         return result
 
 
@@ -128,10 +133,10 @@ def serve() -> None:
             replies.flush()
 
 
-def _outcome(function: Callable[..., Any], args: tuple) -> tuple[Any, Exception | None]:
+def _outcome(function: Callable[..., Any], args: tuple) -> tuple[Any, UserError | str | None]:
     try:
         return function(*args), None
     except UserError as error:
         return None, error
     except Exception:
-        return None, WorkerError(f"A data worker failed:\n{traceback.format_exc()}")
+        return None, traceback.format_exc()

@@ -1,5 +1,13 @@
 """The entries that ship with trainbook, a file a family."""
 
-from registry.entries import aloha, demo, droid, language, lerobot, libero
+from registry.entries import aloha, demo, droid, language, lerobot, libero, libero_grpo
 
-ENTRIES = (*demo.ENTRIES, *lerobot.ENTRIES, *aloha.ENTRIES, *droid.ENTRIES, *libero.ENTRIES, *language.ENTRIES)
+ENTRIES = (
+    *demo.ENTRIES,
+    *lerobot.ENTRIES,
+    *aloha.ENTRIES,
+    *droid.ENTRIES,
+    *libero.ENTRIES,
+    *libero_grpo.ENTRIES,
+    *language.ENTRIES,
+)

@@ -1,8 +1,20 @@
-"""The entry that needs no download and no GPU."""
+"""The entries that need no download and no GPU."""
 
-from registry.schema import CosineSchedule, LeRobotData, Pi0Config, Supervised, TrainConfig
+import attrs
+
+from registry.schema import (
+    AdamW,
+    ConstantSchedule,
+    CosineSchedule,
+    LeRobotData,
+    Pi0Config,
+    RobotGRPO,
+    Supervised,
+    TrainConfig,
+    WeightLoader,
+)
 from registry.schema.data import BUILTIN
-from registry.schema.model import BYTE_TOKENIZER
+from registry.schema.model import BYTE_TOKENIZER, WEAK_START
 from robots.catalog import POINTER
 
 _STEPS = 3_000
@@ -34,4 +46,29 @@ _DEMO = TrainConfig(
     eval_interval=500,
 )
 
-ENTRIES = (_DEMO,)
+_GRPO = attrs.evolve(
+    _DEMO,
+    name="demo_grpo",
+    description="That pi0.5 imitates a clumsy expert, and GRPO on success mends its aim. Minutes on a laptop.",
+    backend="torch",
+    weight_loader=WeightLoader(params_path=WEAK_START),
+    data=LeRobotData(repo_id=f"{BUILTIN}clumsy_reach", robot=POINTER),
+    algorithm=RobotGRPO(
+        simulator="reach",
+        parallel_episodes=128,
+        episodes_per_step=256,
+        max_episode_steps=12,
+        actions_per_call=2,
+        eval_episodes=256,
+    ),
+    optimizer=AdamW(),
+    lr_schedule=ConstantSchedule(peak_lr=1e-4),
+    ema_decay=None,
+    batch_size=384,
+    num_train_steps=40,
+    log_interval=1,
+    eval_interval=10,
+    save_interval=10,
+)
+
+ENTRIES = (_DEMO, _GRPO)

@@ -5,6 +5,8 @@ from typing import Literal
 import attrs
 
 from registry.schema.fields import ABOVE_ONE, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_most, operational, setting, tag
+from registry.schema.simulation import SIMULATOR_SECONDS
+from robots.suites import SimulatorName
 
 
 @attrs.frozen(kw_only=True)
@@ -16,8 +18,17 @@ class Supervised:
     mask_padded_steps: bool = setting(False, "Leave the steps past an episode's end out of the loss.")
     mask_padded_dimensions: bool = setting(False, "Leave the dimensions that only pad an action out of the loss.")
     val_samples: int = operational(256, "Held-out frames, spread evenly, over which val_loss is taken.", POSITIVE)
-    simulator: Literal["reach"] | None = operational(None, "Also measure closed-loop success_rate in this simulator.")
-    eval_episodes: int = operational(100, "Simulator episodes in one evaluation.", POSITIVE)
+    simulator: SimulatorName | None = operational(None, "Also measure closed-loop success_rate in this simulator.")
+    eval_episodes: int = operational(
+        100, "Episodes in one evaluation, spread over the tasks.", POSITIVE, at_most(1_000_000)
+    )
+    parallel_episodes: int | None = operational(
+        None, "Simulators on all workers. None is one for each core, or 128 built-in ones.", POSITIVE, at_most(100_000)
+    )
+    max_episode_steps: int | None = operational(
+        None, "An episode has failed after so many actions. None is the task's usual limit.", POSITIVE, at_most(100_000)
+    )
+    simulator_seconds: float = operational(*SIMULATOR_SECONDS)
 
 
 KLEstimator = Literal["k1", "abs", "k2", "k3"]

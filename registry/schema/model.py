@@ -4,12 +4,24 @@ from typing import ClassVar, Literal
 
 import attrs
 
-from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, FieldError, Rule, at_most, operational, setting, tag
-from registry.schema.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
+from registry.schema.fields import (
+    NOT_EMPTY,
+    NOT_NEGATIVE,
+    PINS,
+    POSITIVE,
+    FieldError,
+    Rule,
+    at_most,
+    operational,
+    setting,
+    tag,
+)
+from registry.schema.sizes import GEMMA_SIZES, OPENVLA_SIZES, VISION_SIZES, GemmaVariant, OpenVLAVariant, VisionVariant
 from robots.spec import SLOTS
 
 BYTE_TOKENIZER = "builtin:bytes"
 FITTED = "builtin:fit"
+WEAK_START = "builtin:demo"
 
 Precision = Literal["bfloat16", "float32"]
 Part = Literal["vision", "language_model", "action_expert"]
@@ -101,7 +113,44 @@ class Pi0FASTConfig(_PaliGemma):
     uses_quantiles: ClassVar[bool] = True
 
 
-RobotModel = Pi0Config | Pi0FASTConfig
+@attrs.frozen(kw_only=True)
+class OpenVLAOFTConfig:
+    """OpenVLA-OFT as RLinf runs it: one camera, two vision towers, and a Llama that gives all action tokens at once."""
+
+    type: Literal["openvla_oft"] = tag("openvla_oft")
+    variant: OpenVLAVariant = setting("7b", "Size of the towers and the language model.")
+    dtype: Precision = setting("bfloat16", "Type of the arithmetic. Trained weights are float32 either way.")
+    lora_rank: int | None = setting(
+        None, "Train adapters of this rank on every linear layer, and nothing else.", POSITIVE, at_most(4096)
+    )
+    lora_alpha: float | None = setting(None, "Adapters are scaled by this over the rank. None is the rank.", POSITIVE)
+    action_dim: int = setting(7, "Numbers in one of the robot's actions.", POSITIVE, at_most(10_000))
+    action_horizon: int = setting(8, *_HORIZON)
+    max_token_len: int = setting(128, "The most tokens in a prompt.", POSITIVE, at_most(100_000))
+    temperature: float = setting(
+        1.6, "Divides the logits, wherever actions are drawn. 0 takes the likeliest.", NOT_NEGATIVE
+    )
+    tokenizer: str | None = setting(
+        None, f"A SentencePiece model, or {BYTE_TOKENIZER}. None takes the one beside the weights.", NOT_EMPTY
+    )
+    pytorch_compile_mode: CompileMode | None = operational(
+        "default", "How Torch compiles layers on a GPU. None runs them uncompiled."
+    )
+
+    title: ClassVar[str] = "OpenVLA-OFT"
+    uses_quantiles: ClassVar[bool] = True
+
+    @property
+    def image_size(self) -> int:
+        return OPENVLA_SIZES[self.variant].image_size
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+
+Pi0Family = Pi0Config | Pi0FASTConfig
+RobotModel = Pi0Family | OpenVLAOFTConfig
 
 
 @attrs.frozen(kw_only=True)
@@ -109,7 +158,10 @@ class WeightLoader:
     """The weights that a new run starts from."""
 
     params_path: str | None = setting(
-        None, "A checkpoint in any layout: a path, gs:// URL or Hub id. None starts from random weights.", NOT_EMPTY
+        None,
+        f"A checkpoint in any layout: a path, gs:// URL or Hub id. None starts from random weights. {WEAK_START} "
+        "first trains the model on the data as the demo does.",
+        NOT_EMPTY,
     )
     revision: str | None = setting(None, "Hub revision of the weights. A local copy is held to a commit.", NOT_EMPTY)
     sha256: tuple[str, ...] = operational((), "Digests that the weights must have: FILE:HEX, or the HEX alone.", PINS)

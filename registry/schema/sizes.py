@@ -7,7 +7,7 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class VisionSize:
-    """A SigLIP tower."""
+    """A vision transformer."""
 
     width: int
     depth: int
@@ -56,6 +56,40 @@ GEMMA_SIZES: dict[GemmaVariant, GemmaSize] = {
     "tiny": _TINY,
     "tiny_lora": _TINY.with_lora(4),
     "demo": GemmaSize(width=48, depth=3, mlp_dim=96, num_heads=2, head_dim=32),
+}
+
+
+@attrs.frozen(kw_only=True)
+class LlamaSize:
+    width: int
+    depth: int
+    mlp_dim: int
+    num_heads: int
+    vocab_size: int
+
+
+@attrs.frozen(kw_only=True)
+class OpenVLASize:
+    dino: VisionSize
+    siglip: VisionSize
+    llama: LlamaSize
+    image_size: int
+
+
+OpenVLAVariant = Literal["7b", "tiny"]
+OPENVLA_SIZES: dict[OpenVLAVariant, OpenVLASize] = {
+    "7b": OpenVLASize(
+        dino=VisionSize(width=1024, depth=24, mlp_dim=4096, num_heads=16),
+        siglip=VISION_SIZES["so400m"],
+        llama=LlamaSize(width=4096, depth=32, mlp_dim=11008, num_heads=32, vocab_size=32064),
+        image_size=224,
+    ),
+    "tiny": OpenVLASize(
+        dino=VisionSize(width=24, depth=3, mlp_dim=96, num_heads=2),
+        siglip=VisionSize(width=32, depth=3, mlp_dim=64, num_heads=4),
+        llama=LlamaSize(width=64, depth=2, mlp_dim=128, num_heads=4, vocab_size=704),
+        image_size=56,
+    ),
 }
 
 PALIGEMMA_VOCAB_SIZE = 257_152

@@ -19,10 +19,18 @@ from registry.schema.fields import (
     setting,
 )
 from registry.schema.language import CausalLM, Prompts
-from registry.schema.model import Pi0Config, Pi0FASTConfig, WeightLoader
+from registry.schema.model import OpenVLAOFTConfig, Pi0Config, Pi0FASTConfig, WeightLoader
 from registry.schema.optimization import AdamW, ConstantSchedule, CosineSchedule, RsqrtSchedule
+from registry.schema.simulation import RobotGRPO
 
 BackendName = Literal["jax", "torch"]
+
+_GOES_WITH: dict[type, tuple[Any, Any]] = {
+    Pi0Config: (LeRobotData, Supervised | RobotGRPO),
+    Pi0FASTConfig: (LeRobotData, Supervised),
+    OpenVLAOFTConfig: (LeRobotData, RobotGRPO),
+    CausalLM: (Prompts, GRPO),
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -34,10 +42,10 @@ class TrainConfig:
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
 
-    model: Pi0Config | Pi0FASTConfig | CausalLM = setting(Pi0Config(), "The model.")
+    model: Pi0Config | Pi0FASTConfig | OpenVLAOFTConfig | CausalLM = setting(Pi0Config(), "The model.")
     weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
     data: LeRobotData | Prompts = setting(LeRobotData(), "The data.")
-    algorithm: Supervised | GRPO = setting(Supervised(), "What a step does.")
+    algorithm: Supervised | GRPO | RobotGRPO = setting(Supervised(), "What a step does.")
     optimizer: AdamW = setting(AdamW(), "The optimizer.")
     lr_schedule: CosineSchedule | RsqrtSchedule | ConstantSchedule = setting(
         CosineSchedule(), "The learning rate over time."
@@ -49,7 +57,7 @@ class TrainConfig:
     seed: int = setting(42, "Decides fresh weights, data order, augmentation and noise.", NOT_NEGATIVE)
     batch_size: int = setting(
         32,
-        "Samples in one update. On a GRPO entry the flag sets algorithm.prompts_per_step.",
+        "Samples in one update. For a language model the flag sets algorithm.prompts_per_step.",
         POSITIVE,
         at_most(1_000_000),
     )
@@ -62,7 +70,10 @@ class TrainConfig:
     )
     cluster: Cluster = operational(Cluster(), "Where the workers are.")
     num_workers: int = operational(
-        2, "Processes that prepare each trainer's batches. 0 prepares them in the trainer.", NOT_NEGATIVE, at_most(1024)
+        2,
+        "Processes for each trainer's batches, rewards or built-in simulators. 0 uses none.",
+        NOT_NEGATIVE,
+        at_most(1024),
     )
     frame_cache_gb: float = operational(50.0, "Disk space for decoded pictures. 0 decodes each time.", NOT_NEGATIVE)
     frame_cache_dir: str | None = operational(None, "Their folder. None is ~/.cache/trainbook/frames.", NOT_EMPTY)
@@ -109,8 +120,8 @@ class TrainConfig:
         return isinstance(self.model, CausalLM)
 
     def __attrs_post_init__(self) -> None:
-        for name, kind in (("data", Prompts), ("algorithm", GRPO)):
-            if isinstance(section := getattr(self, name), kind) != self.trains_language:
+        for name, kinds in zip(("data", "algorithm"), _GOES_WITH[type(self.model)], strict=True):
+            if not isinstance(section := getattr(self, name), kinds):
                 raise FieldError(
                     name,
                     f"{section.type!r} does not go with a {self.model.type!r} model. Start from an entry of that kind.",

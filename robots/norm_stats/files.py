@@ -28,6 +28,11 @@ NormStats = Mapping[str, Stats]
 """By `state` and `actions`."""
 
 
+def neutral(width: int) -> Stats:
+    """Those under which normalising changes nothing."""
+    return Stats(np.zeros(width), np.ones(width), -np.ones(width), np.ones(width))
+
+
 def read_norm_stats(path: Path) -> NormStats:
     content = read_json(path)
     try:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from robots.catalog import POINTER
-from robots.sim.interface import Outcome
+from robots.catalog import LIBERO, POINTER
+from robots.sim.interface import Outcome, Rules
 
 _COLOURS = {"red": (240, 30, 30), "green": (30, 220, 30), "blue": (30, 50, 245)}
 _TABLE, _POINTER = (128, 128, 128), (255, 255, 255)
@@ -19,6 +19,7 @@ _TOUCH = _OBJECT_RADIUS + _POINTER_RADIUS
 _MAX_MOVE = 0.25
 _MAX_STEPS = 12
 _CAMERA_SIZE = 56
+_CLUMSY_AIM = np.array([0.28, 0.0])
 
 
 class Reach:
@@ -26,8 +27,12 @@ class Reach:
 
     robot = POINTER
     num_tasks = len(_COLOURS)
+    instructions = tuple(f"go to {colour}" for colour in _COLOURS)
 
-    def reset(self, task: int, rng: np.random.Generator) -> None:
+    def __init__(self, rules: Rules | None = None) -> None:
+        self._max_steps = (rules and rules.max_steps) or _MAX_STEPS
+
+    def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
         self._target, self._steps = task, 0
         while True:
             points = rng.uniform(-0.8, 0.8, (1 + len(_COLOURS), 2))
@@ -44,7 +49,7 @@ class Reach:
         distances = np.hypot(*(self._objects - self._pointer).T)
         if distances.min() < _TOUCH:
             return "success" if distances.argmin() == self._target else "failure"
-        return "failure" if self._steps == _MAX_STEPS else None
+        return "failure" if self._steps == self._max_steps else None
 
     def render(self) -> np.ndarray:
         image = Image.fromarray(self._draw(256))
@@ -56,7 +61,7 @@ class Reach:
 
     @property
     def _prompt(self) -> str:
-        return f"go to {list(_COLOURS)[self._target]}"
+        return self.instructions[self._target]
 
     def _towards(self, goal: np.ndarray) -> np.ndarray:
         move = goal - self._pointer
@@ -79,6 +84,31 @@ class Reach:
             pixels = _pixel_centres(size)
             picture[(pixels - x) ** 2 + (pixels[:, None] + y) ** 2 < radius**2] = colour
         return picture
+
+
+class ClumsyReach(Reach):
+    """The same table. Its expert aims beside the object, so a policy that imitates it has much left to learn."""
+
+    def expert_action(self) -> np.ndarray:
+        return super().expert_action() + _CLUMSY_AIM
+
+
+class ReachAsLibero(Reach):
+    """The same table behind LIBERO's messages, for `--tiny`. An action's first two numbers are a displacement."""
+
+    robot = LIBERO
+
+    def observe(self) -> dict[str, Any]:
+        picture, state = self._draw(_CAMERA_SIZE), np.pad(self._pointer, (0, len(LIBERO.state) - 2))
+        pictures = {camera.key: picture for camera in LIBERO.cameras}
+        return {"observation/state": state, **pictures, "prompt": self._prompt}
+
+    def step(self, action: np.ndarray) -> Outcome | None:
+        return super().step(self._pointer + _MAX_MOVE * action[:2])
+
+    def expert_action(self) -> np.ndarray:
+        move = self._towards(super().expert_action()) - self._pointer
+        return np.pad(move / _MAX_MOVE, (0, len(LIBERO.actions) - 2))
 
 
 @functools.cache

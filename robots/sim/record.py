@@ -6,11 +6,11 @@ import numpy as np
 
 from robots.datasets.writer import Recording, write_dataset
 from robots.randomness import generator
-from robots.sim.interface import Simulator
+from robots.sim.interface import Demonstrator
 from robots.transforms import ReadRequest
 
 
-def record_expert(simulator: Simulator, root: Path, episodes: int) -> None:
+def record_expert(simulator: Demonstrator, root: Path, episodes: int) -> None:
     """Each scene is recorded with every task, so that a policy cannot tell the task from the scene.
 
     Scenes come from a random stream of their own: those of an evaluation are unseen.

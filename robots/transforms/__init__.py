@@ -6,6 +6,7 @@ from robots.transforms.custom import Custom, register
 from robots.transforms.fast import EveryCamera, TokenizeActions, TokenizeFastPrompt
 from robots.transforms.images import Resize
 from robots.transforms.normalize import Normalize
+from robots.transforms.openvla import OnlyBaseCamera, SwitchGrippers, TokenizeQuestion
 from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
 from robots.transforms.request import ReadRequest
 
@@ -16,14 +17,17 @@ __all__ = [
     "DeltaActions",
     "EveryCamera",
     "Normalize",
+    "OnlyBaseCamera",
     "Pad",
     "PiConvention",
     "ReadRequest",
     "Resize",
     "Sample",
+    "SwitchGrippers",
     "TokenizeActions",
     "TokenizeFastPrompt",
     "TokenizePrompt",
+    "TokenizeQuestion",
     "Transform",
     "action_space",
     "register",

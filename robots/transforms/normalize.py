@@ -6,8 +6,6 @@ import numpy as np
 from robots.norm_stats import NormStats
 from robots.transforms.chain import Sample, Transform
 
-_EPSILON = 1e-6
-
 
 @attrs.frozen
 class Normalize(Transform):
@@ -18,6 +16,7 @@ class Normalize(Transform):
 
     stats: NormStats
     quantiles: bool
+    epsilon: float = 1e-6
 
     def forward(self, sample: Sample) -> Sample:
         return self._apply(sample, inverse=False)
@@ -37,8 +36,8 @@ class Normalize(Transform):
     def _centre_and_scale(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         stats = self.stats[key]
         if not self.quantiles:
-            return stats.mean, stats.std + _EPSILON
+            return stats.mean, stats.std + self.epsilon
         assert stats.q01 is not None
         assert stats.q99 is not None
-        half_range = (stats.q99 - stats.q01 + _EPSILON) / 2
+        half_range = (stats.q99 - stats.q01 + self.epsilon) / 2
         return stats.q01 + half_range, half_range

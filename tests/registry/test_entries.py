@@ -67,4 +67,5 @@ def test_tiny_needs_no_download(name):
     assert "://" not in registry.to_json(config)
     assert config.weight_loader.params_path is None
     assert (config.data.train_files[0] if config.trains_language else config.data.repo_id).startswith("builtin:")
+    assert not (getattr(config.algorithm, "simulator", None) or "").startswith("libero")
     assert config.name == f"{name}.tiny"

@@ -33,6 +33,27 @@ def changed(name, words):
     return {path: value for path, value in after.items() if before[path] != value}
 
 
+def test_rlinfs_robot_line():
+    line = """
+        runner.logger.log_path=/out rollout.model.model_path=/m actor.model.model_path=/m env.train.rollout_epoch=16
+        env.train.total_num_envs=48 algorithm.group_size=4 actor.micro_batch_size=32 actor.global_batch_size=8192
+        actor.optim.lr=1.0e-5 runner.max_epochs=30
+    """
+    assert changed("libero_130_grpo_openvlaoft", line.split()) == {
+        "algorithm.episodes_per_step": 768,
+        "algorithm.group_size": 4,
+        "algorithm.parallel_episodes": 48,
+        "batch_size": 8192,
+        "checkpoint_base_dir": "/out",
+        "lr_schedule.peak_lr": 1e-5,
+        "micro_batch_size": 32,
+        "num_train_steps": 30,
+        "weight_loader.params_path": "/m",
+    }
+    assert changed("libero_90_grpo_openvlaoft", ["env.train.rollout_epoch=16"]) == {"algorithm.episodes_per_step": 1024}
+    assert changed("qwen_grpo", ["algorithm.group_size=4"]) == {"algorithm.responses_per_prompt": 4}
+
+
 def test_verls_line():
     assert changed("qwen3_4b_grpo_gsm8k", VERL) == {
         "algorithm.kl_coef": 0.002,

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import registry
 from registry import diff, overrides, snapshot
 from registry.codegen import variant_source
-from registry.flat import affects_results
 from registry.schema.fields import members
 from robots import Camera, Joint, Robot, catalog
 
@@ -100,7 +99,7 @@ def test_applying_a_diff_gives_its_other_side(old, new):
     assert diff.apply(old, changes) == new
     assert (registry.fingerprint(old) != registry.fingerprint(new)) == any(change.affects_results for change in changes)
     assert [change.affects_results for change in changes] == sorted(
-        (affects_results(c.path) for c in changes), reverse=True
+        (change.affects_results for change in changes), reverse=True
     )
 
 

@@ -140,7 +140,7 @@ def test_a_checkpoint_of_openpis_serves_with_a_config():
     robot = attrs.evolve(base.data.robot, state=base.data.robot.state[:7])
     data = attrs.evolve(base.data, robot=robot, assets=registry.Assets(asset_id="demo/tiny_arm"))
     config = attrs.evolve(base, data=data, model=attrs.evolve(base.model, action_dim=9, tokenizer="builtin:bytes"))
-    with pytest.raises(UserError, match="Pass config="):
+    with pytest.raises(UserError, match=r"Pass --config .*config="):
         trainers.load_policy(REFERENCE / "pi05")
     picture = np.zeros((64, 64, 3), np.uint8)
     request = {"observation": {"state": np.zeros(7), "image": picture, "wrist_image": picture}, "prompt": "go"}
@@ -152,5 +152,5 @@ def test_a_checkpoint_of_openpis_serves_with_a_config():
 def test_a_wrong_batch_is_explained():
     given, model = read_arrays("pi05/vectors.npz")["in"], trainers.load_model(REFERENCE / "pi05", "torch")
     wrong = {**given, "state": given["state"][:, :7], "tokenized_prompt": given["tokenized_prompt"] + 1000}
-    with pytest.raises(DataError, match=r"(?s)state must be padded.*outside the model's vocabulary"):
+    with pytest.raises(DataError, match=r"(?s)outside the model's vocabulary.*state must be padded"):
         model.sample_actions(wrong, noise=given["noise"])

@@ -5,22 +5,13 @@ import pytest
 import torch
 
 from registry import GRPO
-from tests.vectors import REFERENCE
+from tests.vectors import assert_matches, case
 from trainers.grpo.advantages import group_advantages, token_weights, whitened
 from trainers.language.backend import STATISTICS, Targets
 from trainers.torch_backend.language.model import score_logits
-from trainers.torch_backend.language.policy_loss import kl_estimate, policy_loss
+from trainers.torch_backend.policy_loss import kl_estimate, policy_loss
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
-
-
-def case(name):
-    with np.load(REFERENCE.parent / "grpo/vectors.npz") as arrays:
-        return {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{name}/")}
-
-
-def assert_matches(ours, theirs):
-    np.testing.assert_allclose(ours.detach() if torch.is_tensor(ours) else ours, theirs, rtol=1e-4, atol=1e-5)
 
 
 def weights_of(mask, aggregation):

@@ -16,10 +16,10 @@ from robots import UserError
 from tests.helpers import batches_of, edit_json, record, tiny
 from tests.vectors import REFERENCE
 from trainers import backend as backends
+from trainers import memory
+from trainers.families import leaves_of
 from trainers.leaves import assemble, fresh_weights
-from trainers.pi0 import memory
 from trainers.pi0.inputs import BatchShape, split
-from trainers.pi0.table import leaves_of
 from trainers.preflight import Preflight
 from trainers.workers import WorkerError, Workers
 

@@ -26,7 +26,8 @@ def _entries():
     quick = ("pi05_libero", "pi0_libero_low_mem_finetune", "pi0_fast_droid")
     for name in (name for name in registry.names() if not registry.get(name).trains_language):
         yield name, "torch"
-        yield pytest.param(name, "jax", marks=() if name in quick else pytest.mark.slow)
+        if registry.get(name).algorithm.type == "supervised":
+            yield pytest.param(name, "jax", marks=() if name in quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "backend"), list(_entries()))

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from robots.fast_codec import FastCodec
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.checkpoint import torch_tree
+from trainers.checkpoint.plain_tree import INDEX, PlainTree
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
 from trainers.leaves import Leaf
 
@@ -26,6 +27,7 @@ CONFIG = "config.json"
 ORIGIN = "trainbook.json"
 TOKENIZER = "assets/tokenizer.model"
 ACTION_TOKENIZER = "assets/action_tokenizer"
+MODEL_FILES = "assets/model"  # the files that transformers keeps beside the weights
 
 PathLike = str | os.PathLike[str]
 
@@ -55,6 +57,10 @@ def _is_step(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))
 
 
+def _is_openvla(names: Iterable[str]) -> bool:
+    return any(name.startswith("vision_backbone.") for name in names)
+
+
 class Checkpoint:
     """Opens a step's folder, its `params` folder, a run's folder for its newest step, or a Torch layout."""
 
@@ -66,7 +72,7 @@ class Checkpoint:
             raise CheckpointError(f"There is no checkpoint at {path}: it is not a folder.")
         if steps := saved_steps(path):
             path /= str(steps[-1])
-        self._is_torch = (path / torch_tree.FILE).is_file()
+        self._is_torch = (path / torch_tree.FILE).is_file() or (path / INDEX).is_file()
         self.params_folder = path if self._is_torch or (path / METADATA).is_file() else path / "params"
         self.folder = path.resolve() if self._is_torch else self.params_folder.resolve().parent
         self.manifest_file = self.folder / MANIFEST
@@ -133,7 +139,13 @@ class Checkpoint:
         """The text tokenizer, if it carries one. One of ours that does not was trained on bytes."""
         if TOKENIZER in self.manifest["files"] if self.manifest else (self.folder / TOKENIZER).is_file():
             return SentencePieceTokenizer(self.folder / TOKENIZER)
+        if self._is_torch and (self.folder / "tokenizer.model").is_file():
+            return SentencePieceTokenizer(self.folder / "tokenizer.model")
         return ByteTokenizer() if self.manifest else None
+
+    @property
+    def model_files(self) -> Path:
+        return self.folder if self._is_torch else self.folder / MODEL_FILES
 
     @property
     def action_codec(self) -> FastCodec | None:
@@ -152,9 +164,10 @@ class Checkpoint:
         return {file.parent.relative_to(self.folder).as_posix().removeprefix("assets/"): file for file in sorted(files)}
 
     @functools.cached_property
-    def params(self) -> Tree | torch_tree.TorchTree:
+    def params(self) -> Tree | torch_tree.TorchTree | PlainTree:
         if self._is_torch:
-            return torch_tree.TorchTree(self.folder)
+            plain = PlainTree(self.folder)
+            return plain if _is_openvla(plain.files) else torch_tree.TorchTree(self.folder)
         return Tree(self.params_folder, self.manifest and self.manifest["arrays"]["params"])
 
     @functools.cached_property
@@ -170,6 +183,10 @@ class Checkpoint:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each served leaf, by name."""
         return {path.removeprefix("params/"): self.params.shape(path) for path in self.params.paths}
+
+    @property
+    def is_openvla(self) -> bool:
+        return _is_openvla(self.shapes)
 
     def weights(self, leaf: Leaf) -> Iterator[np.ndarray]:
         """The slices of a served leaf: a `Source`."""

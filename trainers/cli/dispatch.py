@@ -24,7 +24,7 @@ COMMANDS = {
     "verify": "Check a checkpoint against its checksums, or that a run is complete.",
     "convert": "Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.",
     "serve": "Answer robots that run openpi-client with a checkpoint's actions.",
-    "eval": "Replay recorded episodes through the serving path, and report the error of each joint.",
+    "eval": "Report a policy's error in each joint on recorded episodes, or its success in a simulator.",
     "completion": "Print a completion script for bash or zsh.",
 }
 

@@ -1,10 +1,13 @@
+import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trainers.cli import policy_options
+from registry.overrides import flag
+from robots.errors import UserError
+from trainers.cli import eval_sim, policy_options
 from trainers.cli.arguments import Parser, positive
 from trainers.cli.output import metric_text, print_json, print_table, printable
 
@@ -14,15 +17,25 @@ _COLUMNS = ("joint", "unit", "mean_absolute_error", "rms_error", "largest_error"
 def parser() -> Parser:
     parser = Parser("eval", formats=["json"], epilog=policy_options.EPILOG)
     policy_options.add_to(parser)
-    parser.add_argument("--data", metavar="DATASET", help="a recording of the robot; default: the run's own")
-    parser.add_argument("--episodes", type=int, nargs="+", default=(), metavar="N", help="default: the held-out ones")
-    parser.add_argument("--max-episodes", type=positive, default=20, metavar="N", help="default: 20, spread evenly")
-    parser.add_argument("--plot", type=Path, default=Path("eval.png"), metavar="FILE", help="default: eval.png")
+    replaying = parser.add_argument_group("replaying a dataset").add_argument
+    replaying("--data", metavar="DATASET", help="a recording of the robot; default: the run's own")
+    replaying("--episodes", type=int, nargs="+", default=(), metavar="N", help="default: the held-out ones")
+    replaying("--max-episodes", type=positive, default=20, metavar="N", help="default: 20, spread evenly")
+    replaying("--plot", type=Path, default=Path("eval.png"), metavar="FILE", help="default: eval.png")
+    eval_sim.add_to(parser)
     return parser
 
 
 def main(args: Sequence[str]) -> int:
-    options = policy_options.parse(parser(), args)
+    options, usual = policy_options.parse(parser(), args), parser().parse_args(["CKPT"])
+    others = ("data", "episodes", "max_episodes", "plot") if options.sim else eval_sim.OPTIONS
+    if given := [flag(name) for name in others if getattr(options, name) != getattr(usual, name)]:
+        kind = "replaying a dataset. Leave out those, or --sim" if options.sim else "a simulator. Pass --sim SUITE too"
+        raise UserError(f"{', '.join(given)}: only for {kind}.")
+    return eval_sim.evaluate(options) if options.sim else _replay(options)
+
+
+def _replay(options: argparse.Namespace) -> int:
     from trainers import console, plots
     from trainers.serving import replay
 

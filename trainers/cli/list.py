@@ -58,6 +58,8 @@ def _row(config: registry.TrainConfig) -> dict[str, str | None]:
     model, robot = config.model, getattr(config.data, "robot", None)
     if isinstance(model, registry.CausalLM):
         kind, lora = "language", bool(model.lora_rank)
+    elif isinstance(model, registry.OpenVLAOFTConfig):
+        kind, lora = model.title, bool(model.lora_rank)
     else:
         kind, lora = model.title, "lora" in model.paligemma_variant + getattr(model, "action_expert_variant", "")
     return {

@@ -4,6 +4,6 @@ The process that the user started stays the driver: it holds the lock, runs the 
 algorithm runs on the workers, which Ray Train places and restarts.
 """
 
-from trainers.cluster.request import is_wanted, problems
+from trainers.cluster.request import is_wanted, problems, spans_machines
 
-__all__ = ["is_wanted", "problems"]
+__all__ = ["is_wanted", "problems", "spans_machines"]

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from registry.schema import TrainConfig
 from robots.files import nearest_existing
-from trainers import signals, watchdog
+from trainers import host, signals, watchdog
 from trainers.algorithm import Algorithm
 from trainers.checkpoint.store import Written
 from trainers.cluster.connection import Capacity
@@ -48,6 +48,7 @@ class WorkerGroup:
     def __init__(self, config: TrainConfig, capacity: Capacity, inputs: Sequence[Path]) -> None:
         self._config, self._capacity, self._count = config, capacity, capacity.workers
         self._generation = self._sent = 0
+        self._kills = host.memory_kills()
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 4 * self._count + 16, "scheduling_strategy": here}
         self._mailbox: Any = ray.remote(**options)(Mailbox).remote(self._count)
@@ -95,7 +96,7 @@ class WorkerGroup:
                 parts = self._call("start", pickled(factory))
                 break
         self.devices = [device for devices, _ in parts for device in devices]
-        self.attachments = parts[0][1]
+        self.attachments, self._kills = parts[0][1], host.memory_kills()
 
     def step(self, step: int) -> Metrics:
         try:
@@ -147,7 +148,7 @@ class WorkerGroup:
         mails = watchdog.paced(self._mail(generation, key))
         mail = next(mail for mail in mails if mail.replies or mail.generation != generation)
         if not mail.replies:
-            raise WorkersLostError("A worker has died.")
+            raise WorkersLostError(self._cause_of_death())
         if error := next((reply.error for reply in mail.replies if reply.error), None):
             raise error
         return [reply.value for reply in mail.replies]
@@ -164,10 +165,16 @@ class WorkerGroup:
                 log.log(level, "%s", message)
             yield mail
         log.error("%s", self._fit.exception())
+        by_ray = "running low on memory" in str(self._fit.exception())  # the words of its own monitor
         raise RunFailedError(
             f"The workers have died {self._config.cluster.max_restarts + 1} time(s), so they are not restarted again. "
-            "train.log has what Ray knows. If none of them said why, the system may have killed one for its memory."
+            f"{'Ray killed one, as its node lacked memory.' if by_ray else self._cause_of_death()} "
+            "train.log has what Ray knows."
         )
+
+    def _cause_of_death(self) -> str:
+        """The kernel's kills are seen only on this node."""
+        return f"A worker {host.killed_for_memory(since=self._kills) or 'has died.'}"
 
 
 def _merged(metrics: list[Mapping[str, float]]) -> Metrics:

@@ -38,7 +38,11 @@ def nodes(config: TrainConfig) -> Nodes | None:
 
 
 def is_wanted(config: TrainConfig) -> bool:
-    return bool(config.cluster.workers or address(config) or nodes(config))
+    return bool(config.cluster.workers or spans_machines(config))
+
+
+def spans_machines(config: TrainConfig) -> bool:
+    return bool(address(config) or nodes(config))
 
 
 def join_seconds(config: TrainConfig) -> float:

@@ -19,13 +19,17 @@ from robots.errors import UserError, abridged
 from robots.files import nearest_existing, new_folder, write_bytes
 from trainers.assets import digests
 from trainers.checkpoint import store, torch_tree
-from trainers.checkpoint.folder import ACTION_TOKENIZER, ORIGIN, TOKENIZER, Checkpoint
+from trainers.checkpoint.folder import ACTION_TOKENIZER, MODEL_FILES, ORIGIN, TOKENIZER, Checkpoint
 from trainers.checkpoint.tensor_file import Stored, write_tensors
 from trainers.checkpoint.torch_tree import TorchTree
 from trainers.conversion.weights import PlainWeights
-from trainers.language.weights import MODEL_FILES, read_architecture
+from trainers.families import leaves_of
+from trainers.language import architecture as language
+from trainers.language.weights import read_architecture
 from trainers.leaves import Leaf, count
 from trainers.model import architecture_of
+from trainers.openvla import files as openvla_files
+from trainers.openvla.loading import openvla_of
 from trainers.pi0 import torch_names
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.table import leaf_table
@@ -56,16 +60,24 @@ def convert(
     if checkpoint.manifest:
         checkpoint.check_files()
     model = checkpoint.config.model if checkpoint.config else None
-    if isinstance(model, CausalLM) != (to == "hf"):
-        fix = "--to hf" if isinstance(model, CausalLM) else "--to trainbook, openpi-torch or rlinf"
-        raise UserError(f"{checkpoint.folder} is {'a language model' if to != 'hf' else 'a robot policy'}. Pass {fix}.")
+    kind = "a language model" if isinstance(model, CausalLM) else "OpenVLA-OFT" if checkpoint.is_openvla else None
+    if bool(kind) != (to == "hf"):
+        fix = "--to hf" if kind else "--to trainbook, openpi-torch or rlinf"
+        raise UserError(f"{checkpoint.folder} is {kind or 'a robot policy'}. Pass {fix}.")
 
     if isinstance(model, CausalLM):
         sizes = read_architecture(checkpoint.folder / MODEL_FILES)
-        weights = PlainWeights.of_language_model(checkpoint, sizes, model, wanted)
+        weights = PlainWeights.of_transformers(checkpoint, language.leaf_table(sizes, model), model.lora_scale, wanted)
         files = {file.name: file.read_bytes() for file in (checkpoint.folder / MODEL_FILES).iterdir()}
         settings = {key: value for key, value in json.loads(files["config.json"]).items() if key != "torch_dtype"}
         files["config.json"] = json.dumps(settings | {"dtype": _widest(weights).name}, indent=2).encode()
+    elif checkpoint.is_openvla:
+        openvla = openvla_of(checkpoint)
+        weights = PlainWeights.of_transformers(checkpoint, leaves_of(openvla), openvla.lora_scale, wanted)
+        files = openvla_files.small_files(checkpoint.model_files)
+        files |= {openvla_files.STATISTICS: stats_file.read_bytes()} if stats_file else {}
+        if tokenizer := checkpoint.tokenizer and checkpoint.tokenizer.model:
+            files["tokenizer.model"] = tokenizer
     else:
         architecture, horizon = architecture_of(checkpoint)
         if architecture.expert is None and to != "trainbook":

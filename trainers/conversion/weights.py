@@ -6,9 +6,7 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from registry.schema import CausalLM
 from trainers.checkpoint.folder import Checkpoint
-from trainers.language import architecture as language
 from trainers.leaves import Leaf
 from trainers.pi0.architecture import Architecture
 from trainers.pi0.projections import gemma_projections
@@ -45,12 +43,13 @@ class PlainWeights:
         return cls(checkpoint, [leaf for leaf in leaves.values() if not leaf.adapter], adapters, wanted)
 
     @classmethod
-    def of_language_model(
-        cls, checkpoint: Checkpoint, architecture: language.Architecture, model: CausalLM, wanted: np.dtype | None
+    def of_transformers(
+        cls, checkpoint: Checkpoint, table: Sequence[Leaf], lora_scale: float, wanted: np.dtype | None
     ) -> "PlainWeights":
-        leaves = {leaf.name: leaf for leaf in language.leaf_table(architecture, model)}
+        """For leaves under transformers' names, with PEFT's for the adapters."""
+        leaves = {leaf.name: leaf for leaf in table}
         adapters = {
-            f"{module}.weight": Adapter(leaves[f"{module}.lora_B.weight"], leaf, _product(model.lora_scale))
+            f"{module}.weight": Adapter(leaves[f"{module}.lora_B.weight"], leaf, _product(lora_scale))
             for name, leaf in leaves.items()
             if (module := name.removesuffix(".lora_A.weight")) != name
         }
@@ -68,7 +67,8 @@ class PlainWeights:
         if adapter := self.adapters.get(leaf.name):
             factors = map(self.checkpoint.weights, (adapter.a, adapter.b))
             pieces = (
-                weight.astype(np.float64) + adapter.change(a, b) for weight, a, b in zip(pieces, *factors, strict=True)
+                weight.astype(np.float64) + adapter.change(a, b).reshape(weight.shape)
+                for weight, a, b in zip(pieces, *factors, strict=True)
             )
         return map(lambda piece: piece.astype(dtype, copy=False), pieces)  # noqa: C417  (a generator would hold one)
 

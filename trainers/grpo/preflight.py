@@ -15,7 +15,7 @@ import numpy as np
 from registry.schema import LanguageConfig, TrainConfig
 from robots.errors import DataError, UserError, abridged
 from trainers import assets, checks, resuming
-from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.folder import MODEL_FILES, Checkpoint
 from trainers.checkpoint.state import saved_state
 from trainers.grpo import rewards
 from trainers.grpo.examples import Example, Examples, open_examples
@@ -24,7 +24,7 @@ from trainers.ingredients import Ingredients, Search
 from trainers.language import memory, weights
 from trainers.language.architecture import Architecture, leaf_table
 from trainers.language.tokenizer import ByteTokenizer, PretrainedTokenizer, Tokenizer
-from trainers.language.weights import MODEL_FILES, Pretrained
+from trainers.language.weights import Pretrained
 from trainers.order import held_out_episodes
 
 log = logging.getLogger(__name__)
@@ -139,12 +139,9 @@ def gather(search: Search, config: LanguageConfig, resumed: Checkpoint | None) -
 
 def _settings(config: LanguageConfig) -> Iterator[str]:
     algorithm = config.algorithm
-    if config.backend != "torch":
-        yield "GRPO runs on Torch only. Pass --backend torch."
+    yield from checks.grpo_settings(config)
     if config.batch_size != attrs.fields(TrainConfig).batch_size.default:
         yield "batch_size does not say whether it counts prompts or responses. Set algorithm.prompts_per_step."
-    if config.ema_decay is not None:
-        yield "GRPO keeps no moving average of the weights. Pass --ema-decay None."
     if algorithm.prompts_per_step % algorithm.update_prompts:
         nearest = max(size for size in range(1, algorithm.update_prompts) if algorithm.prompts_per_step % size == 0)
         yield (

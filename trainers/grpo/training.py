@@ -13,6 +13,7 @@ import numpy as np
 from robots.randomness import generator
 from trainers import signals, watchdog
 from trainers.backend import Group
+from trainers.checkpoint.folder import MODEL_FILES
 from trainers.checkpoint.state import Attachments, saved_state, write_arrays
 from trainers.checkpoint.store import Written
 from trainers.errors import StepAbandoned
@@ -24,8 +25,8 @@ from trainers.grpo.updates import Rollout, Updater
 from trainers.language import backend as backends
 from trainers.language import memory
 from trainers.language.backend import Completion, LanguageBlueprint, Sampling
-from trainers.language.weights import MODEL_FILES
 from trainers.leaves import Source, count
+from trainers.memory import report_peak
 from trainers.order import Order
 from trainers.placement import Placement
 from trainers.run import Run
@@ -50,6 +51,7 @@ class GRPOTraining:
     def __init__(self, ingredients: LanguageIngredients, placement: Placement) -> None:
         config, algorithm = ingredients.config, ingredients.config.algorithm
         self._config, self._ingredients, self._team = config, ingredients, placement.team
+        self._total = placement.total
         self._backend, self.devices = backends.load(), [placement.device]
 
         longest = max(map(len, (*ingredients.training.tokens, *ingredients.validation.tokens)))
@@ -149,8 +151,7 @@ class GRPOTraining:
         return write_arrays(folder, self.learner, self._leaves, self._config, self._team)
 
     def finish(self, run: Run) -> None:
-        if peak := self.learner.peak_memory_bytes():
-            log.info("Peak device memory: %.1f GiB.", peak / memory.GIB)
+        report_peak(self.learner)
 
     def close(self) -> None:
         self._scorer.close()
@@ -221,9 +222,6 @@ class GRPOTraining:
         return _Answers(
             rewards, outcomes, lengths.astype(int), truncated, dict(zip(own, groups, strict=True)), shown, seconds
         )
-
-    def _total(self, values: np.ndarray) -> np.ndarray:
-        return self._backend.total(values) if self._team.size > 1 else values
 
     def _as_before(self, plan: memory.Plan) -> memory.Plan:
         """A resumed run keeps its sizes if they still fit: others would round in another way."""

@@ -1,7 +1,6 @@
 """A rollout's optimizer updates."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +16,7 @@ from trainers.language.backend import STATISTICS, Completion, LanguageLearner, P
 from trainers.leaves import Leaf
 from trainers.sharding import Team
 from trainers.tally import Metrics
+from trainers.update import apply_if_finite
 
 log = logging.getLogger(__name__)
 
@@ -103,11 +103,8 @@ class Updater:
         pending = [self.learner.accumulate(batch.packed, batch.targets) for batch in watchdog.paced(batches)]
         sums = self.total(sum((np.array(own.tolist()) for own in pending), np.zeros(2 + len(STATISTICS))))
         grad_norm, max_norm = self.learner.norm("gradient", self.trained), self.config.optimizer.clip_gradient_norm
-        if not math.isfinite(sums[0] + grad_norm):
-            self.learner.discard()
-            return None
-        self.learner.apply(learning_rate, max_norm / max(grad_norm, max_norm))
-        return np.append(sums, grad_norm)
+        applied = apply_if_finite(self.learner, sums[0], grad_norm, learning_rate, max_norm)
+        return np.append(sums, grad_norm) if applied else None
 
     def _micro_batches(self, rollout: Rollout, number: int) -> list[_MicroBatch]:
         """Every process has as many as the one with most, since each is a turn of gathering the weights."""

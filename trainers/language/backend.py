@@ -140,9 +140,6 @@ class LanguageBackend(Protocol):
         reference: Source | None,
     ) -> LanguageLearner: ...
 
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum over the team's processes."""
-
 
 def load() -> LanguageBackend:
     return importlib.import_module("trainers.torch_backend.language")

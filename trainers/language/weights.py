@@ -14,16 +14,15 @@ from robots.errors import UserError, abridged
 from robots.files import read_json
 from trainers import assets
 from trainers.assets import digests, pins
-from trainers.checkpoint.folder import Checkpoint, is_checkpoint, saved_steps
+from trainers.checkpoint.folder import MODEL_FILES, Checkpoint, is_checkpoint, saved_steps
+from trainers.checkpoint.plain_tree import PlainTree
 from trainers.checkpoint.tensor_file import TensorFile
 from trainers.language.architecture import HEAD, Architecture, leaf_table
 from trainers.leaves import Leaf, fresh_weights
 
 log = logging.getLogger(__name__)
 
-MODEL_FILES = "assets/model"  # in a checkpoint: the config and the tokenizer, as transformers keeps them
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
-_INDEX = "model.safetensors.index.json"
 
 
 @attrs.frozen(kw_only=True)
@@ -69,7 +68,8 @@ def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pret
         checkpoint = Checkpoint(folder)
         folder, shapes = checkpoint.folder / MODEL_FILES, checkpoint.shapes
     else:
-        files, shapes = _tensors(folder)
+        files = PlainTree(folder).files
+        shapes = {name: file.tensors[name].shape for name, file in files.items()}
     found = Pretrained(
         architecture=read_architecture(folder), seed=seed, folder=folder.absolute(), files=files, checkpoint=checkpoint
     )
@@ -89,7 +89,7 @@ def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pret
         for leaf in leaves
         if shapes.get(leaf.name, leaf.shape if leaf.adapter else None) != leaf.shape
     ]
-    unused = sorted(name for name in shapes.keys() - {HEAD, *(leaf.name for leaf in leaves)} if "inv_freq" not in name)
+    unused = sorted(shapes.keys() - {HEAD, *(leaf.name for leaf in leaves)})
     if any("lora_" in name for name in unused):
         misfits.append("it has adapters, so pass --model.lora-rank")
     if misfits:
@@ -104,16 +104,3 @@ def read_architecture(folder: Path) -> Architecture:
     if not file.is_file() or not isinstance(config := read_json(file), dict):
         raise UserError(f"{folder} has no config.json of a language model. Give the folder that transformers saved.")
     return Architecture.from_config(config, file)
-
-
-def _tensors(folder: Path) -> tuple[dict[str, TensorFile], dict[str, tuple[int, ...]]]:
-    if (folder / _INDEX).is_file():
-        index = read_json(folder / _INDEX)
-        names = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
-        if missing := [name for name in names if not (folder / name).is_file()]:
-            raise UserError(f"{folder} lacks shards that its index lists: {abridged(missing)}. Download them.")
-    else:
-        names = [file.name for file in folder.glob("model*.safetensors")]
-    opened = [TensorFile(folder.absolute() / name) for name in names]
-    files = {name: file for file in opened for name in file.tensors}
-    return files, {name: file.tensors[name].shape for name, file in files.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from registry.schema import Pi0Config, RobotModel
+from registry.schema import Pi0Config, Pi0Family
 from registry.schema.model import BYTE_TOKENIZER
 from registry.schema.sizes import (
     BYTE_FAST_VOCAB_SIZE,
@@ -47,7 +47,7 @@ class Architecture:
         return (self.image_size // self.vision.patch) ** 2
 
     @classmethod
-    def from_config(cls, model: RobotModel) -> "Architecture":
+    def from_config(cls, model: Pi0Family) -> "Architecture":
         flow = model if isinstance(model, Pi0Config) else None
         bytes_size = BYTE_VOCAB_SIZE if flow else BYTE_FAST_VOCAB_SIZE
         return cls(

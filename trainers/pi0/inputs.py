@@ -67,6 +67,13 @@ def join(parts: Sequence[Any]) -> Any:
     return type(parts[0])(*map(join, zip(*parts, strict=True)))
 
 
+def copy_of_row(batch: Any, row: int) -> Any:
+    """As a batch of one, which keeps none of the others in memory."""
+    if isinstance(batch, np.ndarray):
+        return batch[row : row + 1].copy()
+    return type(batch)(*(copy_of_row(field, row) for field in batch))
+
+
 @attrs.frozen
 class BatchShape:
     """The part of a batch that is computed. One shape means one compilation.

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 
 import attrs
 
-from registry.schema import RobotModel
 from registry.schema.sizes import GemmaSize
 from trainers.leaves import Init, Leaf
 from trainers.pi0.architecture import Architecture
@@ -30,10 +29,6 @@ def leaf_table(architecture: Architecture, freeze: Collection[str] = ()) -> list
         leaves += _leaves(_projections(architecture, architecture.expert.width), "", "projections")
     leaves = [attrs.evolve(leaf, trained=leaf.adapter or leaf.part not in freeze) for leaf in leaves]
     return sorted(leaves, key=lambda leaf: leaf.name)
-
-
-def leaves_of(model: RobotModel) -> list[Leaf]:
-    return leaf_table(Architecture.from_config(model), model.freeze)
 
 
 def is_kernel(leaf: Leaf) -> bool:

@@ -1,4 +1,4 @@
-"""pi0 in Torch, and its update."""
+"""The robot policies in Torch, and their updates."""
 
 from trainers.torch_backend.device import device, local_device_count
 from trainers.torch_backend.learner import TorchLearner as learner  # noqa: N813

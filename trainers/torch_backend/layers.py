@@ -1,4 +1,4 @@
-"""The small modules that both transformers are made of. Weights are cast to their input's type where they are used."""
+"""The small modules that the transformers are made of. Weights are cast to their input's type where they are used."""
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +27,26 @@ class Dense(nn.Module):
         kernel = self.kernel.to(x.dtype).reshape(-1, self.bias.numel())
         y = F.linear(x.flatten(-self.axes), kernel.T, self.bias.to(x.dtype).flatten())
         return y.unflatten(-1, self.bias.shape)
+
+
+class Linear(nn.Module):
+    """A layer in Torch's own layout. It computes in `dtype`, whatever it holds, and may have an adapter."""
+
+    def __init__(self, weights: Weights, dtype: torch.dtype, lora_scale: float) -> None:
+        super().__init__()
+        self.weight, self.bias = weights["weight"], weights.get("bias")
+        self.lora_a, self.lora_b = weights.get("lora_A.weight"), weights.get("lora_B.weight")
+        self.dtype, self.lora_scale = dtype, lora_scale
+
+    def forward(self, x: Tensor, outputs: slice | None = None) -> Tensor:
+        def wanted(tensor: Tensor) -> Tensor:
+            return (tensor if outputs is None else tensor[outputs]).to(self.dtype)
+
+        x = x.to(self.dtype)
+        y = F.linear(x, wanted(self.weight).flatten(1), None if self.bias is None else wanted(self.bias))
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        return y + self.lora_scale * F.linear(F.linear(x, self.lora_a.to(self.dtype)), wanted(self.lora_b))
 
 
 class Einsum(nn.Module):
@@ -74,6 +94,12 @@ class RMSNorm(nn.Module):
         assert condition is not None
         scale, shift, gate = self.modulation(condition.to(x.dtype))[:, None].chunk(3, dim=-1)
         return (normed * (1 + scale.float()) + shift).to(x.dtype), gate
+
+
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
+    """Llama's norm."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + epsilon) * scale).to(x.dtype)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:

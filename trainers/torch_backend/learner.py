@@ -1,4 +1,4 @@
-"""pi0 in training."""
+"""A robot policy in training."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,17 +6,25 @@ from typing import Any
 
 from torch import Tensor
 
-from registry.schema import AdamW
+from registry.schema import AdamW, RobotGRPO
 from trainers.backend import Blueprint, Group, TrainingBatch
 from trainers.leaves import Source
+from trainers.openvla.architecture import OpenVLABlueprint
+from trainers.robot_grpo.backend import Decisions, Targets
 from trainers.torch_backend.device import precision_for, to_device
 from trainers.torch_backend.network import TorchNetwork, build_model, frozen_network
+from trainers.torch_backend.policy_loss import robot_policy_loss
 from trainers.torch_backend.state import TorchState
 
 
 class TorchLearner(TorchState[Any]):
     def __init__(
-        self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
+        self,
+        blueprint: Blueprint | OpenVLABlueprint,
+        optimizer: AdamW,
+        ema_decay: float | None,
+        state: Mapping[Group, Source],
+        step: int,
     ) -> None:
         super().__init__(blueprint, lambda weights: build_model(weights, blueprint), optimizer, ema_decay, state, step)
         if blueprint.mesh:
@@ -29,6 +37,12 @@ class TorchLearner(TorchState[Any]):
             losses = self._model.loss(to_device(batch)).mean(dim=1)
             (weight * losses.mean()).backward()
         return losses.detach()
+
+    def reinforce(self, decisions: Decisions, targets: Targets, settings: RobotGRPO) -> Tensor:
+        with precision_for(self._blueprint):
+            loss, sums = robot_policy_loss(self._model.log_probs(to_device(decisions)), to_device(targets), settings)
+            self._backward_to_sum(loss)
+        return sums
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:

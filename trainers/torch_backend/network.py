@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from trainers import watchdog
 from trainers.backend import AnyBlueprint, Blueprint, TrainingBatch
 from trainers.leaves import Leaf, Source
+from trainers.openvla.architecture import OpenVLABlueprint
+from trainers.openvla.model import Scene
 from trainers.pi0.fast_inputs import Decoding
 from trainers.pi0.inputs import Observation
+from trainers.robot_grpo.flow import Steps
 from trainers.threads import map_ahead
 from trainers.torch_backend.device import from_numpy, precision_for, to_device, to_numpy, torch_device
 from trainers.torch_backend.holding import Parameters, SliceKey, Tensors
-from trainers.torch_backend.paligemma import PaliGemma
+from trainers.torch_backend.openvla import OpenVLA
 from trainers.torch_backend.pi0 import Pi0
 from trainers.torch_backend.pi0_fast import Pi0Fast
 
@@ -39,7 +42,9 @@ def load_tensors(
     }
 
 
-def build_model(parameters: Parameters, blueprint: Blueprint) -> PaliGemma:
+def build_model(parameters: Parameters, blueprint: Blueprint | OpenVLABlueprint) -> nn.Module:
+    if isinstance(blueprint, OpenVLABlueprint):
+        return OpenVLA(parameters, blueprint)
     return (Pi0 if blueprint.architecture.expert else Pi0Fast)(parameters, blueprint)
 
 
@@ -47,7 +52,7 @@ class TorchNetwork:
     """`ready` gives a context in which the model has the weights to serve."""
 
     def __init__(
-        self, blueprint: Blueprint, model: PaliGemma, ready: Callable[[], AbstractContextManager] = nullcontext
+        self, blueprint: AnyBlueprint, model: nn.Module, ready: Callable[[], AbstractContextManager] = nullcontext
     ) -> None:
         self._blueprint, self._model, self._ready = blueprint, model, ready
 
@@ -60,15 +65,23 @@ class TorchNetwork:
     def generate(self, plan: Decoding) -> np.ndarray:
         return self._run("generate", plan)
 
+    def trace(
+        self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray, steps: Steps
+    ) -> np.ndarray:
+        return self._run("trace", observation, noise, time_embeddings, steps)
+
+    def action_logits(self, scene: Scene) -> np.ndarray:
+        return self._run("action_logits", scene)
+
     def _run(self, method: str, *arrays: object) -> np.ndarray:
         with torch.no_grad(), precision_for(self._blueprint), self._ready():
             return to_numpy(getattr(self._model, method)(*map(to_device, arrays)))
 
 
-def frozen_network(blueprint: Blueprint, weights: Mapping[SliceKey, Tensor]) -> TorchNetwork:
+def frozen_network(blueprint: Blueprint | OpenVLABlueprint, weights: Mapping[SliceKey, Tensor]) -> TorchNetwork:
     parameters = {key: nn.Parameter(tensor, requires_grad=False) for key, tensor in weights.items()}
     return TorchNetwork(blueprint, build_model(parameters, blueprint))
 
 
-def load_network(blueprint: Blueprint, weights: Source) -> TorchNetwork:
+def load_network(blueprint: Blueprint | OpenVLABlueprint, weights: Source) -> TorchNetwork:
     return frozen_network(blueprint, load_tensors(blueprint, blueprint.leaves, weights))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from trainers.backend import Blueprint
 from trainers.pi0.inputs import FlowBatch, Observation
+from trainers.robot_grpo.flow import NoisyStep, Steps, log_density
 from trainers.torch_backend.gemma import ActionExpert, KeyValue
 from trainers.torch_backend.holding import Parameters
 from trainers.torch_backend.layers import Dense
@@ -13,7 +14,7 @@ from trainers.torch_backend.paligemma import PaliGemma, layers_of, unstacked
 
 
 class Pi0(PaliGemma):
-    entry_points = ("loss", "sample")  # which FSDP must treat as `forward`
+    entry_points = ("loss", "sample", "trace", "log_probs")  # which FSDP must treat as `forward`
 
     def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
         super().__init__(parameters, blueprint)
@@ -51,3 +52,21 @@ class Pi0(PaliGemma):
             velocity = self.velocity(observation, cache, actions, time.expand(len(actions), -1))
             actions = actions - velocity / len(time_embeddings)
         return actions
+
+    def trace(self, observation: Observation, noise: Tensor, time_embeddings: Tensor, steps: Steps) -> Tensor:
+        cache, path = self.encode(observation.prefix), [noise]
+        for time, keep, push, kick in zip(time_embeddings, *steps, strict=True):
+            velocity = self.velocity(observation, cache, path[-1], time.expand(len(noise), -1))
+            path.append(keep * path[-1] - push * velocity + kick)
+        return torch.stack(path)
+
+    def log_probs(self, step: NoisyStep) -> Tensor:
+        velocity = self.velocity(
+            step.observation, self.encode(step.observation.prefix), step.point, step.time_embedding
+        )
+        return step_log_probs(step, velocity)
+
+
+def step_log_probs(step: NoisyStep, velocity: Tensor) -> Tensor:
+    _, actions, width = step.rest.shape
+    return log_density((step.rest + step.push * velocity[:, :actions, :width]) / step.deviation, step.deviation.log())

@@ -95,6 +95,10 @@ class TorchState(Generic[Model]):
         torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated()
 
+    def _backward_to_sum(self, loss: Tensor) -> None:
+        """Add up the processes' gradients, of which FSDP takes the mean."""
+        (loss * (self._blueprint.mesh.devices if self._blueprint.mesh else 1)).backward()
+
     def _tensor(self, group: Group, leaf: Leaf, layer: int | None) -> Tensor:
         return (self._state[group] if leaf.trained else self._frozen)[leaf.name, layer]
 

@@ -4,7 +4,6 @@ import datetime
 import socket
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -31,11 +30,6 @@ def gather(values: Sequence[float]) -> list[float]:
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, own)
     return torch.cat(parts).tolist()
-
-
-def total(values: np.ndarray) -> np.ndarray:
-    dist.all_reduce(summed := torch.tensor(values, device=torch_device()))
-    return summed.cpu().numpy()
 
 
 def _store(meeting: Meeting, team: Team) -> dist.Store:

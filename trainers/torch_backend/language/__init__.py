@@ -1,6 +1,5 @@
 """Language models in Torch: the policy's update, and its sampler."""
 
 from trainers.torch_backend.language.learner import TorchLanguageLearner as learner  # noqa: N813
-from trainers.torch_backend.team import total
 
-__all__ = ["learner", "total"]
+__all__ = ["learner"]

@@ -11,6 +11,7 @@ from trainers.language.architecture import EMBEDDING, HEAD
 from trainers.language.backend import LanguageBlueprint
 from trainers.leaves import Leaf
 from trainers.torch_backend.language.model import rotations
+from trainers.torch_backend.layers import rms_norm
 from trainers.torch_backend.stack import compiled, varying
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
@@ -83,20 +84,15 @@ class Decoder:
         return self._logits(varying(x, 0), self._norm, self._head, self.size.norm_epsilon)
 
 
-def _normed(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + epsilon) * scale).to(x.dtype)
-
-
 def _before_attention(
     x: Tensor, layer: Layer, cos: Tensor, sin: Tensor, kv_heads: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     def rotated(heads: Tensor, scale: Tensor | None) -> Tensor:
-        heads = heads if scale is None else _normed(heads, scale, epsilon)
+        heads = heads if scale is None else rms_norm(heads, scale, epsilon)
         first, second = heads.chunk(2, dim=-1)
         return (heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
 
-    heads = F.linear(_normed(x, layer.attention_norm, epsilon), layer.qkv, layer.qkv_bias).unflatten(
+    heads = F.linear(rms_norm(x, layer.attention_norm, epsilon), layer.qkv, layer.qkv_bias).unflatten(
         1, (-1, cos.shape[1])
     )
     query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
@@ -105,9 +101,9 @@ def _before_attention(
 
 def _after_attention(x: Tensor, seen: Tensor, layer: Layer, epsilon: float) -> Tensor:
     x = x + F.linear(seen.flatten(1), layer.output)
-    gate, content = F.linear(_normed(x, layer.mlp_norm, epsilon), layer.gate_up).chunk(2, dim=-1)
+    gate, content = F.linear(rms_norm(x, layer.mlp_norm, epsilon), layer.gate_up).chunk(2, dim=-1)
     return x + F.linear(F.silu(gate) * content, layer.down)
 
 
 def _logits(x: Tensor, scale: Tensor, head: Tensor, epsilon: float) -> Tensor:
-    return F.linear(_normed(x, scale, epsilon), head)
+    return F.linear(rms_norm(x, scale, epsilon), head)

@@ -16,8 +16,8 @@ from trainers.threads import map_ahead
 from trainers.torch_backend.device import from_numpy, precision_for, to_device, to_numpy, torch_device
 from trainers.torch_backend.holding import Parameters, Tensors
 from trainers.torch_backend.language.model import LanguageModel
-from trainers.torch_backend.language.policy_loss import policy_loss
 from trainers.torch_backend.language.sampler import TorchSampler
+from trainers.torch_backend.policy_loss import policy_loss
 from trainers.torch_backend.state import TorchState
 
 
@@ -34,7 +34,7 @@ class TorchLanguageLearner(TorchState[LanguageModel]):
         super().__init__(
             blueprint, functools.partial(LanguageModel, blueprint=blueprint), optimizer, None, state, updates
         )
-        self._algorithm, self._team_size = algorithm, blueprint.mesh.devices if blueprint.mesh else 1
+        self._algorithm = algorithm
         self._has_gradients = True
         self._free_gradients()
         self._reference = _Reference(blueprint, reference) if reference else None
@@ -56,7 +56,7 @@ class TorchLanguageLearner(TorchState[LanguageModel]):
         with precision_for(self._blueprint):
             log_prob, entropy = self._model(to_device(batch), self._algorithm.temperature)
             loss, sums = policy_loss(log_prob, entropy, to_device(targets), self._algorithm)
-            (loss * self._team_size).backward()  # FSDP takes the mean over the processes
+            self._backward_to_sum(loss)
         return torch.cat([loss.detach()[None], sums])
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:

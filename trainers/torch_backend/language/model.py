@@ -18,27 +18,11 @@ from trainers.language.memory import HEAD_TOKENS
 from trainers.leaves import Scope
 from trainers.torch_backend.device import torch_device
 from trainers.torch_backend.holding import Parameters
+from trainers.torch_backend.layers import Linear
 from trainers.torch_backend.stack import Stack, compiled, varying
 
 # Not cuDNN's, which builds a plan for each new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-class Projection(nn.Module):
-    """Takes the place of a linear layer: it computes in `dtype`, whatever it holds, and may have an adapter."""
-
-    def __init__(self, weights: Scope[nn.Parameter], dtype: torch.dtype, lora_scale: float) -> None:
-        super().__init__()
-        self.weight, self.bias = weights["weight"], weights.get("bias")
-        self.lora_a, self.lora_b = weights.get("lora_A.weight"), weights.get("lora_B.weight")
-        self.dtype, self.lora_scale = dtype, lora_scale
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.dtype)
-        y = F.linear(x, self.weight.to(self.dtype), None if self.bias is None else self.bias.to(self.dtype))
-        if self.lora_a is None or self.lora_b is None:
-            return y
-        return y + self.lora_scale * F.linear(F.linear(x, self.lora_a.to(self.dtype)), self.lora_b.to(self.dtype))
 
 
 class LanguageModel(nn.Module):
@@ -50,7 +34,7 @@ class LanguageModel(nn.Module):
         for name, module in list(decoder.named_modules()):
             if isinstance(module, nn.Linear):
                 decoder.set_submodule(
-                    name, Projection(Scope(weights, f"model.{name}."), self.dtype, blueprint.model.lora_scale)
+                    name, Linear(Scope(weights, f"model.{name}."), self.dtype, blueprint.model.lora_scale)
                 )
             elif hasattr(module, "weight"):
                 module.weight = weights[f"model.{name}.weight"]

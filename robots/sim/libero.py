@@ -1,0 +1,108 @@
+"""LIBERO, from any of the packages that import as `libero`. A process can render for only one of them."""
+
+import contextlib
+import ctypes.util
+import gc
+import importlib.util
+import io
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robots.catalog import LIBERO
+from robots.errors import UserError
+from robots.sim.interface import Outcome, Rules
+from robots.suites import Suite
+
+_STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_SIDE = 256
+_GL_LIBRARIES = {"osmesa": ("OSMesa", "libosmesa6"), "egl": ("EGL", "libegl1")}
+_OPENCV_LIBRARIES = (("GL", "libgl1"), ("glib-2.0", "libglib2.0-0"))
+
+
+def problems() -> Iterator[str]:
+    """What is missing on this machine. Nothing is imported."""
+    if not importlib.util.find_spec("libero"):
+        yield "The LIBERO simulator is not installed. Run `pip install '.[sim]'` in trainbook's clone."
+    needed = [_GL_LIBRARIES.get(_renderer()), *_OPENCV_LIBRARIES]
+    if missing := [package for name, package in filter(None, needed) if not ctypes.util.find_library(name)]:
+        yield f"LIBERO renders with {_renderer()}, which lacks libraries. Run `apt-get install {' '.join(missing)}`."
+
+
+def axis_angle(quaternion: np.ndarray) -> np.ndarray:
+    """Of (x, y, z, w). As in the datasets, the sign stays as it is, so the angle can pass pi."""
+    w = np.clip(quaternion[3], -1, 1)
+    return np.zeros(3) if abs(w) == 1 else quaternion[:3] * 2 * np.arccos(w) / np.sqrt(1 - w * w)
+
+
+class Libero:
+    robot = LIBERO
+
+    def __init__(self, suite: Suite, rules: Rules) -> None:
+        if found := list(problems()):
+            raise UserError(*found)
+        os.environ["MUJOCO_GL"] = _renderer()
+        os.environ.setdefault("PYOPENGL_PLATFORM", _renderer())
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        logging.getLogger("robosuite_logs").disabled = True
+        with contextlib.redirect_stdout(io.StringIO()):  # each of many processes would print the same greetings
+            from libero.libero import benchmark
+
+            parts = [benchmark.get_benchmark(name)() for name in suite.parts]
+        self._tasks = [(part, index) for part in parts for index in range(part.n_tasks)]
+        self._rules, self.num_tasks = rules, len(self._tasks)
+        self.instructions = [part.get_task(index).language for part, index in self._tasks]
+        self._task: int | None = None
+
+    def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
+        part, index = self._tasks[task]
+        if task != self._task:
+            self._open(part.get_task_bddl_file_path(index))
+            self._task, self._states = task, part.get_task_init_states(index)
+        self._world.seed(int(rng.integers(2**32)))  # places the furniture, which the stored state does not cover
+        self._world.reset()
+        for arm in self._world.robots:  # which remembers its last command through a soft reset
+            arm.gripper.current_action = np.zeros(arm.gripper.dof)
+        self._readings = self._world.set_init_state(self._states[state])
+        for _ in range(self._rules.settle_steps):
+            self._readings, *_ = self._world.step([0] * 6 + [self._rules.settle_gripper])
+        self._steps_left = self._rules.max_steps or _STEP_LIMITS[part.name]
+
+    def observe(self) -> dict[str, Any]:
+        position, turn, fingers = (self._readings[f"robot0_{name}"] for name in ("eef_pos", "eef_quat", "gripper_qpos"))
+        return {
+            "observation/image": self.render(),
+            "observation/wrist_image": self._picture("robot0_eye_in_hand"),
+            "observation/state": np.concatenate([position, axis_angle(turn), fingers]),
+            "prompt": self.instructions[self._task or 0],
+        }
+
+    def step(self, action: np.ndarray) -> Outcome | None:
+        self._readings, _, succeeded, _ = self._world.step(action.tolist())
+        self._steps_left -= 1
+        return "success" if succeeded else None if self._steps_left else "failure"
+
+    def render(self) -> np.ndarray:
+        return self._picture("agentview")
+
+    def _open(self, task_file: str) -> None:
+        """Its own cameras would render at every step, and a hard reset would load the scene again. Both are slow."""
+        from libero.libero.envs.env_wrapper import ControlEnv
+
+        if self._task is not None:
+            self._world.close()
+            gc.collect()  # the scene takes most of a gigabyte
+        self._world: Any = ControlEnv(task_file, use_camera_obs=False, hard_reset=False, ignore_done=True)
+
+    def _picture(self, camera: str) -> np.ndarray:
+        """Turned by half a circle, as in the datasets."""
+        return self._world.sim.render(camera_name=camera, height=_SIDE, width=_SIDE)[::-1, ::-1].copy()
+
+
+def _renderer() -> str:
+    has_gpu = Path("/proc/driver/nvidia/version").exists()
+    return os.environ.get("MUJOCO_GL", "").lower() or ("egl" if has_gpu else "osmesa")

@@ -1,0 +1,106 @@
+"""Credit, losses and the noisy flow step against the outputs of RLinf's own functions."""
+
+import numpy as np
+import pytest
+import torch
+
+import registry
+from robots.sim.libero import axis_angle
+from tests.vectors import assert_matches, case
+from trainers.robot_grpo import credit, flow, sizes
+from trainers.robot_grpo.backend import SUMS, Targets
+from trainers.torch_backend.pi0 import step_log_probs
+from trainers.torch_backend.policy_loss import robot_policy_loss
+
+OFT = {
+    "reward_coef": 5.0,
+    "min_group_reward": 0.5,
+    "max_group_reward": 4.5,
+    "clip_high": 0.28,
+    "reward_level": "action",
+}
+LEVELS = {
+    "emb_oft": OFT | {"log_prob_level": "token"},
+    "emb_action": OFT | {"log_prob_level": "action"},
+    "emb_pi05": {"min_group_reward": 0.1, "max_group_reward": 0.9},
+}
+
+
+@pytest.mark.parametrize(("name", "numbers_in_a_ratio"), [("emb_oft", 1), ("emb_action", 7), ("emb_pi05", 28)])
+def test_credit_and_loss(name, numbers_in_a_ratio):
+    given, settings = case(name), registry.RobotGRPO(max_episode_steps=12, actions_per_call=4, **LEVELS[name])
+    success = given["success"].swapaxes(0, 1).reshape(32, 12).astype(bool)
+    lengths, succeeded = np.where(success.any(axis=1), success.argmax(axis=1) + 1, 12), success.any(axis=1)
+    if settings.reward_level == "chunk":  # RLinf's defect: it misses a success that is gone by the end of its chunk
+        succeeded &= success[np.arange(32), (lengths - 1) // 4 * 4 + 3]
+    returns = settings.reward_coef * succeeded.reshape(4, 8)
+    advantages = np.concatenate([credit.advantages(group, settings) for group in returns])
+    weights = np.zeros((3, 32, 4), np.float32)
+    for episode in np.flatnonzero(advantages):
+        own = credit.action_weights(lengths[episode], settings)
+        weights[: len(own), episode] = own / (3 * 32)
+
+    mask = np.broadcast_to(given["rlinf.mask"], weights.shape)
+    assert_matches(weights > 0, mask)
+    assert_matches(advantages[:, None] * mask, given["rlinf.adv"] * mask)
+    assert_matches(lengths, given["rlinf.episode_len"])
+
+    log_prob = torch.tensor(given["logp"], requires_grad=True)
+    targets = given["old_logp"].reshape(96, 4, 7), np.tile(advantages, 3).astype(np.float32), weights.reshape(96, 4)
+    loss, sums = robot_policy_loss(log_prob.flatten(0, 1), Targets(*map(torch.tensor, targets)), settings)
+    loss.backward()
+    sums = dict(zip(SUMS, sums.tolist(), strict=True))
+    assert_matches(loss, given["rlinf.loss"])
+    assert_matches(log_prob.grad, given["rlinf.grad"])
+    assert_matches(sums["ratio"] / sums["ratios"], given["rlinf.ratio"])
+    overcount = 7 if name == "emb_oft" else 1  # RLinf's defect: it divides by the actions, and not by the tokens
+    assert_matches(overcount * sums["clipped"] / sums["ratios"], given["rlinf.clip_fraction"])
+    assert_matches(overcount * numbers_in_a_ratio * sums["log_prob_drop"] / sums["numbers"], given["rlinf.approx_kl"])
+
+
+def test_a_lost_episode_is_neither_judged_nor_compared_with():
+    settings = registry.RobotGRPO()
+    assert not credit.advantages(np.array([1, np.nan, 1, 1]), settings).any()
+    assert not credit.advantages(np.array([1, np.nan]), settings).any()
+    assert_matches(credit.advantages(np.array([1, np.nan, 0]), settings), [0.5**0.5, 0, -(0.5**0.5)])
+
+
+@pytest.mark.parametrize(("count", "level"), [(1, 0.5), (3, 0.5), (4, 0.5), (5, 0.3), (10, 0.7)])
+def test_flow_steps(count, level):
+    given = case(f"flow_n{count}")
+    x, v, noisy = given["x"], given["v"], np.arange(count)
+    keep, push, deviation = flow.noisy_coefficients(count, level)[:, :, None, None]
+    assert_matches(deviation.ravel(), given["rlinf.std"])
+
+    # Sample k explores at step k, with the noise that leads to the given point.
+    noise = (given["x_next"] - given["rlinf.mean"]) / deviation
+    steps = flow.steps_with(noisy, noise, count, level)
+    following = steps.keep * x - steps.push * v + steps.kick
+    assert_matches((steps.keep * x - steps.push * v)[noisy, noisy], given["rlinf.mean"])
+    assert_matches(following[noisy, noisy], given["x_next"])
+    for step in noisy:
+        assert_matches(following[step, noisy != step], given["rlinf.ode_mean"][noisy != step])
+    assert_matches(flow.log_density(noise, np.log(deviation)), given["rlinf.logp"])
+
+    velocity, kept = (
+        torch.tensor(v, requires_grad=True),
+        map(torch.tensor, (given["x_next"] - keep * x, push, deviation)),
+    )
+    log_probs = step_log_probs(flow.NoisyStep(None, None, None, *kept), velocity)
+    log_probs.sum().backward()
+    assert_matches(log_probs, given["rlinf.logp"])
+    assert_matches(velocity.grad, given["rlinf.grad_v"])
+
+
+def test_quaternions():
+    given = case("quat")
+    assert_matches(np.stack([axis_angle(quaternion) for quaternion in given["xyzw"]]), given["rlinf"])
+
+
+def test_the_recipes_have_rlinfs_numbers_of_episodes_and_updates():
+    names = [f"libero_{suite}_grpo_pi05" for suite in ("spatial", "object", "goal", "10")] + [
+        "libero_90_grpo_openvlaoft"
+    ]
+    found = [sizes.sizes(registry.get(name)) for name in names]
+    assert [size["episodes_per_step"] for size in found] == [512, 512, 512, 512, 4096]
+    assert [size["updates_per_step"] for size in found] == [12, 12, 16, 4 * 12, 16]

@@ -1,0 +1,1 @@
+"""GRPO for robot policies, on success in a simulator."""

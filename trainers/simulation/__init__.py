@@ -1,0 +1,1 @@
+"""Episodes in simulators that run in processes of their own."""
