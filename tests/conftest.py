@@ -13,6 +13,7 @@ os.environ.update(
     WANDB_MODE="offline",
 )
 os.environ.pop("TRAINBOOK_CONFIGS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every launch would compile the sources again
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own

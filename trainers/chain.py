@@ -29,7 +29,10 @@ def open_tokenizer(model: RobotModel, *, fetch: bool) -> Tokenizer | None:
 
 
 def tokenizer_for(checkpoint: Checkpoint | None, model: RobotModel, *, fetch: bool) -> Tokenizer | None:
-    """The one that the weights were trained with, if they carry it."""
+    """The one that the weights were trained with, if they carry it. A published OpenVLA-OFT's can be overruled."""
+    is_named = isinstance(model, OpenVLAOFTConfig) and model.tokenizer not in (None, BYTE_TOKENIZER)
+    if is_named and checkpoint and not checkpoint.manifest:
+        return open_tokenizer(model, fetch=fetch)
     return (checkpoint and checkpoint.tokenizer) or open_tokenizer(model, fetch=fetch)
 
 

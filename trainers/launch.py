@@ -45,7 +45,7 @@ def train(config: TrainConfig) -> Run:
     """
     config = wandb_agent.named_for_trial(config)
     nodes = request.nodes(config)
-    if weak_start.is_wanted(config) and not (nodes and nodes.rank):
+    if weak_start.is_wanted(config) and not nodes:
         with console.transcript():
             is_missing = Preflight(config, fetch=False).ingredients is None
         if is_missing:

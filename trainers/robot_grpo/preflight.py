@@ -12,7 +12,8 @@ import numpy as np
 import registry
 from registry.overrides import flag
 from registry.schema import OpenVLAOFTConfig, RobotGRPOConfig
-from robots import SLOTS, norm_stats
+from registry.schema.model import WEAK_START
+from robots import SLOTS, UserError, norm_stats
 from robots.suites import STAND_IN
 from robots.tokenizers import Tokenizer
 from trainers import chain, checks, cluster, memory, resuming, starting_weights, statistics
@@ -125,9 +126,13 @@ def _settings(config: RobotGRPOConfig) -> Iterator[str]:
 
 
 def _weights(config: RobotGRPOConfig, fetch: bool) -> StartingWeights | None:
-    if weak_start.is_wanted(config):
-        return StartingWeights(config, Checkpoint(folder)) if (folder := weak_start.find(config)) else None
-    return starting_weights.find(config, fetch=fetch)
+    if not weak_start.is_wanted(config):
+        return starting_weights.find(config, fetch=fetch)
+    if folder := weak_start.find(config):
+        return StartingWeights(config, Checkpoint(folder))
+    if cluster.spans_machines(config):
+        raise UserError(f"{WEAK_START} is trained on one machine. Run {config.name} there first, with this seed.")
+    return None
 
 
 def _as_it_was_trained(checkpoint: Checkpoint, config: RobotGRPOConfig) -> Iterator[str]:

@@ -105,7 +105,8 @@ class Collector:
             return advantages
 
         for episode in arena.play(self.starts(step), act, may_stop=True):
-            table[:, episode.number] = 1, episode.ending == "success", episode.steps * (episode.ending != "lost")
+            length = 0 if episode.ending == "lost" else max(1, episode.steps)
+            table[:, episode.number] = 1, episode.ending == "success", length
             if ended.reshape(-1, size)[episode.number // size].all():
                 judge(episode.number // size)
         table[...] = self.total(table)

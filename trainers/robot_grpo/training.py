@@ -30,6 +30,8 @@ from trainers.tally import Metrics
 
 log = logging.getLogger(__name__)
 
+_PADDED_MICRO_BATCH = 32  # an update's last one is filled up, so larger ones would mostly compute padding
+
 
 class RobotGRPOTraining:
     def __init__(self, ingredients: RobotGRPOIngredients, placement: Placement) -> None:
@@ -38,9 +40,9 @@ class RobotGRPOTraining:
         if team.size > 1 and (problems := list(sizes.host_memory(config, shape, team.local_size / team.size))):
             raise UserError(*problems)
 
-        fit = memory.fit(
-            config, shape, placement.device, devices=team.size, at_most=ingredients.earlier("micro_batch_size")
-        )
+        usual = _PADDED_MICRO_BATCH if placement.device.is_accelerator else None
+        at_most = ingredients.earlier("micro_batch_size") or usual
+        fit = memory.fit(config, shape, placement.device, devices=team.size, at_most=at_most)
         blueprint = _blueprint(ingredients, placement, recompute=fit.recompute)
         self._leaves, self.attachments = blueprint.leaves, ingredients.attachments(fit.micro_batch_size)
         trained = [leaf for leaf in self._leaves if leaf.trained]

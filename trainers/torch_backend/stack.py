@@ -69,6 +69,6 @@ def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
     """Marks axes whose length must not cause compiling again."""
-    for axis in axes:
+    for axis in axes if tensor.is_cuda else ():
         torch._dynamo.maybe_mark_dynamic(tensor, axis)
     return tensor

@@ -7,6 +7,7 @@ from typing import Generic
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from registry.schema import AdamW
 from trainers.backend import AnyBlueprint, Group
@@ -41,23 +42,10 @@ class TorchState(Generic[Model]):
             elif ema_decay is not None:
                 self._state[group] = {key: tensor.clone() for key, tensor in live.items()}
 
-        # The model and the optimizer both work on the tensors of `_state`; neither copies them.
+        # The model works on the tensors of `_state`, and does not copy them. A gradient that is always there also
+        # makes weights that the loss never reaches decay, as in JAX.
         self._holding.attach(self._state["gradient"])
-        self._optimizer = torch.optim.AdamW(
-            live.values(),
-            betas=(optimizer.b1, optimizer.b2),
-            eps=optimizer.eps,
-            weight_decay=optimizer.weight_decay,
-            fused=True,
-        )
-        for key, tensor in live.items():
-            # A gradient that is always there also makes weights that the loss never reaches decay, as in JAX.
-            tensor.grad = self._state["gradient"][key]
-            self._optimizer.state[tensor] = {
-                "step": tensor.new_full((), step),
-                "exp_avg": self._state["adam_mu"][key],
-                "exp_avg_sq": self._state["adam_nu"][key],
-            }
+        self._optimizer, self._steps = optimizer, [tensor.new_full((), step) for tensor in live.values()]
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         tensors = [self._tensor(group, leaf, layer) for leaf in leaves for layer in leaf.layers]
@@ -73,15 +61,29 @@ class TorchState(Generic[Model]):
         gradients = self._tensors("gradient")
         if gradient_scale != 1:
             torch._foreach_mul_(gradients, gradient_scale)
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._optimizer.step()
+        adamw(
+            self._tensors("params"),
+            gradients,
+            self._tensors("adam_mu"),
+            self._tensors("adam_nu"),
+            [],
+            self._steps,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            lr=learning_rate,
+            beta1=self._optimizer.b1,
+            beta2=self._optimizer.b2,
+            eps=self._optimizer.eps,
+            weight_decay=self._optimizer.weight_decay,
+        )
         if self._ema_decay is not None:
             torch._foreach_lerp_(self._tensors("ema"), self._tensors("params"), 1 - self._ema_decay)
         torch._foreach_zero_(gradients)
 
     def discard(self) -> None:
         torch._foreach_zero_(self._tensors("gradient"))
-        torch._foreach_add_([state["step"] for state in self._optimizer.state.values()], 1)
+        torch._foreach_add_(self._steps, 1)
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         return functools.partial(copy_to_host, self._holding.whole(leaf, self._tensor(group, leaf, layer)))
