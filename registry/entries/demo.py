@@ -3,7 +3,6 @@
 import attrs
 
 from registry.schema import (
-    AdamW,
     ConstantSchedule,
     CosineSchedule,
     LeRobotData,
@@ -61,13 +60,12 @@ _GRPO = attrs.evolve(
         actions_per_call=2,
         eval_episodes=256,
     ),
-    optimizer=AdamW(),
     lr_schedule=ConstantSchedule(peak_lr=1e-4),
     ema_decay=None,
     batch_size=384,
-    num_train_steps=40,
+    num_train_steps=20,
     log_interval=1,
-    eval_interval=10,
+    eval_interval=5,
     save_interval=10,
 )
 

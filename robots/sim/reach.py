@@ -19,7 +19,7 @@ _TOUCH = _OBJECT_RADIUS + _POINTER_RADIUS
 _MAX_MOVE = 0.25
 _MAX_STEPS = 12
 _CAMERA_SIZE = 56
-_CLUMSY_AIM = np.array([0.28, 0.0])
+_CLUMSY_AIM = np.array([0.33, 0.0])
 
 
 class Reach:
