@@ -241,6 +241,7 @@ def test_two_workers_match_one_with_unequal_shares_and_a_users_reward():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_smollm_learns_its_sums():
     online = os.environ | {"HF_HUB_OFFLINE": "0"}
     if (fetched := command("trainbook", "fetch", "smollm_grpo", env=online)).returncode:

@@ -57,6 +57,7 @@ def hanging(*flags):
         yield process
 
 
+@pytest.mark.slow
 def test_each_signal_saves_and_leaves_no_mark_on_the_result():
     flags = ("--log-interval=3", "--data.val-fraction=0.2", "--eval-interval=7", "--algorithm.val-samples=12")
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGINT):

@@ -47,6 +47,15 @@ def test_the_update_scores_what_was_sampled(flags):
     assert min(column(run, "grad_norm")) > 0
 
 
+@pytest.mark.parametrize("entry", [PI05, OFT])
+def test_updates_make_the_better_episodes_likelier(entry):
+    flags = ("--batch-size=1000", "--num-train-steps=1", "--lr-schedule.peak-lr=1e-4", NO_EVALUATION)
+    once, twice = (
+        trainers.train(tiny(entry, *flags, f"algorithm.passes_per_rollout={n}", f"run_dir={n}")) for n in (1, 2)
+    )
+    assert twice.latest["loss"] < once.latest["loss"] - 1e-4
+
+
 def test_groups_share_a_start_episodes_stop_at_success_and_flat_groups_are_dropped():
     config = tiny(OFT, "--algorithm.reward-noise=0", "--algorithm.episodes-per-step=48")
     with contextlib.closing(
@@ -132,9 +141,18 @@ def test_kills_of_the_trainer_and_of_a_simulator_and_a_signal_leave_no_mark():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", ["demo_grpo", OFT])
+@pytest.mark.parametrize("entry", ["demo_grpo", pytest.param(OFT, marks=pytest.mark.long)])
 def test_two_workers_match_one(entry):
     flags = ("--algorithm.parallel-episodes=3", "--micro-batch-size=4")
     result = command(*train_args(*flags, "--run-dir=two", "--cluster.workers=2", "--fsdp-devices=2", entry=entry))
     assert result.returncode == 0, result.stderr
     assert_close(trainers.Run("two"), trainers.train(tiny(entry, *flags)))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_demo_gains_thirty_points():
+    result = command("train", "demo_grpo", "--run-dir=run")
+    assert result.returncode == 0, result.stderr
+    first, *_, last = column(RUN, "success_rate")
+    assert last - first >= 0.3

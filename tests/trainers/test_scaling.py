@@ -91,6 +91,7 @@ def test_two_workers_log_what_one_process_does_and_each_holds_half(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_their_checkpoint_resumes_on_one_on_three_and_on_the_other_backend(runs):
     flags, _, two = runs
     other = "jax" if two.config.backend == "torch" else "torch"
@@ -118,6 +119,7 @@ def test_a_killed_worker_leaves_no_mark_on_the_result(runs):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_restarts_are_bounded_and_nothing_outlives_the_driver():
     run = trainers.Run("run")
     for victim in ("worker", "driver"):

@@ -116,6 +116,7 @@ def test_every_trial_is_checked_before_the_first_starts(capsys):
     assert [path.name for path in Path().iterdir()] == ["search.yaml"]
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failure_and_an_interruption_and_ranks_its_trials():
     write_sweep(**{"lr_schedule.peak_lr": [1e-6, 1e30, 3e-3]})
     line = command_line(
