@@ -48,7 +48,7 @@ class RobotGRPO:
     clip_low: float = setting(0.2, "The probability ratio is clipped at 1 minus this.", NOT_NEGATIVE)
     clip_high: float = setting(0.2, "The probability ratio is clipped at 1 plus this.", NOT_NEGATIVE)
 
-    parallel_episodes: int = operational(32, "Simulators on all workers.", POSITIVE, at_most(100_000))
+    parallel_episodes: int = operational(24, "Simulators on all workers.", POSITIVE, at_most(100_000))
     eval_episodes: int = operational(
         500, "Episodes in one evaluation, spread over the tasks. 0 is none.", NOT_NEGATIVE, at_most(1_000_000)
     )

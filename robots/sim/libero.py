@@ -95,8 +95,10 @@ class Libero:
 
         if self._task is not None:
             self._world.close()
-            gc.collect()  # the scene takes most of a gigabyte
+            gc.collect()  # a scene takes over a gigabyte
         self._world: Any = ControlEnv(task_file, use_camera_obs=False, hard_reset=False, ignore_done=True)
+        with contextlib.suppress(AttributeError):  # glibc would keep a sixth as much again, left over from loading
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _picture(self, camera: str) -> np.ndarray:
         """Turned by half a circle, as in the datasets."""

@@ -26,7 +26,7 @@ from trainers.conversion.weights import PlainWeights
 from trainers.families import leaves_of
 from trainers.language import architecture as language
 from trainers.language.weights import read_architecture
-from trainers.leaves import Leaf, count
+from trainers.leaves import Leaf
 from trainers.model import architecture_of
 from trainers.openvla import files as openvla_files
 from trainers.openvla.loading import openvla_of
@@ -103,9 +103,9 @@ def convert(
         else:
             _write_file(folder / torch_tree.FILE, weights, to)
 
-    log.info("Wrote %s: %s.", destination, count(weights.leaves))
+    log.info("Wrote %s: %s parameters.", destination, f"{sum(leaf.size for leaf in weights.leaves):,}")
     if weights.adapters:
-        log.info("Merged the adapters of %d of them.", len(weights.adapters))
+        log.info("Merged the adapters of %d weights.", len(weights.adapters))
     if isinstance(checkpoint.params, TorchTree) and checkpoint.params.unused:
         log.info("Left out, as the model never reads them: %s.", abridged(checkpoint.params.unused))
 

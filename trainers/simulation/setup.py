@@ -16,7 +16,7 @@ from trainers.errors import RunFailedError
 from trainers.simulation.pool import brief, try_out
 
 _BUILT_IN_SLOTS = 128
-_BUILT_IN_BYTES, _LIBERO_BYTES = 2**27, 1800 * 2**20  # of a worker
+_BUILT_IN_BYTES, _LIBERO_BYTES = 2**27, 2**31  # of a worker
 
 
 @attrs.frozen(kw_only=True)
