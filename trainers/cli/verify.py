@@ -30,5 +30,5 @@ def main(args: Sequence[str]) -> int:
         print(*(f"FAILED: {printable(problem)}" for problem in verdict.problems), sep="\n")
     else:
         names = ", ".join(folder.resolve().name for folder in verdict.checkpoints)
-        print(printable(f"OK: {verdict.path}. Checkpoints read and found whole: {names}."))
+        print(printable(f"OK: {verdict.path}. Steps whose checkpoints were read and found whole: {names}."))
     return int(bool(verdict.problems))

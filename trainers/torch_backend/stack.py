@@ -24,10 +24,13 @@ class Stage(nn.Module):
         super().__init__()
         self.layer = layer
         self._recompute = blueprint.recompute
+        self._trains = any(parameter.requires_grad for parameter in layer.parameters())
         self._run = compiled(_run, blueprint.compile_mode)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self.layer, self._recompute and torch.is_grad_enabled(), *args, **kwargs)
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # The compiler refuses to recompute what has no backward pass.
+        has_backward = torch.is_grad_enabled() and (self._trains or x.requires_grad)
+        return self._run(self.layer, self._recompute and has_backward, x, *args, **kwargs)
 
 
 class Stack(nn.ModuleList):
