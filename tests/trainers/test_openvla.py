@@ -233,6 +233,9 @@ def test_broken_small_files_are_named(weights, capsys):
     edit_json("published/dataset_statistics.json", lambda sets: sets["mine_no_noops"]["action"]["q99"].pop())
     assert train("--weight-loader.params-path=published", "--data.assets.asset-id=mine", entry=ENTRY) == 2
     assert "mine_no_noops.action in" in capsys.readouterr().err
+    edit_json("published/preprocessor_config.json", lambda values: values.update(means=[[None] * 3] * 2))
+    with pytest.raises(UserError, match="means and stds is not finite"):
+        trainers.load_model("published")
     Path("published/model-00002-of-00002.safetensors").unlink()
     assert train("--weight-loader.params-path=published", entry=ENTRY) == 2
     assert "lacks shards that its index lists" in capsys.readouterr().err

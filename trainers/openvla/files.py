@@ -30,10 +30,13 @@ def read_constants(folder: Path) -> Constants:
             tuple(map(tuple, np.array(pictures.get(key, default), float).reshape(2, 3).tolist()))
             for key, default in (("means", usual.means), ("stds", usual.deviations))
         )
-        epsilon, base = text.get("rms_norm_eps", usual.norm_epsilon), text.get("rope_theta", usual.rope_base)
-        return attrs.evolve(
-            usual, norm_epsilon=float(epsilon), rope_base=float(base), means=means, deviations=deviations
+        epsilon, base = (
+            float(text.get("rms_norm_eps", usual.norm_epsilon)),
+            float(text.get("rope_theta", usual.rope_base)),
         )
+        if not np.isfinite([epsilon, base, *np.ravel([means, deviations])]).all():
+            raise ValueError("one of rms_norm_eps, rope_theta, means and stds is not finite")
+        return Constants(norm_epsilon=epsilon, rope_base=base, means=means, deviations=deviations)
     except (AttributeError, TypeError, ValueError) as error:
         raise DataError(
             f"{_CONFIG} or {_PREPROCESSOR} in {folder} is not OpenVLA-OFT's: {error}. Copy them again."
