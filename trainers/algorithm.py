@@ -32,7 +32,8 @@ class Algorithm(Protocol):
     def inspect(self, step: int) -> Metrics:
         """The metrics that are taken only for a row, after `step` steps."""
 
-    def evaluate(self) -> Metrics: ...
+    def evaluate(self) -> Metrics:
+        """May raise `StepAbandoned` too."""
 
     def take_samples(self) -> list[dict[str, Any]]:
         """What the model has produced lately, for people to read."""

@@ -23,6 +23,7 @@ from trainers.chain import model_prompts, prompt_step
 from trainers.families import leaves_of
 from trainers.pi0.architecture import Architecture
 from trainers.run import Run
+from trainers.simulation.setup import setup_of
 
 log = logging.getLogger(__name__)
 
@@ -141,10 +142,13 @@ def host_memory(config: RobotConfig, data: Mixture | None) -> Iterator[str]:
     batch = config.batch_size * (len(data.slots) if data else 3) * 3 * config.model.image_size**2
     weights = 2 * 4 * max(leaf.size for leaf in leaves_of(config.model))
     needed = config.num_workers * (_WORKER_BYTES + numbers) + 6 * batch + weights
+    if (setup := setup_of(config)) and not cluster.spans_machines(config):
+        needed += setup.memory_bytes
     if needed > (available := host.available_memory()):
         yield (
             f"The run needs about {needed / memory.GIB:.1f} GiB of host memory, and this machine or its container has "
-            f"{available / memory.GIB:.1f} GiB. Raise that, or pass a smaller --num-workers or --batch-size."
+            f"{available / memory.GIB:.1f} GiB. Raise that, or pass a smaller --num-workers or --batch-size"
+            f"{', or fewer --algorithm.parallel-episodes' * bool(setup)}."
         )
 
 

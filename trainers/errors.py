@@ -32,7 +32,7 @@ class SkippedUpdate(Exception):  # noqa: N818
 
 
 class StepAbandoned(Exception):  # noqa: N818
-    """A long step has given way to a signal, before it changed anything."""
+    """A long step or evaluation has given way to a signal, before it changed anything."""
 
 
 class Stopped(Exception):  # noqa: N818

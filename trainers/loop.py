@@ -1,5 +1,6 @@
 """The one loop: logging, evaluating, saving and stopping, for any algorithm on any backend."""
 
+import contextlib
 import logging
 import math
 import time
@@ -63,29 +64,41 @@ class Loop:
             self.run.prune(self.config)  # a launch that was killed while it pruned may have had no step left to take
 
     def _run(self, stop: StopRequest) -> None:
-        config, total = self.config, self.config.num_train_steps
+        total = self.config.num_train_steps
         with console.progress_bar(MofNCompleteColumn(), TextColumn("loss {task.fields[loss]:.4f}")) as bar:
             task = bar.add_task(self.run.path.name, total=total, completed=self.step, loss=math.nan)
-            if self.step == 0 and (untrained := self._evaluate()):
-                self._log(untrained)
-            while self.step < total and not stop.received:
-                try:
+            with contextlib.suppress(StepAbandoned):
+                self._catch_up()
+                while self.step < total and not stop.received:
                     metrics = self._take_step()
-                except StepAbandoned:
-                    break
-                bar.update(task, completed=self.step, loss=metrics.get("loss", math.nan))
-                validation = self._evaluate() if self._is_due(config.eval_interval) else {}
-                if validation or self._is_due(config.log_interval):
-                    with watchdog.phase("taking the metrics"):
-                        self._log(self.tally.take_row() | self.algorithm.inspect(self.step) | validation)
-                is_best = validation and config.keep_best and best_step(self.run.metrics) == self.step
-                if is_best or self._is_due(config.save_interval):
-                    self._save()
-                self._saver.poll()
+                    bar.update(task, completed=self.step, loss=metrics.get("loss", math.nan))
+                    self._conclude_step()
             self._save()
             self._saver.wait()
-        if stop.received and self.step < total:
+        if stop.received and (self.step < total or self.tally.owes_row):
             raise Stopped(stop.received, self.step)
+
+    def _catch_up(self) -> None:
+        """Evaluate the untrained model, or the step whose evaluation gave way to a signal."""
+        if self.step == 0 and (untrained := self._evaluate()):
+            self._log(untrained)
+        elif self.tally.owes_row and self.run.latest.get("step") != self.step:
+            self._conclude_step()
+        elif self.tally.owes_row:  # an earlier launch from this checkpoint has written it
+            self.tally.take_row()
+            self.tally.owes_row = False
+
+    def _conclude_step(self) -> None:
+        config, self.tally.owes_row = self.config, True
+        validation = self._evaluate() if self._is_due(config.eval_interval) else {}
+        self.tally.owes_row = False
+        if validation or self._is_due(config.log_interval):
+            with watchdog.phase("taking the metrics"):
+                self._log(self.tally.take_row() | self.algorithm.inspect(self.step) | validation)
+        is_best = validation and config.keep_best and best_step(self.run.metrics) == self.step
+        if is_best or self._is_due(config.save_interval):
+            self._save()
+        self._saver.poll()
 
     def _is_due(self, interval: int) -> bool:
         return self.step % interval == 0 or self.step == self.config.num_train_steps

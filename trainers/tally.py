@@ -10,11 +10,12 @@ Metrics = dict[str, float]
 
 @attrs.define
 class Tally:
-    """`sums` has each metric's sum and count since the last row."""
+    """`sums` has each metric's sum and count since the last row. `owes_row` if an evaluation was given up."""
 
     sums: dict[str, tuple[float, int]] = attrs.Factory(dict)
     skipped: int = 0
     skipped_in_a_row: int = 0
+    owes_row: bool = False
 
     def add(self, metrics: Mapping[str, float]) -> None:
         self.skipped_in_a_row = 0

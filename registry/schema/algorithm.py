@@ -23,7 +23,7 @@ class Supervised:
         100, "Episodes in one evaluation, spread over the tasks.", POSITIVE, at_most(1_000_000)
     )
     parallel_episodes: int | None = operational(
-        None, "Simulators on all workers. None is one for each core, or 128 built-in ones.", POSITIVE, at_most(100_000)
+        None, "Simulators on all workers. None is 8 of LIBERO, or 128 built-in ones.", POSITIVE, at_most(100_000)
     )
     max_episode_steps: int | None = operational(
         None, "An episode has failed after so many actions. None is the task's usual limit.", POSITIVE, at_most(100_000)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes.util
 import importlib.util
+import itertools
 import json
 import os
 import signal
@@ -18,13 +19,13 @@ import trainers
 from robots import sim
 from robots.sim.reach import Reach
 from robots.suites import SUITES
-from tests.helpers import column, tiny, train
+from tests.helpers import column, outcome, tiny, train
 from trainers import host
 from trainers.cli import main
 from trainers.errors import RunFailedError
 from trainers.sharding import Team
 from trainers.simulation.arena import Arena
-from trainers.simulation.evaluation import success
+from trainers.simulation.evaluation import RunEvaluation, success
 from trainers.simulation.pool import Start
 from trainers.simulation.setup import Setup
 from trainers.workers import WorkerError, Workers
@@ -100,6 +101,24 @@ def test_what_libero_lacks_comes_with_its_install_line(monkeypatch, capsys):
     said = capsys.readouterr().err
     assert said.count("pip install '.[sim]'") == said.count("apt-get install libosmesa6`") == 2
     assert not Path("checkpoints").exists()
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_signal_does_not_wait_for_an_evaluation_which_is_made_up_for(monkeypatch, step):
+    def signal_first(self):
+        if not next(countdown):
+            signal.raise_signal(signal.SIGTERM)
+        return metrics(self)
+
+    flags, run = ("--eval-interval=1", "--resume-or-start"), trainers.Run("run")
+    metrics, countdown = RunEvaluation.metrics, itertools.count(step, -1)
+    monkeypatch.setattr(RunEvaluation, "metrics", signal_first)
+    assert train(*flags, "--run-dir=run", entry="demo") == 143
+    assert (run.state, run.steps[-1], column(run, "step")) == ("stopped", step, list(range(step)))
+    for folder in ("run", "run", "unbroken"):
+        assert train(*flags, f"--run-dir={folder}", entry="demo") == 0
+    ours, unbroken = outcome(run), outcome(trainers.Run("unbroken"))
+    assert (ours["rows"], ours["arrays"]) == (unbroken["rows"], unbroken["arrays"])
 
 
 def test_the_interval_is_wilsons():

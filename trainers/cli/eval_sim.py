@@ -23,7 +23,7 @@ def add_to(parser: Parser) -> None:
     add("--trials", type=positive, default=50, metavar="N", help="episodes of each task; default: 50")
     add("--videos", type=count, default=1, metavar="N", help="of each task; default: 1")
     add("--out", type=Path, metavar="FOLDER", help="a new one, for the results and videos; default: eval_<suite>")
-    add("--parallel", type=positive, metavar="N", help="simulators; default: one for each core")
+    add("--parallel", type=positive, metavar="N", help="simulators; default: one for each core, as memory allows")
     add("--max-steps", type=positive, metavar="N", help="of an episode; default: the suite's usual limit")
     add("--actions-per-call", type=positive, metavar="N", help="default: 5 in LIBERO, and all for OpenVLA-OFT")
     add("--seed", type=count, default=7, help="default: 7")
@@ -36,7 +36,7 @@ def evaluate(options: argparse.Namespace) -> int:
     from trainers import console
     from trainers.simulation.benchmark import benchmark
     from trainers.simulation.evaluation import usual_actions_per_call
-    from trainers.simulation.setup import Setup, usual_slots
+    from trainers.simulation.setup import Setup, slots_for_this_machine
 
     suite, folder = SUITES[options.sim], (options.out or Path(f"eval_{options.sim}")).expanduser()
     if folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")):
@@ -44,7 +44,7 @@ def evaluate(options: argparse.Namespace) -> int:
     if options.trials > (most := suite.stored_states or 100_000):
         raise UserError(f"{suite.name} has {most} initial states for each task. Pass --trials {most}.")
     episodes = options.trials * suite.num_tasks
-    slots = min(episodes, options.parallel or usual_slots(suite, episodes))
+    slots = min(episodes, options.parallel or slots_for_this_machine(suite, episodes))
     setup = Setup(
         suite=suite,
         rules=Rules(max_steps=options.max_steps),

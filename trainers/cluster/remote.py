@@ -113,7 +113,9 @@ class WorkerGroup:
         return self._call("inspect", step)[0]
 
     def evaluate(self) -> Metrics:
-        return self._call("evaluate")[0]
+        if isinstance(result := self._call("evaluate")[0], StepAbandoned):
+            raise result
+        return result
 
     def take_samples(self) -> list[dict[str, Any]]:
         return self._call("take_samples")[0]

@@ -53,7 +53,14 @@ def usable_actions(
 
 
 def evaluation(
-    arena: Arena, policy: Policy, episodes: int, *, seed: int, actions_per_call: int, filmed: Collection[int] = ()
+    arena: Arena,
+    policy: Policy,
+    episodes: int,
+    *,
+    seed: int,
+    actions_per_call: int,
+    filmed: Collection[int] = (),
+    may_stop: bool = False,
 ) -> Iterator[Episode]:
     """The tasks take turns, and each goes through its stored initial states in order. Each episode as it ends."""
     model, suite = policy.config.model, arena.setup.suite
@@ -70,7 +77,7 @@ def evaluation(
                 generator(seed, "evaluation noise", turn.episode.number, turn.episode.calls).standard_normal(out=row)
         return usable_actions(policy, turns, policy.outputs(requests_of(turns, policy), noise=noise), actions_per_call)
 
-    return arena.play([start(number) for number in range(episodes)], act)
+    return arena.play([start(number) for number in range(episodes)], act, may_stop=may_stop)
 
 
 def success(successes: int, episodes: int) -> dict[str, Any]:
@@ -93,7 +100,7 @@ class RunEvaluation:
         self._latest: dict[str, Any] | None = None
 
     def metrics(self) -> Metrics:
-        endings = [episode.ending for episode in self._play(self._config.algorithm.eval_episodes)]
+        endings = [episode.ending for episode in self._play(self._config.algorithm.eval_episodes, may_stop=True)]
         counts = np.array([endings.count(ending) for ending in ("success", "failure", "lost")])
         successes, failures, lost = map(int, self._total(counts))
         self._latest = success(successes, successes + failures)
@@ -114,9 +121,7 @@ class RunEvaluation:
             write_video(run.path / "rollouts.mp4", frames, self._arena.setup.suite.frames_per_second)
             log.info("Video: %s", run.path / "rollouts.mp4")
 
-    def _play(self, episodes: int, filmed: Collection[int] = ()) -> Iterator[Episode]:
+    def _play(self, episodes: int, **options: Any) -> Iterator[Episode]:
         config, usual = self._config, usual_actions_per_call(self._arena.setup.suite, self._config.model)
         count = config.algorithm.actions_per_call if isinstance(config.algorithm, RobotGRPO) else usual
-        return evaluation(
-            self._arena, self._policy(), episodes, seed=config.seed, actions_per_call=count, filmed=filmed
-        )
+        return evaluation(self._arena, self._policy(), episodes, seed=config.seed, actions_per_call=count, **options)

@@ -12,10 +12,11 @@ from robots import sim
 from robots.errors import UserError
 from robots.sim import libero
 from robots.suites import Suite, suite
+from trainers import host
 from trainers.errors import RunFailedError
 from trainers.simulation.pool import brief, try_out
 
-_BUILT_IN_SLOTS = 128
+_BUILT_IN_SLOTS, _LIBERO_SLOTS = 128, 8
 _BUILT_IN_BYTES, _LIBERO_BYTES = 2**27, 2**31  # of a worker
 
 
@@ -53,7 +54,15 @@ class Setup:
 
 
 def usual_slots(suite: Suite, episodes: int) -> int:
-    return min(episodes, _BUILT_IN_SLOTS if suite.is_built_in else len(os.sched_getaffinity(0)))
+    """The same on every machine, as a team must agree on them."""
+    return min(episodes, _BUILT_IN_SLOTS if suite.is_built_in else _LIBERO_SLOTS)
+
+
+def slots_for_this_machine(suite: Suite, episodes: int) -> int:
+    """One LIBERO for each core, within half of the memory."""
+    if suite.is_built_in:
+        return usual_slots(suite, episodes)
+    return max(1, min(episodes, len(os.sched_getaffinity(0)), host.available_memory() // (2 * _LIBERO_BYTES)))
 
 
 def setup_of(config: RobotConfig) -> Setup | None:
