@@ -35,4 +35,4 @@ benchmark *args:
 
 # Pin every dependency again, keeping the pins that still fit (needs uv)
 pin *args:
-    uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt "$@"
+    uv pip compile pyproject.toml --extra all --extra dev --extra jax-cuda --extra sim-tests --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt "$@"

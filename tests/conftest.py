@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -14,6 +15,10 @@ os.environ.update(
 )
 os.environ.pop("TRAINBOOK_CONFIGS", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every launch would compile the sources again
+
+# Under nohup, or in a script's background, these are ignored. The runs that the tests signal would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own

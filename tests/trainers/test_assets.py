@@ -149,6 +149,7 @@ def test_an_unknown_dataset_says_where_it_was_looked_for(hub):
     assert f"not at {os.environ['HF_LEROBOT_HOME']}/me/typo" in result.stderr
 
 
+@pytest.mark.slow
 def test_what_fetch_stages_from_a_mirror_trains_offline(hub, monkeypatch):
     common = ["--tiny", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=1"]
     common += ["--model.tokenizer", "me/tokenizer", "--data.repo-id", "me/recording"]

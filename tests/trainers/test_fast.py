@@ -16,6 +16,7 @@ from trainers.cli import main
 ENTRY = "pi0_fast_libero"
 
 
+@pytest.mark.slow
 def test_backends_agree_with_lora_and_a_resumed_run_keeps_its_codec():
     def run(name, *flags):
         return trainers.train(tiny(f"{ENTRY}_low_mem_finetune", "--exp-name", name, "--batch-size=4", *flags))

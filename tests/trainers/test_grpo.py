@@ -1,5 +1,6 @@
 """Whole GRPO runs, through the commands."""
 
+import importlib.metadata
 import json
 import os
 import random
@@ -83,6 +84,7 @@ def test_the_micro_batch_and_the_samplers_room_do_not_change_the_result(aggregat
     assert_close(trainers.Run("cut"), RUN, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_skipping_flat_groups_changes_nothing_and_a_users_reward_is_learnt(monkeypatch):
     flags = ["--algorithm.reward=starts_low", "--algorithm.reward-noise=0", "--algorithm.kl-coef=0"]
     flags += ["--num-train-steps=14", "--algorithm.max-response-tokens=2", "--lr-schedule.peak-lr=3e-3"]
@@ -208,6 +210,12 @@ def test_no_held_out_sum_is_trained_on_in_either_order():
     assert (len(training), len(held_out), set(training) & set(held_out)) == (61, 20, set())
 
 
+def test_an_antlr_that_breaks_the_reward_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "4.9.3")
+    assert train("--dry-run", entry="qwen_grpo") == 2
+    assert "pip install antlr4-python3-runtime==4.13.2" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_kills_and_a_signal_during_a_rollout_leave_no_mark_and_wandb_gets_responses():
     flags = ("--resume-or-start", "--num-train-steps=10", "--save-interval=2", "--algorithm.max-response-tokens=300")
@@ -228,6 +236,7 @@ def test_kills_and_a_signal_during_a_rollout_leave_no_mark_and_wandb_gets_respon
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_workers_match_one_with_unequal_shares_and_a_users_reward():
     Path("mine.py").write_text("import trainers\ntrainers.register_reward('mine')(lambda text, _: text[:1] < '5')")
     flags = ["--algorithm.reward=mine", "--algorithm.reward-noise=0", "--micro-batch-size=4", "--num-train-steps=3"]

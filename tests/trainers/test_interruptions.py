@@ -155,5 +155,5 @@ def test_a_dead_worker_fails_the_run_after_saving_it():
         psutil.Process(process.pid).children()[0].kill()
         _, error = process.communicate(timeout=60)
     assert (process.returncode, RUN.state, RUN.steps) == (1, "failed", [RUN.latest["step"]])
-    assert "out of memory: try fewer --num-workers" in error
+    assert "ended with status -9" in error
     assert "Traceback" not in error

@@ -76,6 +76,7 @@ def test_a_tiny_policy_plays_updates_and_is_evaluated(entry, suite):
     assert (run.path / "rollouts.mp4").stat().st_size > 5_000
 
 
+@pytest.mark.long
 def test_eval_plays_every_task_of_a_suite():
     run = trainers.train(tiny())
     flags = ["--sim", "libero_goal", "--trials", "1", "--max-steps", "1", "--videos", "0", "--backend", "torch"]

@@ -182,6 +182,7 @@ def test_a_node_waits_for_the_others_only_so_long(rank, complaint, monkeypatch, 
 
 @pytest.mark.slow
 @mock.patch.dict(os.environ)
+@pytest.mark.long
 def test_a_running_cluster_takes_jobs_refuses_too_much_and_is_left_running():
     prepare_environment(LOOPBACK, new_token())
     port = free_port(LOOPBACK)

@@ -181,6 +181,7 @@ def test_users_text_stays_text_in_markdown_and_on_the_terminal():
     assert trainbook("diff", "demo", "b.json").replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_a_run_with_a_custom_transform_repeats_and_serves_only_with_its_code(lab):
     quick = ["--tiny", "--backend=torch", "--no-wandb-enabled", "--num-train-steps=2", "--num-workers=1"]
     Path("shown.json").write_text(trainbook("show", "stack_cups", *quick, "--format=json"))

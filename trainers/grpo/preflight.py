@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import logging
@@ -30,6 +31,7 @@ from trainers.order import held_out_episodes
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("transformers", "math_verify")
+_ANTLR = "antlr4-python3-runtime"
 _GOLD_ROWS = 64  # on which a reward that may be slow is tried
 
 
@@ -178,7 +180,13 @@ def _tokenizer(
 def _gold_answers(config: LanguageConfig, reward: rewards.Reward, examples: Sequence[Example]) -> Iterator[str]:
     """A reward that refuses the data's own answers would make every group flat."""
     name, is_own = config.algorithm.reward, config.algorithm.reward not in ("auto", *rewards.BUILT_IN)
-    if is_own or any(name == "boxed_math" or example.reward == "boxed_math" for example in examples):
+    is_boxed = any(name == "boxed_math" or example.reward == "boxed_math" for example in examples)
+    if is_boxed and not is_own and importlib.metadata.version(_ANTLR).startswith("4.9."):
+        yield (
+            "math-verify misses right answers with ANTLR 4.9, which Hydra and so LIBERO install. Run "
+            f"`pip install {_ANTLR}==4.13.2`; the simulator works with that too."
+        )
+    if is_own or is_boxed:
         examples = examples[:: max(1, len(examples) // _GOLD_ROWS)]
     with contextlib.closing(Scorer(reward, config.algorithm, 1)) as scorer:
         scores = scorer.score([rewards.gold_response(example) for example in examples], examples)
