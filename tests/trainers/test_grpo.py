@@ -217,6 +217,7 @@ def test_an_antlr_that_breaks_the_reward_is_refused(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_kills_and_a_signal_during_a_rollout_leave_no_mark_and_wandb_gets_responses():
     flags = ("--resume-or-start", "--num-train-steps=10", "--save-interval=2", "--algorithm.max-response-tokens=300")
     rng = random.Random(0)
