@@ -78,6 +78,7 @@ def main() -> None:
     print(f"| {libero['JAX'].get('device')} | {' | '.join(BACKENDS)} | openpi |\n| --- | --- | --- | --- |")
     print_row("`pi05_libero` at batch 32, samples/s", libero, "batches", "32", rate, peer=shipped.get(rate))
     print_row("The same, with openpi trimmed by hand", libero, "batches", "32", rate, peer=trimmed.get(rate))
+    print_row("The same, with steps back to back", libero, "back_to_back")
     print_row("At batch 256", libero, "batches", "256", rate)
     print_row("Its peak memory, GiB", libero, "peak_bytes", scale=2**-30)
     print_row("`pi05_aloha` at batch 32, samples/s", aloha, "batches", "32", rate, peer=their_aloha.get(rate))

@@ -49,10 +49,12 @@ class Training:
         config = attrs.evolve(self.config, batch_size=batch_size)
         return [split(random_flow_batch(config, self.rng)[0], self.fit.micro_batch_size) for _ in range(2)]
 
-    def step(self, batches: list[list[FlowBatch]], index: int) -> None:
+    def step(self, batches: list[list[FlowBatch]], index: int, *, wait: bool = True) -> None:
+        """Unless it waits, it returns while the optimizer runs, and the host prepares the next step as in `train`."""
         rate, clip = self.config.lr_schedule.learning_rate(index), self.config.optimizer.clip_gradient_norm
         self.updates.append(update(self.learner, batches[index % 2], self.trained, rate, clip))
-        self.learner.peak_memory_bytes()  # waits for the device
+        if wait:
+            self.learner.peak_memory_bytes()
 
 
 def limited(device: backends.Device, backend: str, card_bytes: int) -> backends.Device:
@@ -92,6 +94,8 @@ def main() -> None:
         step, warmup = functools.partial(training.step, training.batches(size)), 1 if training.updates else 3
         seconds = workload.timed(step, max(3, options.samples // size), warmup)
         report["batches"][size] = {"samples_per_second": size / seconds["median"], "seconds": seconds}
+        if size == config.batch_size:
+            report["back_to_back"] = size / workload.timed(functools.partial(step, wait=False), 7, 1)["median"]
     assert all(result.is_finite for result in training.updates)
     losses = [result.loss for result in training.updates]
     print(json.dumps(report | {"peak_bytes": training.learner.peak_memory_bytes(), "losses": losses}))
