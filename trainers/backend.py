@@ -151,7 +151,13 @@ class Learner(State, Protocol):
         """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
 
     def accumulate(self, batch: TrainingBatch, weight: float) -> Pending:
-        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample."""
+        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample.
+
+        A loss that is not finite puts NaN in the sum.
+        """
+
+    def descend(self, learning_rate: float, max_norm: float) -> float:
+        """`apply` the sum, clipped to `max_norm`, or `discard` it if it is not finite. Returns its norm."""
 
 
 class Backend(Protocol):

@@ -90,14 +90,8 @@ class SupervisedTraining:
             raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
         rate = self._config.lr_schedule.learning_rate(step)
-        result = update(
-            self.learner,
-            micro_batches,
-            self._trained,
-            rate,
-            self._config.optimizer.clip_gradient_norm,
-            self._placement.gather,
-        )
+        max_norm = self._config.optimizer.clip_gradient_norm
+        result = update(self.learner, micro_batches, rate, max_norm, self._placement.gather)
         if not result.is_finite:
             raise SkippedUpdate(self._blame(step, result))
         return {"loss": result.loss, "grad_norm": result.grad_norm, "data_wait_seconds": waited}

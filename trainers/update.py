@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from trainers import watchdog
 from trainers.backend import Learner, State, TrainingBatch
-from trainers.leaves import Leaf
 
 
 class Update(NamedTuple):
@@ -25,7 +24,6 @@ class Update(NamedTuple):
 def update(
     learner: Learner,
     micro_batches: Sequence[TrainingBatch],
-    trained: Sequence[Leaf],
     learning_rate: float,
     max_norm: float,
     gather: Callable[[list[float]], list[float]] = list,
@@ -36,10 +34,8 @@ def update(
         gather: Joins this process's losses with those of the others, which have other rows of the batch.
     """
     pending = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in watchdog.paced(micro_batches)]
-    grad_norm = learner.norm("gradient", trained)
-    result = Update(gather([loss for losses in pending for loss in losses.tolist()]), grad_norm)
-    apply_if_finite(learner, result.loss, grad_norm, learning_rate, max_norm)
-    return result
+    grad_norm = learner.descend(learning_rate, max_norm)
+    return Update(gather([loss for losses in pending for loss in losses.tolist()]), grad_norm)
 
 
 def apply_if_finite(state: State, loss: float, grad_norm: float, learning_rate: float, max_norm: float) -> bool:

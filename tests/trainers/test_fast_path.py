@@ -16,6 +16,7 @@ from trainers.torch_backend import stack
 from trainers.torch_backend.replay import Replayed
 from trainers.torch_backend.state import plain_update
 from trainers.torch_backend.weights import halves, joined
+from trainers.update import update
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -30,12 +31,18 @@ def test_halves_lose_no_bit_and_one_is_the_nearest_bfloat16():
     assert torch.equal(rounded[clear], whole[clear].bfloat16())
 
 
+def bfloat16_learner(backend):
+    checkpoint, given = Checkpoint(REFERENCE / "pi05"), read_arrays("pi05/vectors.npz")["in"]
+    blueprint = backends.Blueprint(architecture=architecture_of(checkpoint)[0], dtype="bfloat16")
+    learner = backends.load(backend).learner(blueprint, registry.AdamW(), 0.5, {"params": checkpoint.weights}, 0)
+    batch = flow_batch(given, given["noise"], given["time"], BatchShape.covering(given, 5), blueprint.architecture)
+    return learner, blueprint, batch
+
+
 def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
     checkpoint, vectors = Checkpoint(REFERENCE / "pi05"), read_arrays("pi05/vectors.npz")
-    given, architecture = vectors["in"], architecture_of(checkpoint)[0]
-    blueprint = backends.Blueprint(architecture=architecture, dtype="bfloat16")
+    learner, blueprint, batch = bfloat16_learner(backend)
     assert len(blueprint.halved) == 18
-    learner = backends.load(backend).learner(blueprint, registry.AdamW(), 0.5, {"params": checkpoint.weights}, 0)
 
     def held(group):
         pieces = {leaf: [learner.fetch(group, leaf, layer)() for layer in leaf.layers] for leaf in blueprint.leaves}
@@ -46,7 +53,6 @@ def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
         np.testing.assert_array_equal(weight, assemble(leaf, checkpoint.weights(leaf)))
         np.testing.assert_array_equal(average, weight)
 
-    batch = flow_batch(given, given["noise"], given["time"], BatchShape.covering(given, 5), architecture)
     for share in (0.25, 0.75):
         learner.accumulate(batch, share)
     gradients = held("gradient")
@@ -57,6 +63,21 @@ def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
         np.testing.assert_allclose(new, old - 1e-5 * gradient / (np.abs(gradient) + 2e-8), rtol=2e-7, atol=1e-9)
         np.testing.assert_allclose(average, (old + new) / 2, rtol=2e-7, atol=1e-9)
     assert not any(gradient.any() for gradient in held("gradient"))
+
+
+def test_a_step_whose_loss_is_not_finite_changes_no_bit_and_leaves_no_gradient(backend):
+    learner, blueprint, batch = bfloat16_learner(backend)
+
+    def held(*groups):
+        return [learner.fetch(g, leaf, layer)() for g in groups for leaf in blueprint.leaves for layer in leaf.layers]
+
+    assert update(learner, [batch], 1e-3, 1).is_finite
+    before, spoilt = held("params", "ema", "adam_mu", "adam_nu"), batch.velocity.copy()
+    for velocity in (np.nan, 3e19):  # the second overflows the loss, but not its gradient
+        spoilt[0, 0, 0] = velocity
+        assert np.isnan(update(learner, [batch._replace(velocity=spoilt), batch], 1e-3, 1).grad_norm)
+        np.testing.assert_equal(held("params", "ema", "adam_mu", "adam_nu"), before)
+        assert not any(gradient.any() for gradient in held("gradient"))
 
 
 @pytest.mark.slow

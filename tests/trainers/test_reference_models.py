@@ -116,7 +116,7 @@ def test_five_step_run(name, backend):
     for step in range(5):
         rate = run.schedule.learning_rate(step)
         batch = run.batch(expected, step)
-        result = update(run.learner, [batch], run.trained, rate, run.optimizer.clip_gradient_norm)
+        result = update(run.learner, [batch], rate, run.optimizer.clip_gradient_norm)
         param_norm = run.learner.norm("params", list(filter(is_kernel, run.leaves)))
         assert rate == pytest.approx(expected["lr"][step], rel=5e-4)
         np.testing.assert_allclose(

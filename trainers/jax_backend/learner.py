@@ -18,6 +18,7 @@ from trainers.jax_backend.sharded import OwnRows, by_rows, by_shards, spread, wh
 from trainers.jax_backend.weights import Held, Weight
 from trainers.leaves import Leaf, SliceKey, Source
 
+_LAYERS_IN_A_RUN = 3
 _compiled = functools.cache(compile_for)
 
 
@@ -52,23 +53,25 @@ class JaxLearner:
         return OwnRows(losses)
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
-        held, add_squares = self._frozen | self._group(group), _compiled(self._blueprint, adamw.add_squares)
-        layers = ([held[key] for key in keys] for keys in _by_layer(key for leaf in leaves for key in leaf.keys))
-        return math.sqrt(functools.reduce(add_squares, layers, np.float32(0)))
+        return math.sqrt(self._squares(group, (key for leaf in leaves for key in leaf.keys)))
 
-    def apply(self, learning_rate: float, gradient_scale: float) -> None:
-        scalars = np.int32(self._step), np.float32(learning_rate), np.float32(gradient_scale)
-        scalars = scalars if self._blueprint.mesh else jax.device_put(scalars)  # once, not for each layer
+    def descend(self, learning_rate: float, max_norm: float) -> float:
+        """The device clips and decides, so the host can hand over the state's 4,000 arrays during the backward pass."""
+        squares = jax.copy_to_host_async(self._squares("gradient", self._state))
+        self.apply(learning_rate, adamw.clipping_scale(squares, np.float32(max_norm)))
+        return math.sqrt(squares)
+
+    def apply(self, learning_rate: float, gradient_scale: float | jax.Array) -> None:
+        scalars = np.int32(self._step), np.float32(learning_rate), jnp.float32(gradient_scale)
+        scalars = scalars if self._blueprint.mesh else jax.device_put(scalars)  # once, not for each program
         step = _compiled(self._blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
-        for keys in _by_layer(self._state):
-            new = step(self._optimizer, self._ema_decay, {key[0]: self._state[key] for key in keys}, *scalars)
-            self._state |= {key: new[key[0]] for key in keys}
+        for keys in _in_runs(self._state):
+            new = step(self._optimizer, self._ema_decay, {at: self._state[key] for at, key in keys.items()}, *scalars)
+            self._state |= {key: new[at] for at, key in keys.items()}
         self._step += 1
 
     def discard(self) -> None:
-        for parts in self._state.values():  # one at a time: there is no room for a second sum
-            parts["gradient"] = jax.block_until_ready(_zeros(parts["gradient"]))
-        self._step += 1
+        self.apply(0, math.nan)
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         parts = self._state.get((leaf.name, layer)) or {group: self._frozen[leaf.name, layer]}
@@ -82,19 +85,29 @@ class JaxLearner:
         return sum(array.addressable_data(0).nbytes for array in arrays)
 
     def peak_memory_bytes(self) -> int | None:
-        jax.block_until_ready([self._state[keys[-1]] for keys in _by_layer(self._state)])
+        jax.block_until_ready([self._state[run.popitem()[1]] for run in _in_runs(self._state)])
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
     def _group(self, group: str) -> Arrays:
         return {key: parts[group] for key, parts in self._state.items() if group in parts}
 
+    def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
+        held, add_squares = self._frozen | self._group(group), _compiled(self._blueprint, adamw.add_squares)
+        runs = ([held[key] for key in run.values()] for run in _in_runs(keys))
+        return functools.reduce(add_squares, runs, np.zeros((), np.float32))
 
-def _by_layer(keys: Iterable[SliceKey]) -> list[list[SliceKey]]:
-    """One program then serves many layers, and compiles in a fraction of the time that one for all would."""
-    layers = collections.defaultdict(list)
-    for key in keys:
-        layers[key[1]].append(key)
-    return list(layers.values())
+
+def _in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
+    """Runs of a few layers, each of which has its keys by their place in it.
+
+    One program then serves many runs, and compiles in a fraction of the time that one for all would. With a run for
+    each layer, a step would queue more than the 32 programs that XLA lets the host be ahead by.
+    """
+    runs: dict[int, dict[SliceKey, SliceKey]] = collections.defaultdict(dict)
+    for name, layer in keys:
+        run, place = (-1, None) if layer is None else divmod(layer, _LAYERS_IN_A_RUN)
+        runs[run][name, place] = name, layer
+    return list(runs.values())
 
 
 def _halves(held: Held) -> dict[str, Held]:
@@ -114,5 +127,5 @@ def _accumulate(
         return losses, {key: read.total.get_value() for key, read in slices.items() if read.total is not None}
 
     (losses, _), backward = jax.vjp(forward, totals)  # `trainers.jax_backend.weights` explains this
-    (totals,) = backward((jnp.full_like(losses, weight / len(losses)), totals))
+    (totals,) = backward((jnp.where(jnp.isfinite(losses), weight / len(losses), jnp.nan), totals))
     return {key: by_shards(total, key[0], blueprint) for key, total in totals.items()}, by_rows(losses)

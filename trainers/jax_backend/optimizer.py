@@ -10,6 +10,7 @@ import optax
 from registry.schema import AdamW
 from trainers.backend import Blueprint
 from trainers.jax_backend.sharded import by_shards
+from trainers.leaves import SliceKey
 
 Parts = Mapping[str, Any]
 """All that is held for one weight, by group. Of a halved one, `params` is the rounded half and `low_bits` the other."""
@@ -31,12 +32,12 @@ def step(
     blueprint: Blueprint,
     settings: AdamW,
     ema_decay: float | None,
-    leaves: Mapping[str, Parts],
+    state: Mapping[SliceKey, Parts],
     count: jax.Array,
     learning_rate: jax.Array,
     scale: jax.Array,
-) -> dict[str, Parts]:
-    """Update one slice of each of `leaves`, and clear its gradient sum."""
+) -> dict[SliceKey, Parts]:
+    """Update each slice and clear its gradient sum. A `scale` that is not finite only clears."""
     optimizer = optax.adamw(learning_rate, settings.b1, settings.b2, settings.eps, weight_decay=settings.weight_decay)
 
     def updated(old: Parts) -> Parts:
@@ -48,16 +49,21 @@ def step(
         change, moments = optimizer.update(scale * old["gradient"], moments, weight)
         weight = weight + change
         new = halves(weight) if "low_bits" in old else {"params": weight}
+        new |= {"adam_mu": optax.tree.get(moments, "mu"), "adam_nu": optax.tree.get(moments, "nu")}
         if ema_decay is not None:
             new["ema"] = optax.incremental_update(weight, old["ema"], 1 - ema_decay)
-        return new | {
-            "adam_mu": optax.tree.get(moments, "mu"),
-            "adam_nu": optax.tree.get(moments, "nu"),
-            "gradient": jnp.abs(old["gradient"]) * 0,  # plain zeros would be copied in, in a pass of their own
-        }
+        new = {group: jnp.where(jnp.isfinite(scale), array, old[group]) for group, array in new.items()}
+        # Plain zeros would be copied in, in a pass of their own.
+        return new | {"gradient": jnp.where(scale < 0, old["gradient"], 0)}
 
-    return {name: by_shards(updated(parts), name, blueprint) for name, parts in leaves.items()}
+    return {key: by_shards(updated(parts), key[0], blueprint) for key, parts in state.items()}
 
 
 def add_squares(_: Blueprint, total: jax.Array, arrays: Any) -> jax.Array:
     return total + optax.tree.norm(optax.tree.cast(arrays, jnp.float32), squared=True)
+
+
+@jax.jit
+def clipping_scale(squares: jax.Array, max_norm: jax.Array) -> jax.Array:
+    """NaN if the norm is not finite."""
+    return jnp.where(jnp.isfinite(squares), jnp.minimum(1, max_norm / jnp.sqrt(squares)), jnp.nan)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainers.torch_backend.network import TorchNetwork, build_model, frozen_net
 from trainers.torch_backend.policy_loss import robot_policy_loss
 from trainers.torch_backend.replay import Replayed
 from trainers.torch_backend.state import TorchState
+from trainers.update import apply_if_finite
 
 
 class TorchLearner(TorchState[Any]):
@@ -49,6 +51,11 @@ class TorchLearner(TorchState[Any]):
         with precision_for(self._blueprint):
             return self._accumulate(batch, np.array([weight], np.float32))
 
+    def descend(self, learning_rate: float, max_norm: float) -> float:
+        norm = self.norm("gradient", [leaf for leaf in self._blueprint.leaves if leaf.trained])
+        apply_if_finite(self, 0, norm, learning_rate, max_norm)  # the norm tells of the loss too
+        return norm
+
     def reinforce(self, decisions: Decisions, targets: Targets, settings: RobotGRPO) -> Tensor:
         with precision_for(self._blueprint):
             loss, sums = robot_policy_loss(self._model.log_probs(to_device(decisions)), to_device(targets), settings)
@@ -74,5 +81,5 @@ class TorchLearner(TorchState[Any]):
 
 def _accumulate(model: Any, batch: TrainingBatch, weight: Tensor) -> Tensor:
     losses = model.loss(batch).mean(dim=1)
-    (weight * losses.mean()).backward()
+    losses.backward((weight / len(losses)).where(losses.isfinite(), math.nan))
     return losses.detach()
