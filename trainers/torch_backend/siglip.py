@@ -10,7 +10,7 @@ from trainers.backend import Blueprint
 from trainers.torch_backend.attention import attention
 from trainers.torch_backend.layers import Dense, LayerNorm
 from trainers.torch_backend.stack import Stack
-from trainers.torch_backend.weights import Weights
+from trainers.torch_backend.weights import Weights, like, product
 
 
 class EncoderBlock(nn.Module):
@@ -29,7 +29,9 @@ class EncoderBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.attention_norm(x)
         x = x + self.output(attention(self.query(y), self.key(y), self.value(y)))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        # The compiler pads these rows, and cuBLAS would then need the bias copied into each. GELU's kernel adds it.
+        y = product(self.mlp_norm(x), self.up.kernel, 1) + like(x, self.up.bias)
+        return x + self.down(F.gelu(y, approximate="tanh"))
 
 
 class SigLIP(nn.Module):
