@@ -2,12 +2,14 @@
 
     python benchmarks/h100.py /scratch
 
-It takes about 15 minutes. The folder gets openpi, installed by pip from its published wheel, 13 GB of stand-ins, and
-each measurement's result. Those that are already there are not repeated.
+It takes about 20 minutes, most of them to compile. The folder gets openpi, installed by pip from its published wheel,
+13 GB of stand-ins, and each measurement's result. Those that are already there are not repeated.
 """
 
 import argparse
+import functools
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -28,13 +30,13 @@ class Measurements:
     def ours(self, script: str, *flags: str) -> dict[str, dict]:
         return {title: self.run(script, *flags, f"--backend={name}") for title, name in BACKENDS.items()}
 
-    def openpi(self, *flags: str) -> dict:
+    def openpi(self) -> dict:
         peer = self.folder / "peer"
         if not peer.exists():
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={peer}", *WHEELS]
             subprocess.run(install, check=True)
         path = os.pathsep.join(filter(None, [str(peer), os.environ.get("PYTHONPATH")]))
-        return self.run("openpi_speed", *flags, PYTHONPATH=path)
+        return self.run("openpi_speed", PYTHONPATH=path)
 
     def run(self, script: str, *flags: str, **environment: str) -> dict:
         name = " ".join([script, *(flag for flag in flags if flag != str(self.folder))])
@@ -51,13 +53,12 @@ class Measurements:
         return json.loads(result.read_text())
 
 
-def print_row(title: str, results: dict[str, dict], *path: str, scale: float = 1, peer: float | None = None) -> None:
-    cells = []
-    for value in results.values():
-        for key in path if value else ():
-            value = value[key]
-        cells.append("failed" if value == {} else f"{value * scale:.3g}")
-    print(f"| {title} | {' | '.join(cells)} | {'' if peer is None else f'{peer:.3g}'} |")
+def print_row(title: str, results: dict[str, dict], *path: str, scale: float = 1, peer: str = "") -> None:
+    print(f"| {title} | {' | '.join(cell(result, *path, scale=scale) for result in results.values())} | {peer} |")
+
+
+def cell(result: dict, *path: str, scale: float = 1) -> str:
+    return f"{functools.reduce(operator.getitem, path, result) * scale:.3g}" if result else "failed"
 
 
 def main() -> None:
@@ -67,27 +68,26 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     measure, rate = Measurements(folder), "samples_per_second"
 
-    libero = measure.ours("step", "--batch-sizes", "32", "256")
-    shipped, trimmed = measure.openpi("step"), measure.openpi("step", "--trimmed")
-    aloha, their_aloha = measure.ours("step", "--entry=pi05_aloha"), measure.openpi("step", "--entry=pi05_aloha")
+    libero, theirs = measure.ours("step", "--batch-sizes", "32", "256"), measure.openpi()
     launch = measure.ours("launch", str(folder))
     lora = measure.ours("step", "--entry=pi05_lerobot_lora", "--card-gb=22", "--samples=192")
-    latency, their_latency = measure.ours("latency"), measure.openpi("latency")
+    aloha, latency = measure.ours("step", "--entry=pi05_aloha", "--samples=192"), measure.ours("latency")
     gradients = measure.run("gradients")
 
+    shipped, trimmed, their_aloha = (cell(theirs, case, rate) for case in ("libero", "trimmed", "aloha"))
     print(f"| {libero['JAX'].get('device')} | {' | '.join(BACKENDS)} | openpi |\n| --- | --- | --- | --- |")
-    print_row("`pi05_libero` at batch 32, samples/s", libero, "batches", "32", rate, peer=shipped.get(rate))
-    print_row("The same, with openpi trimmed by hand", libero, "batches", "32", rate, peer=trimmed.get(rate))
+    print_row("`pi05_libero` at batch 32, samples/s", libero, "batches", "32", rate, peer=shipped)
+    print_row("The same, with openpi trimmed by hand", libero, "batches", "32", rate, peer=trimmed)
     print_row("The same, with steps back to back", libero, "back_to_back")
     print_row("At batch 256", libero, "batches", "256", rate)
     print_row("Its peak memory, GiB", libero, "peak_bytes", scale=2**-30)
-    print_row("`pi05_aloha` at batch 32, samples/s", aloha, "batches", "32", rate, peer=their_aloha.get(rate))
+    print_row("`pi05_aloha` at batch 32, samples/s", aloha, "batches", "32", rate, peer=their_aloha)
     print_row("`train pi05_libero` from video at batch 32, samples/s", launch, rate)
     print_row("Its wait for data, % of the time", launch, "share_waiting", scale=100)
     print_row("Its second launch until the first step is done, s", launch, "seconds_to_first_step")
     print_row("`pi05_lerobot_lora` at batch 32 in 22 GB, samples/s", lora, "batches", "32", rate)
     print_row("Its peak memory, GB", lora, "peak_bytes", scale=1e-9)
-    their_ms = 1e3 * their_latency["seconds"]["median"] if their_latency else None
+    their_ms = cell(theirs, "latency", "seconds", "median", scale=1e3)
     print_row("One action chunk at batch 1, ms", latency, "seconds", "median", scale=1e3, peer=their_ms)
     errors = {title: gradients.get(name, {}) for title, name in BACKENDS.items()}
     print_row("The worst leaf's gradient error, over plain bfloat16's", errors, "worst_ratio")

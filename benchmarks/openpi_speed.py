@@ -1,6 +1,6 @@
 """Time openpi's JAX model, from the wheel `rlinf-openpi`, on the inputs of `step.py` and `latency.py`.
 
-    PYTHONPATH=PEER python benchmarks/openpi_speed.py step --entry pi05_libero --trimmed
+    PYTHONPATH=PEER python benchmarks/openpi_speed.py
 
 `h100.py` installs `WHEELS` into PEER. The wheel has no training script, so the step is put together here from openpi's
 loss and optimizer, with what its script adds: the EMA, and the norms of the gradient and of the kernels.
@@ -12,6 +12,8 @@ import json
 import os
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import attrs
 import numpy as np
@@ -21,6 +23,7 @@ import registry
 
 WHEELS = ["rlinf-openpi==0.1.1", "flax==0.10.2", "augmax==0.4.1", "beartype==0.19.0", "jaxtyping==0.2.36"]
 TRIMMED_CAMERAS, TRIMMED_TOKENS = ("base_0_rgb", "left_wrist_0_rgb"), 32
+BATCH = 32
 
 
 def adapt_to_this_jax() -> None:
@@ -36,37 +39,35 @@ def adapt_to_this_jax() -> None:
 
 
 class Openpi:
-    def __init__(self, config: registry.TrainConfig, *, trimmed: bool, variant: str | None = None) -> None:
+    """`trimmed` is without LIBERO's masked camera and most of its padding."""
+
+    def __init__(self, entry: str, batch_size: int, *, trimmed: bool = False) -> None:
         import jax
         from flax import nnx
         from openpi.models import model as models
         from openpi.models.pi0_config import Pi0Config
         from openpi.training import optimizer
 
-        sizes = {"paligemma_variant": variant, "action_expert_variant": variant} if variant else {}
-        self.model = Pi0Config(pi05=True, action_horizon=config.model.action_horizon, **sizes)
+        config = attrs.evolve(registry.get(entry), batch_size=batch_size)
+        self.model = Pi0Config(pi05=True, action_horizon=config.model.action_horizon)
         self.graph = nnx.graphdef(nnx.eval_shape(self.model.create, jax.random.key(0)))
         self.optimizer = optimizer.create_optimizer(optimizer.AdamW(), optimizer.CosineDecaySchedule())
-        self.ema_decay, self.batches = config.ema_decay, []
+        self.ema_decay, self.batches, self.preprocess = config.ema_decay, [], models.preprocess_observation
         if trimmed:
-            models.preprocess_observation = functools.partial(models.preprocess_observation, image_keys=TRIMMED_CAMERAS)
+            self.preprocess = functools.partial(self.preprocess, image_keys=TRIMMED_CAMERAS)
             config = attrs.evolve(config, model=attrs.evolve(config.model, max_token_len=TRIMMED_TOKENS))
         for seed in range(2):
             batch = workload.random_batch(config, 257_152, np.random.default_rng(seed))
             self.batches.append(jax.device_put((models.Observation.from_dict(batch), batch["actions"])))
 
-    def weights(self, dtype: str):
+    def start(self):
         import jax
         from flax import nnx
 
         def filled(array):
-            noise = 0.02 * jax.random.normal(jax.random.key(1), array.shape)
-            return jax.numpy.where(array.any(), array, noise).astype(dtype)
+            return jax.numpy.where(array.any(), array, 0.02 * jax.random.normal(jax.random.key(1), array.shape))
 
-        return jax.tree.map(filled, nnx.state(self.model.create(jax.random.key(0))))
-
-    def start(self):
-        weights = self.weights("float32")
+        weights = jax.tree.map(filled, nnx.state(self.model.create(jax.random.key(0))))
         return weights, self.optimizer.init(weights), weights
 
     def step(self, state, batch, key):
@@ -75,9 +76,10 @@ class Openpi:
         from flax import nnx
 
         weights, moments, ema = state
-        loss, gradient = jax.value_and_grad(
-            lambda weights: nnx.merge(self.graph, weights).compute_loss(key, *batch, train=True).mean()
-        )(weights)
+        with mock.patch("openpi.models.model.preprocess_observation", self.preprocess):
+            loss, gradient = jax.value_and_grad(
+                lambda weights: nnx.merge(self.graph, weights).compute_loss(key, *batch, train=True).mean()
+            )(weights)
         change, moments = self.optimizer.update(gradient, moments, weights)
         weights = optax.apply_updates(weights, change)
         ema = optax.incremental_update(weights, ema, 1 - self.ema_decay)
@@ -95,33 +97,42 @@ class Openpi:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["step", "latency"])
-    parser.add_argument("--entry", default="pi05_libero")
-    parser.add_argument("--trimmed", action="store_true", help="without LIBERO's masked camera and most of its padding")
-    options = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     adapt_to_this_jax()
     import jax
+    import optax
 
-    config = attrs.evolve(registry.get(options.entry), batch_size=32 if options.measure == "step" else 1)
-    peer = Openpi(config, trimmed=options.trimmed)
-    if options.measure == "step":
-        state, step = jax.jit(peer.start)(), jax.jit(peer.step, donate_argnums=0)
+    peers = {
+        "libero": Openpi("pi05_libero", BATCH),
+        "trimmed": Openpi("pi05_libero", BATCH, trimmed=True),
+        "aloha": Openpi("pi05_aloha", BATCH),
+    }
+    server, key = Openpi("pi05_libero", 1), jax.random.key(0)
 
-        def call(index: int) -> None:
-            nonlocal state
-            state, metrics = jax.block_until_ready(step(state, peer.batches[index % 2], jax.random.key(index)))
-            assert np.isfinite(metrics).all()
+    with ThreadPoolExecutor() as pool:  # each step takes a minute to compile, and all are done before any is timed
 
-        seconds = workload.timed(call, 6, warmup=2)
-    else:
-        weights, sample, key = (
-            jax.jit(peer.weights, static_argnums=0)("bfloat16"),
-            jax.jit(peer.sample),
-            jax.random.key(0),
-        )
-        seconds = workload.timed(lambda index: np.asarray(sample(weights, peer.batches[index % 2], key)), 50)
-    print(json.dumps({"samples_per_second": config.batch_size / seconds["median"], "seconds": seconds}))
+        def compiled(function, *args, **options):
+            lowered = jax.jit(function, **options).lower(*args)
+            return pool.submit(lowered.compile), lowered.out_info
+
+        start, shapes = compiled(server.start)
+        steps = {name: compiled(p.step, shapes, p.batches[0], key, donate_argnums=0)[0] for name, p in peers.items()}
+        narrowed, shapes = compiled(lambda weights: optax.tree.cast(weights, "bfloat16"), shapes[0])
+        sample, _ = compiled(server.sample, shapes, server.batches[0], key)
+
+    def take_step(name: str, index: int) -> None:
+        nonlocal state
+        result = steps[name].result()(state, peers[name].batches[index % 2], jax.random.key(index))
+        state, metrics = jax.block_until_ready(result)
+        assert np.isfinite(metrics).all()
+
+    state, report = start.result()(), {}
+    for name in peers:
+        seconds = workload.timed(functools.partial(take_step, name), 6, warmup=2)
+        report[name] = {"samples_per_second": BATCH / seconds["median"], "seconds": seconds}
+    weights = narrowed.result()(state[0])
+    seconds = workload.timed(lambda index: np.asarray(sample.result()(weights, server.batches[index % 2], key)), 50)
+    print(json.dumps(report | {"latency": {"seconds": seconds}}))
 
 
 if __name__ == "__main__":

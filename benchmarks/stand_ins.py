@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import sentencepiece
+import workload
 
 import registry
 from robots.datasets import Layout
@@ -19,14 +20,13 @@ from robots.datasets.generated import TASKS, generate_dataset
 from robots.files import new_folder
 from trainers.checkpoint.store import Entry, write_tree
 from trainers.families import leaves_of
-from trainers.leaves import Leaf, fresh_weights
+from trainers.leaves import Leaf
 
 
 def write_weights(folder: Path, config: registry.TrainConfig) -> None:
-    weights = fresh_weights(0, noise_for_zeros=True)
-
     def entry(leaf: Leaf) -> Entry:
-        return Entry(f"params/{leaf.name}", leaf, dict(zip(leaf.layers, weights(leaf), strict=True)).__getitem__)
+        slices = dict(zip(leaf.layers, workload.random_weights(leaf), strict=True))
+        return Entry(f"params/{leaf.name}", leaf, slices.__getitem__)
 
     with new_folder(folder.parent) as checkpoint:
         write_tree(checkpoint / folder.name, [entry(leaf) for leaf in leaves_of(config.model)])

@@ -40,7 +40,6 @@ class Training:
             self.device = limited(self.device, config.backend, card_bytes)
         self.fit = memory.fit(config, random_flow_batch(config, self.rng)[1], self.device)
         blueprint = backends.Blueprint.from_config(config, recompute=self.fit.recompute)
-        self.trained = [leaf for leaf in blueprint.leaves if leaf.trained]
         state = {"params": workload.random_weights}
         self.learner = backend.learner(blueprint, config.optimizer, config.ema_decay, state, 0)
         self.updates = []
@@ -52,7 +51,7 @@ class Training:
     def step(self, batches: list[list[FlowBatch]], index: int, *, wait: bool = True) -> None:
         """Unless it waits, it returns while the optimizer runs, and the host prepares the next step as in `train`."""
         rate, clip = self.config.lr_schedule.learning_rate(index), self.config.optimizer.clip_gradient_norm
-        self.updates.append(update(self.learner, batches[index % 2], self.trained, rate, clip))
+        self.updates.append(update(self.learner, batches[index % 2], rate, clip))
         if wait:
             self.learner.peak_memory_bytes()
 
