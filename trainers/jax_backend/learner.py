@@ -94,7 +94,7 @@ class JaxLearner:
     def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
         held, add_squares = self._frozen | self._group(group), _compiled(self._blueprint, adamw.add_squares)
         runs = ([held[key] for key in run.values()] for run in _in_runs(keys))
-        return functools.reduce(add_squares, runs, np.zeros((), np.float32))
+        return functools.reduce(add_squares, runs, jnp.float32(0))
 
 
 def _in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
