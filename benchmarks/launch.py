@@ -18,6 +18,7 @@ from pathlib import Path
 
 import stand_ins
 
+from robots.files import new_folder
 from trainers.run import METRICS
 
 UNTIMED, TIMED, BATCH = 4, 30, 32
@@ -52,7 +53,8 @@ def main() -> None:
     folder = options.folder.absolute() / "stand-ins"
     os.environ |= {"OPENPI_DATA_HOME": str(folder / "openpi"), "HF_LEROBOT_HOME": str(folder / "lerobot")}
     if not folder.exists():
-        stand_ins.main()
+        with new_folder(folder) as draft:
+            stand_ins.write_all(draft / "openpi", draft / "lerobot")
 
     overrides = [f"--assets-base-dir={folder / 'assets'}", *overrides]
     rows_of_launch(overrides, 2)

@@ -53,17 +53,19 @@ def write_tokenizer(path: Path) -> None:
         )
 
 
-def main() -> None:
-    if not {"OPENPI_DATA_HOME", "HF_LEROBOT_HOME"} <= os.environ.keys():
-        sys.exit(__doc__)
-    config, cache = registry.get("pi05_libero"), Path(os.environ["OPENPI_DATA_HOME"]).absolute()
+def write_all(cache: Path, datasets: Path) -> None:
+    config = registry.get("pi05_libero")
     data = config.data
     layout = Layout(data.robot, data.cameras.by_slot(), data.state_keys, data.action_sequence_keys)
     write_tokenizer(cache / config.model.tokenizer.removeprefix("gs://"))
-    generate_dataset(
-        Path(os.environ["HF_LEROBOT_HOME"]) / data.repo_id, layout, episodes=16, frames=150, image_size=256
-    )
+    generate_dataset(datasets / data.repo_id, layout, episodes=16, frames=150, image_size=256)
     write_weights(cache / config.weight_loader.params_path.removeprefix("gs://"), config)
+
+
+def main() -> None:
+    if not {"OPENPI_DATA_HOME", "HF_LEROBOT_HOME"} <= os.environ.keys():
+        sys.exit(__doc__)
+    write_all(Path(os.environ["OPENPI_DATA_HOME"]).absolute(), Path(os.environ["HF_LEROBOT_HOME"]))
 
 
 if __name__ == "__main__":

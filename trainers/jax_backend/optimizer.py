@@ -53,7 +53,7 @@ def step(
         if ema_decay is not None:
             new["ema"] = optax.incremental_update(weight, old["ema"], 1 - ema_decay)
         new = {group: jnp.where(jnp.isfinite(scale), array, old[group]) for group, array in new.items()}
-        # Plain zeros would be copied in, in a pass of their own.
+        # No scale is negative, but plain zeros would be copied in, in a pass of their own.
         return new | {"gradient": jnp.where(scale < 0, old["gradient"], 0)}
 
     return {key: by_shards(updated(parts), key[0], blueprint) for key, parts in state.items()}
