@@ -9,6 +9,7 @@ import registry
 from tests.vectors import REFERENCE, read_arrays
 from trainers import backend as backends
 from trainers.checkpoint.folder import Checkpoint
+from trainers.jax_backend import layers
 from trainers.leaves import assemble, fresh_weights
 from trainers.model import architecture_of
 from trainers.pi0.inputs import BatchShape, flow_batch
@@ -31,9 +32,9 @@ def test_halves_lose_no_bit_and_one_is_the_nearest_bfloat16():
     assert torch.equal(rounded[clear], whole[clear].bfloat16())
 
 
-def bfloat16_learner(backend):
+def bfloat16_learner(backend, **options):
     checkpoint, given = Checkpoint(REFERENCE / "pi05"), read_arrays("pi05/vectors.npz")["in"]
-    blueprint = backends.Blueprint(architecture=architecture_of(checkpoint)[0], dtype="bfloat16")
+    blueprint = backends.Blueprint(architecture=architecture_of(checkpoint)[0], dtype="bfloat16", **options)
     learner = backends.load(backend).learner(blueprint, registry.AdamW(), 0.5, {"params": checkpoint.weights}, 0)
     batch = flow_batch(given, given["noise"], given["time"], BatchShape.covering(given, 5), blueprint.architecture)
     return learner, blueprint, batch
@@ -78,6 +79,19 @@ def test_a_step_whose_loss_is_not_finite_changes_no_bit_and_leaves_no_gradient(b
         assert np.isnan(update(learner, [batch._replace(velocity=spoilt), batch], 1e-3, 1).grad_norm)
         np.testing.assert_equal(held("params", "ema", "adam_mu", "adam_nu"), before)
         assert not any(gradient.any() for gradient in held("gradient"))
+
+
+@pytest.mark.slow
+def test_a_deterministic_step_on_jax_repeats_to_the_bit_without_cudnn(monkeypatch):
+    monkeypatch.setattr(layers, "_has_fused_attention", lambda *_: True)  # to call it would fail on a CPU too
+
+    def gradient():
+        learner, blueprint, batch = bfloat16_learner("jax", deterministic=True)
+        learner.accumulate(batch, 1)
+        assert learner.norm("gradient", blueprint.leaves) > 0
+        return [learner.fetch("gradient", leaf, layer)() for leaf in blueprint.leaves for layer in leaf.layers]
+
+    np.testing.assert_equal(gradient(), gradient())
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from flax import nnx
 
 from registry.schema.sizes import GemmaSize
 from trainers.backend import Blueprint
-from trainers.jax_backend.layers import Dense, Einsum, RMSNorm, attention
+from trainers.jax_backend.layers import Attention, Dense, Einsum, RMSNorm
 from trainers.jax_backend.stack import Stage, costly, stack
 from trainers.jax_backend.weights import Weights
 from trainers.pi0.inputs import rope_frequencies
@@ -34,11 +34,12 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 
 
 class GemmaLayer(nnx.Module):
-    def __init__(self, weights: Weights, size: GemmaSize, suffix: str) -> None:
+    def __init__(self, weights: Weights, size: GemmaSize, suffix: str, blueprint: Blueprint) -> None:
         projections = gemma_projections(size, suffix)
         self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
         self.query = Einsum(weights, projections.query)
         self.key_value = Einsum(weights, projections.key_value)
+        self.attention = Attention(blueprint)
         self.output = Einsum(weights, projections.output)
         self.mlp_norm = RMSNorm(weights / f"pre_ffw_norm{suffix}")
         self.gate_up = Einsum(weights, projections.gate_up)
@@ -59,7 +60,7 @@ class GemmaLayer(nnx.Module):
         own = key, value = self._key_and_value(y, rotation)
         if prefix is not None:
             key, value = jnp.concatenate([prefix[0], key], axis=1), jnp.concatenate([prefix[1], value], axis=1)
-        heads = attention(costly(rotate(self.query(y), rotation)), key, value, length=length, mask=mask)
+        heads = self.attention(costly(rotate(self.query(y), rotation)), key, value, length=length, mask=mask)
         x = costly(x + gate * self.output(heads))
 
         y, gate = self.mlp_norm(x, modulations[1])
@@ -79,7 +80,7 @@ class LanguageModel(nnx.Module):
         self.size = blueprint.architecture.language
         self.dtype = jnp.dtype(blueprint.dtype)
         self.embedding = weights["embedder/input_embedding"]
-        self.layers = stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint)
+        self.layers = stack((GemmaLayer(layer, self.size, "", blueprint) for layer in layers), blueprint)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         return (self.embedding.read()[tokens].astype(jnp.float32) * self.size.width**0.5).astype(self.dtype)
@@ -116,7 +117,7 @@ class ActionExpert(nnx.Module):
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
         assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert
-        self.layers = stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint)
+        self.layers = stack((GemmaLayer(layer, self.size, "_1", blueprint) for layer in layers), blueprint)
         self.norm = RMSNorm(weights / "final_norm_1")
         self.modulators = nnx.List(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from trainers.backend import Blueprint
 from trainers.jax_backend.sharded import gathered
 from trainers.jax_backend.stack import finished_together
 from trainers.jax_backend.weights import Weight, Weights
@@ -83,29 +84,35 @@ def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(samples, (len(x), x[0].size // row.size, row.size)).reshape(-1, row.size).astype(x.dtype)
 
 
-def attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    *,
-    length: jax.Array | None = None,
-    mask: jax.Array | None = None,
-) -> jax.Array:
-    """Attention of queries [B, T, N, H] over keys and values [B, S, K, H].
+class Attention(nnx.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
+        self.may_fuse = not blueprint.deterministic
 
-    Args:
-        length: int32 [B]. Only so many leading keys are seen.
-        mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
-    """
-    fused = mask is None and _has_fused_attention(query.shape[-1], query.dtype)
-    return jax.nn.dot_product_attention(
-        query,
-        key,
-        value,
-        mask=None if mask is None else mask[:, None],
-        key_value_seq_lengths=length,
-        implementation="cudnn" if fused else "xla",
-    )
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        *,
+        length: jax.Array | None = None,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Attention of queries [B, T, N, H] over keys and values [B, S, K, H].
+
+        Args:
+            length: int32 [B]. Only so many leading keys are seen.
+            mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
+        """
+        fused = self.may_fuse and mask is None and _has_fused_attention(query.shape[-1], query.dtype)
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            mask=None if mask is None else mask[:, None],
+            key_value_seq_lengths=length,
+            implementation="cudnn" if fused else "xla",
+        )
 
 
 @functools.cache

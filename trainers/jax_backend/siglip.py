@@ -7,18 +7,19 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backend import Blueprint
-from trainers.jax_backend.layers import Dense, LayerNorm, attention
+from trainers.jax_backend.layers import Attention, Dense, LayerNorm
 from trainers.jax_backend.stack import costly, stack
 from trainers.jax_backend.weights import Weights
 
 
 class EncoderBlock(nnx.Module):
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, blueprint: Blueprint) -> None:
         heads = weights / "MultiHeadDotProductAttention_0"
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
         self.query = Dense(heads / "query")
         self.key = Dense(heads / "key")
         self.value = Dense(heads / "value")
+        self.attention = Attention(blueprint)
         self.output = Dense(heads / "out", axes=2)
         self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
         self.up = Dense(weights / "MlpBlock_0/Dense_0")
@@ -26,7 +27,7 @@ class EncoderBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.attention_norm(x)
-        heads = attention(costly(self.query(y)), costly(self.key(y)), costly(self.value(y)))
+        heads = self.attention(costly(self.query(y)), costly(self.key(y)), costly(self.value(y)))
         x = costly(x + self.output(heads))
         return x + self.down(jax.nn.gelu(costly(self.up(self.mlp_norm(x))), approximate=True))
 
@@ -37,7 +38,7 @@ class SigLIP(nnx.Module):
         self.dtype = jnp.dtype(blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)
         self.position_embedding = weights["pos_embedding"]
-        self.blocks = stack(map(EncoderBlock, layers), blueprint)
+        self.blocks = stack((EncoderBlock(layer, blueprint) for layer in layers), blueprint)
         self.norm = LayerNorm(weights / "Transformer/encoder_norm")
         self.head = Dense(weights / "head")
 
