@@ -2,7 +2,7 @@
 
     python benchmarks/h100.py /scratch
 
-It takes about 20 minutes, most of them to compile. The folder gets openpi, installed by pip from its published wheel,
+It takes about 13 minutes, most of them to compile. The folder gets openpi, installed by pip from its published wheel,
 13 GB of stand-ins, and each measurement's result. Those that are already there are not repeated.
 """
 
