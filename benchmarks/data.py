@@ -23,9 +23,9 @@ import registry
 from robots.datasets import read_metadata
 from robots.datasets.writer import Recording, write_dataset
 from robots.files import read_json, read_json_lines, write_json
-from trainers.batches import Batches, batch_shape
-from trainers.cache_filler import CacheFiller, cache_folder
-from trainers.preflight import Preflight
+from trainers.data.batches import Batches, batch_shape
+from trainers.data.cache_filler import CacheFiller, cache_folder
+from trainers.launch.preflight import Preflight
 
 ALOHA_CAMERAS = [f"observation.images.{name}" for name in ("cam_high", "cam_left_wrist", "cam_right_wrist")]
 NO_NETWORK = {

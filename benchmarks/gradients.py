@@ -20,13 +20,13 @@ import torch
 import workload
 
 import registry
-from trainers import backend as backends
-from trainers import memory
-from trainers.leaves import Leaf, Source, fresh_weights
-from trainers.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
-from trainers.threads import map_ahead
-from trainers.torch_backend.device import copy_to_host, precision_for, to_device
-from trainers.torch_backend.network import build_model, load_tensors
+from trainers.backends import interface as backends
+from trainers.backends.on_torch.device import copy_to_host, precision_for, to_device
+from trainers.backends.on_torch.network import build_model, load_tensors
+from trainers.core.leaves import Leaf, Source, fresh_weights
+from trainers.models import memory
+from trainers.models.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
+from trainers.system.threads import map_ahead
 
 Gradient = Callable[[Leaf, int | None], np.ndarray]
 SAMPLES, MOST_RATIO = 16, 2

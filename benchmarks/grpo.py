@@ -51,10 +51,10 @@ def prompt_ids(options) -> np.ndarray:
 
 def trainbook(folder: Path, options):
     import registry
-    from trainers.grpo.training import GRPOTraining
-    from trainers.language.backend import Sampling
-    from trainers.placement import Placement
-    from trainers.preflight import Preflight
+    from trainers.algorithms.grpo.training import GRPOTraining
+    from trainers.backends.placement import Placement
+    from trainers.launch.preflight import Preflight
+    from trainers.models.causal_lm.backend import Sampling
 
     algorithm = registry.GRPO(
         prompts_per_step=options.responses // GROUP,

@@ -13,8 +13,8 @@ import workload
 
 import registry
 from trainers import Model
-from trainers import backend as backends
-from trainers.pi0.inputs import BatchShape
+from trainers.backends import interface as backends
+from trainers.models.pi0.inputs import BatchShape
 
 
 def sampler(config: registry.TrainConfig) -> Callable[[int], np.ndarray]:

@@ -19,7 +19,7 @@ from pathlib import Path
 import stand_ins
 
 from robots.files import new_folder
-from trainers.run import METRICS
+from trainers.runs.run import METRICS
 
 UNTIMED, TIMED, BATCH = 4, 30, 32
 

@@ -23,13 +23,13 @@ from stand_ins import write_tokenizer
 import registry
 from registry.schema.sizes import OPENVLA_SIZES
 from robots.suites import STAND_IN
-from trainers.families import leaves_of
-from trainers.placement import Placement
-from trainers.preflight import Preflight
-from trainers.robot_grpo.sizes import sizes
-from trainers.robot_grpo.training import RobotGRPOTraining
-from trainers.simulation.pool import Pool, Start
-from trainers.simulation.setup import setup_of
+from trainers.algorithms.robot_grpo.sizes import sizes
+from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
+from trainers.backends.placement import Placement
+from trainers.inference.simulation.pool import Pool, Start
+from trainers.inference.simulation.setup import setup_of
+from trainers.launch.preflight import Preflight
+from trainers.models.families import leaves_of
 
 TASKS = 8  # that the LIBERO worker loads, one after another
 

@@ -19,13 +19,13 @@ from pathlib import Path
 from stand_ins import write_tokenizer
 
 import registry
-from trainers.families import leaves_of
-from trainers.placement import Placement
-from trainers.preflight import Preflight
-from trainers.run import Run
-from trainers.saver import Saver
-from trainers.supervised import SupervisedTraining
-from trainers.threads import map_ahead
+from trainers.algorithms.supervised.training import SupervisedTraining
+from trainers.backends.placement import Placement
+from trainers.launch.preflight import Preflight
+from trainers.models.families import leaves_of
+from trainers.runs.run import Run
+from trainers.runs.saver import Saver
+from trainers.system.threads import map_ahead
 
 STAND_INS = [
     *("--weight-loader.params-path=None", "--weight-loader.allow-random", "--num-train-steps=999"),

@@ -19,8 +19,8 @@ from robots.datasets import Layout
 from robots.datasets.generated import TASKS, generate_dataset
 from robots.files import new_folder
 from trainers.checkpoint.store import Entry, write_tree
-from trainers.families import leaves_of
-from trainers.leaves import Leaf
+from trainers.core.leaves import Leaf
+from trainers.models.families import leaves_of
 
 
 def write_weights(folder: Path, config: registry.TrainConfig) -> None:

@@ -17,11 +17,11 @@ import numpy as np
 import workload
 
 import registry
-from trainers import backend as backends
-from trainers import memory
-from trainers.pi0.architecture import Architecture
-from trainers.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
-from trainers.update import update
+from trainers.backends import interface as backends
+from trainers.backends.update import update
+from trainers.models import memory
+from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
 
 
 def random_flow_batch(config: registry.TrainConfig, rng: np.random.Generator) -> tuple[FlowBatch, BatchShape]:

@@ -9,7 +9,7 @@ import numpy as np
 
 import registry
 from robots import SLOTS
-from trainers.leaves import Leaf, fresh_weights
+from trainers.core.leaves import Leaf, fresh_weights
 
 WARMUP = 3
 

@@ -13,9 +13,9 @@ import pytest
 import registry
 from robots.datasets import Dataset, read_metadata, resolve_layout
 from robots.datasets.writer import Recording, write_dataset
-from trainers.batches import Batches, batch_shape
 from trainers.cli import main
-from trainers.preflight import Preflight
+from trainers.data.batches import Batches, batch_shape
+from trainers.launch.preflight import Preflight
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"

@@ -3,15 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainers._moved import MOVED
+
 if TYPE_CHECKING:
+    from trainers.algorithms.rl.rewards import register_reward
     from trainers.checkpoint.folder import read_params
-    from trainers.grpo.rewards import register_reward
+    from trainers.data.statistics import compute_norm_stats
+    from trainers.inference.policy import Policy, load_policy
     from trainers.launch import train
-    from trainers.model import FastModel, Model, load_model
-    from trainers.openvla.model import OpenVLAModel
-    from trainers.policy import Policy, load_policy
-    from trainers.run import Run
-    from trainers.statistics import compute_norm_stats
+    from trainers.models.openvla.model import OpenVLAModel
+    from trainers.models.pi0.model import FastModel, Model, load_model
+    from trainers.runs.run import Run
 
 __all__ = [
     "FastModel",
@@ -28,21 +30,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "FastModel": "model",
-    "Model": "model",
-    "OpenVLAModel": "openvla.model",
-    "Policy": "policy",
-    "Run": "run",
-    "compute_norm_stats": "statistics",
-    "load_model": "model",
-    "load_policy": "policy",
+    "FastModel": "models.pi0.model",
+    "Model": "models.pi0.model",
+    "OpenVLAModel": "models.openvla.model",
+    "Policy": "inference.policy",
+    "Run": "runs.run",
+    "compute_norm_stats": "data.statistics",
+    "load_model": "models.pi0.model",
+    "load_policy": "inference.policy",
     "read_params": "checkpoint.folder",
-    "register_reward": "grpo.rewards",
+    "register_reward": "algorithms.rl.rewards",
     "train": "launch",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if f"{__name__}.{name}" in MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -16,7 +16,7 @@ from robots.transforms.fast import FastTokenizer
 from robots.transforms.images import resize_with_pad
 from tests.helpers import train_tokenizer
 from tests.vectors import read_arrays, read_json
-from trainers.chain import model_chain
+from trainers.data.chain import model_chain
 
 CASES = {name: case for name, case in read_json("transforms.json").items() if name != "msgpack"}
 ARRAYS = read_arrays("transforms.npz")

@@ -10,8 +10,9 @@ import registry
 from tests.helpers import command, record, train_tokenizer
 from tests.trainers.servers import Hub, Storage, files_under, serving
 from tests.vectors import REFERENCE
-from trainers import read_params, starting_weights
-from trainers.assets import AssetError, gcs, resolve, resolve_dataset
+from trainers import read_params
+from trainers.models import starting_weights
+from trainers.system.assets import AssetError, gcs, resolve, resolve_dataset
 
 BIG = random.Random(0).randbytes(300_000)
 

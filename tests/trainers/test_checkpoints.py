@@ -14,7 +14,7 @@ from tests.helpers import edit_json, tiny, train_tokenizer
 from tests.vectors import REFERENCE, read_arrays
 from trainers.checkpoint import store
 from trainers.checkpoint.folder import Checkpoint
-from trainers.leaves import Init, Leaf
+from trainers.core.leaves import Init, Leaf
 
 HEAD = "PaliGemma/img/head/kernel"
 STACKED_CHUNK = "params/params.PaliGemma.llm.layers.mlp.linear/1.0.0"

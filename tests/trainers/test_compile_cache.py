@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from trainers.compile_cache import CompileCache
+from trainers.system.compile_cache import CompileCache
 
 
 def launch(folder):

@@ -16,8 +16,8 @@ from tests.helpers import flip_byte, train
 from tests.language import save_model
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers.cli import main
-from trainers.families import leaves_of
-from trainers.pi0 import torch_names
+from trainers.models.families import leaves_of
+from trainers.models.pi0 import torch_names
 
 STATS = "demo/tiny_arm/norm_stats.json"
 FILES = [("pi0_torch_old", "openpi-torch"), ("pi05_torch_old", "openpi-torch"), ("pi05_torch_new", "rlinf")]

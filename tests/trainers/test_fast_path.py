@@ -7,17 +7,17 @@ import torch
 
 import registry
 from tests.vectors import REFERENCE, read_arrays
-from trainers import backend as backends
+from trainers.backends import interface as backends
+from trainers.backends.on_jax import layers
+from trainers.backends.on_torch import stack
+from trainers.backends.on_torch.replay import Replayed
+from trainers.backends.on_torch.state import plain_update
+from trainers.backends.on_torch.weights import halves, joined
+from trainers.backends.update import update
 from trainers.checkpoint.folder import Checkpoint
-from trainers.jax_backend import layers
-from trainers.leaves import assemble, fresh_weights
-from trainers.model import architecture_of
-from trainers.pi0.inputs import BatchShape, flow_batch
-from trainers.torch_backend import stack
-from trainers.torch_backend.replay import Replayed
-from trainers.torch_backend.state import plain_update
-from trainers.torch_backend.weights import halves, joined
-from trainers.update import update
+from trainers.core.leaves import assemble, fresh_weights
+from trainers.models.pi0.inputs import BatchShape, flow_batch
+from trainers.models.pi0.model import architecture_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -122,7 +122,7 @@ def test_compiled_layers_keep_less_when_they_recompute_and_give_the_same_gradien
 @pytest.mark.parametrize("halved", [False, True])
 @pytest.mark.parametrize("weight_decay", [1e-10, 0.1])
 def test_the_kernel_updates_as_torch_does(halved, ema_decay, weight_decay):
-    from trainers.torch_backend.adamw_kernel import update
+    from trainers.backends.on_torch.adamw_kernel import update
 
     torch.manual_seed(0)
     groups = ["params", "gradient", "adam_mu", "adam_nu"] + ["ema"] * (ema_decay is not None)

@@ -18,9 +18,10 @@ import trainers
 from tests import helpers
 from tests.helpers import ROOT, column, command, edit_json, flip_byte, outcome, read_until, start
 from tests.language import save_model, write_lines
+from trainers.algorithms.grpo import updates
 from trainers.cli import main
-from trainers.grpo import sums, updates
-from trainers.grpo.examples import GSM8K_INSTRUCTION
+from trainers.data.sources.prompts import sums
+from trainers.data.sources.prompts.files import GSM8K_INSTRUCTION
 
 QWEN3, RUN = "qwen3_4b_grpo_gsm8k", trainers.Run("run")
 GSM8K = ROOT.parent / "shared/data/gsm8k"

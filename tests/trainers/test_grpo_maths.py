@@ -6,10 +6,10 @@ import torch
 
 from registry import GRPO
 from tests.vectors import assert_matches, case
-from trainers.grpo.advantages import group_advantages, token_weights, whitened
-from trainers.language.backend import STATISTICS, Targets
-from trainers.torch_backend.language.model import score_logits
-from trainers.torch_backend.policy_loss import kl_estimate, policy_loss
+from trainers.algorithms.rl.advantages import group_advantages, token_weights, whitened
+from trainers.algorithms.rl.on_torch import kl_estimate, policy_loss
+from trainers.models.causal_lm.backend import STATISTICS, Targets
+from trainers.models.causal_lm.on_torch.model import score_logits
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 

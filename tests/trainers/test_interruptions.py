@@ -15,7 +15,7 @@ import pytest
 
 import trainers
 from tests.helpers import have_ended, outcome, read_until, start, train, wait_until
-from trainers import lock
+from trainers.runs import lock
 
 RUN = trainers.Run("checkpoints/pi05_libero.tiny/x")
 FOR_EVER = "--num-train-steps=100000"

@@ -8,11 +8,11 @@ import torch
 
 import registry
 from tests.language import save_model
-from trainers.language import backend, weights
-from trainers.language.backend import LanguageBlueprint, Packed, Sampling, Targets
-from trainers.language.tokenizer import PretrainedTokenizer
-from trainers.torch_backend.language import model as torch_model
-from trainers.torch_backend.language.sampler import draw
+from trainers.models.causal_lm import backend, weights
+from trainers.models.causal_lm.backend import LanguageBlueprint, Packed, Sampling, Targets
+from trainers.models.causal_lm.on_torch import model as torch_model
+from trainers.models.causal_lm.on_torch.sampler import draw
+from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
 
 PROMPTS = [np.random.default_rng(length).integers(2, 260, length) for length in (1, 9, 4, 17, 9, 30)]
 ENDS = list(range(1, 260, 12))  # so many that responses end at all sorts of lengths

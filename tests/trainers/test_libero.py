@@ -12,8 +12,8 @@ from robots.sim import libero
 from robots.suites import SUITES
 from tests.helpers import column, tiny
 from trainers.cli import main
-from trainers.families import leaves_of
-from trainers.leaves import assemble, fresh_weights
+from trainers.core.leaves import assemble, fresh_weights
+from trainers.models.families import leaves_of
 
 pytestmark = [
     pytest.mark.slow,

@@ -18,9 +18,9 @@ from robots.norm_stats.summary import Summary, pooled
 from robots.transforms import Normalize
 from tests.helpers import batches_of, column, open_dataset, record, tiny
 from tests.vectors import REFERENCE, read_arrays
-from trainers.cache_filler import CacheFiller, frame_caches
 from trainers.cli import main
-from trainers.order import Order
+from trainers.data.cache_filler import CacheFiller, frame_caches
+from trainers.data.order import Order
 
 TOP = "observation.images.top"
 

@@ -17,9 +17,9 @@ from robots import UserError
 from robots.catalog import LIBERO
 from tests.helpers import edit_json, request_for, tiny, train, train_tokenizer
 from trainers.cli import main
-from trainers.families import leaves_of
-from trainers.openvla.architecture import DINO, SIGLIP
-from trainers.openvla.model import actions_of
+from trainers.models.families import leaves_of
+from trainers.models.openvla.architecture import DINO, SIGLIP
+from trainers.models.openvla.model import actions_of
 
 ENTRY, SIZE = "libero_90_grpo_openvlaoft", OPENVLA_SIZES["tiny"]
 MEANS, DEVIATIONS = [[0.4, 0.5, 0.6], [0.5, 0.45, 0.5]], [[0.2, 0.25, 0.3], [0.5, 0.5, 0.4]]

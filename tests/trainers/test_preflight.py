@@ -16,9 +16,11 @@ from robots.datasets.video import write_video
 from robots.datasets.writer import Recording, write_dataset
 from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, record, sample_dataset, tiny
 from tests.vectors import REFERENCE
-from trainers import checks, host, memory
+from trainers.algorithms import checks
 from trainers.cli import main
-from trainers.preflight import Preflight
+from trainers.launch.preflight import Preflight
+from trainers.models import memory
+from trainers.system import host
 
 ARM = [
     "waist",

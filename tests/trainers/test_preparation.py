@@ -15,13 +15,13 @@ import trainers
 from robots import UserError
 from tests.helpers import batches_of, edit_json, record, tiny
 from tests.vectors import REFERENCE
-from trainers import backend as backends
-from trainers import memory
-from trainers.families import leaves_of
-from trainers.leaves import assemble, fresh_weights
-from trainers.pi0.inputs import BatchShape, split
-from trainers.preflight import Preflight
-from trainers.workers import WorkerError, Workers
+from trainers.backends import interface as backends
+from trainers.core.leaves import assemble, fresh_weights
+from trainers.launch.preflight import Preflight
+from trainers.models import memory
+from trainers.models.families import leaves_of
+from trainers.models.pi0.inputs import BatchShape, split
+from trainers.system.workers import WorkerError, Workers
 
 LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, action_horizon=10)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import command, flip_byte, record, train, train_args
-from trainers.assets import at_revision, digests
-from trainers.redaction import redact, redact_command
+from trainers.system.assets import at_revision, digests
+from trainers.system.redaction import redact, redact_command
 
 COMMIT = "1799c00be3f1216ab55a5cae3562d654dbfd7d82"
 

@@ -8,9 +8,9 @@ import pytest
 
 from registry import GRPO
 from tests.vectors import REFERENCE
-from trainers.grpo import rewards
-from trainers.grpo.examples import Example
-from trainers.grpo.scoring import Outcome, Scorer
+from trainers.algorithms.rl import rewards
+from trainers.algorithms.rl.scoring import Outcome, Scorer
+from trainers.data.sources.prompts.files import Example
 
 CASES = [json.loads(line) for line in (REFERENCE.parent / "grpo/reward_cases.jsonl").read_text().splitlines()]
 IN_ANOTHER_FORMAT = ("no_marker", "no_marker_sentence", "boxed_only", "answer_is", "bare_number")

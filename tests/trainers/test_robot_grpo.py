@@ -13,10 +13,10 @@ import registry
 import trainers
 from robots.catalog import LIBERO
 from tests.helpers import column, command, outcome, read_until, request_for, start, tiny, train, train_args
-from trainers import host
-from trainers.placement import Placement
-from trainers.preflight import Preflight
-from trainers.robot_grpo.training import RobotGRPOTraining
+from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
+from trainers.backends.placement import Placement
+from trainers.launch.preflight import Preflight
+from trainers.system import host
 
 PI05, OFT = "libero_spatial_grpo_pi05", "libero_90_grpo_openvlaoft"
 NO_EVALUATION = "--algorithm.eval-episodes=0"

@@ -7,10 +7,11 @@ import torch
 import registry
 from robots.sim.libero import axis_angle
 from tests.vectors import assert_matches, case
-from trainers.robot_grpo import credit, flow, sizes
-from trainers.robot_grpo.backend import SUMS, Targets
-from trainers.torch_backend.pi0 import step_log_probs
-from trainers.torch_backend.policy_loss import robot_policy_loss
+from trainers.algorithms.rl.on_torch import robot_policy_loss
+from trainers.algorithms.robot_grpo import credit, sizes
+from trainers.algorithms.robot_grpo.backend import SUMS, Targets
+from trainers.models.pi0 import flow
+from trainers.models.pi0.on_torch.pi0 import step_log_probs
 
 OFT = {
     "reward_coef": 5.0,

@@ -18,7 +18,7 @@ import registry
 import trainers
 from tests.helpers import column, command, have_ended, outcome, read_until, start, train, train_args
 from trainers.cli import main
-from trainers.cluster.node import LOOPBACK, Node, free_port, new_token, prepare_environment
+from trainers.launch.cluster.node import LOOPBACK, Node, free_port, new_token, prepare_environment
 
 TWO = ("--cluster.workers=2", "--fsdp-devices=2")
 TWENTY_STEPS = (

@@ -25,7 +25,7 @@ from robots import UserError, catalog
 from tests.helpers import command_line, read_until, record, request_for, tiny
 from tests.vectors import read_json
 from trainers.cli import main
-from trainers.serving import wire
+from trainers.inference.serving import wire
 
 # openpi-client connects in the way that websockets now warns of.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -20,15 +20,15 @@ from robots import sim
 from robots.sim.reach import Reach
 from robots.suites import SUITES
 from tests.helpers import column, outcome, tiny, train
-from trainers import host
 from trainers.cli import main
+from trainers.core.sharding import Team
 from trainers.errors import RunFailedError
-from trainers.sharding import Team
-from trainers.simulation.arena import Arena
-from trainers.simulation.evaluation import RunEvaluation, success
-from trainers.simulation.pool import Start
-from trainers.simulation.setup import Setup
-from trainers.workers import WorkerError, Workers
+from trainers.inference.simulation.arena import Arena
+from trainers.inference.simulation.evaluation import RunEvaluation, success
+from trainers.inference.simulation.pool import Start
+from trainers.inference.simulation.setup import Setup
+from trainers.system import host
+from trainers.system.workers import WorkerError, Workers
 
 
 def play(fault=None, *, times=1, tasks=(1,), processes=3):

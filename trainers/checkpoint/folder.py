@@ -16,10 +16,10 @@ from robots.errors import UserError
 from robots.fast_codec import FastCodec
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
-from trainers.checkpoint import torch_tree
 from trainers.checkpoint.plain_tree import INDEX, PlainTree
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
-from trainers.leaves import Leaf
+from trainers.core.leaves import Leaf
+from trainers.models.pi0 import torch_tree
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

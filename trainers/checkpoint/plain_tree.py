@@ -9,7 +9,7 @@ from robots.errors import abridged
 from robots.files import read_json
 from trainers.checkpoint.store import CheckpointError
 from trainers.checkpoint.tensor_file import TensorFile
-from trainers.leaves import Leaf
+from trainers.core.leaves import Leaf
 
 INDEX = "model.safetensors.index.json"
 

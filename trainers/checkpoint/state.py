@@ -15,14 +15,14 @@ import numpy as np
 import registry
 from robots.errors import abridged
 from robots.files import write_bytes, write_json
-from trainers import host, watchdog
-from trainers.backend import Group, State
+from trainers.backends.interface import Group, State
 from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, file_record, manifest_checksum
 from trainers.checkpoint.store import METADATA, CheckpointError, Written, close_tree, write_slice
+from trainers.core.leaves import Leaf, Source
+from trainers.core.sharding import Team
 from trainers.errors import DivergedError
-from trainers.leaves import Leaf, Source
-from trainers.sharding import Team
-from trainers.threads import in_background, map_ahead
+from trainers.system import host, watchdog
+from trainers.system.threads import in_background, map_ahead
 
 _MOMENTS: tuple[Group, ...] = ("adam_mu", "adam_nu")
 _TREES = ("params", "train_state")

@@ -18,8 +18,8 @@ import xxhash
 
 from robots.errors import UserError
 from robots.files import read_json, write_json
-from trainers.leaves import Leaf
-from trainers.threads import map_ahead
+from trainers.core.leaves import Leaf
+from trainers.system.threads import map_ahead
 
 if TYPE_CHECKING:
     import tensorstore

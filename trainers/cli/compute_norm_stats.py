@@ -16,7 +16,8 @@ def main(args: Sequence[str]) -> None:
     options, rest = parser().parse_known_args(args)
     config = read_request(rest, "compute-norm-stats", usage="[--max-frames N] [--plot FILE]").config()
     from robots.norm_stats.ranges import is_flat
-    from trainers import plots, statistics
+    from trainers.data import statistics
+    from trainers.runs import plots
 
     if options.plot:
         plots.check_name(options.plot)

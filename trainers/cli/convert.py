@@ -17,8 +17,8 @@ def parser() -> Parser:
 
 def main(args: Sequence[str]) -> None:
     options = parser().parse_args(args)
-    from trainers import assets, console
-    from trainers.conversion.convert import convert
+    from trainers.models.conversion.convert import convert
+    from trainers.system import assets, console
 
     with console.transcript():
         source = assets.resolve(options.source, fetch=True)

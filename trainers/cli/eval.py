@@ -36,8 +36,9 @@ def main(args: Sequence[str]) -> int:
 
 
 def _replay(options: argparse.Namespace) -> int:
-    from trainers import console, plots
-    from trainers.serving import replay
+    from trainers.inference.serving import replay
+    from trainers.runs import plots
+    from trainers.system import console
 
     plots.check_name(plot := options.plot.expanduser())
     with contextlib.redirect_stdout(sys.stderr), console.transcript():

@@ -33,10 +33,10 @@ def add_to(parser: Parser) -> None:
 def evaluate(options: argparse.Namespace) -> int:
     from robots.files import write_json
     from robots.sim import Rules
-    from trainers import console
-    from trainers.simulation.benchmark import benchmark
-    from trainers.simulation.evaluation import usual_actions_per_call
-    from trainers.simulation.setup import Setup, slots_for_this_machine
+    from trainers.inference.simulation.benchmark import benchmark
+    from trainers.inference.simulation.evaluation import usual_actions_per_call
+    from trainers.inference.simulation.setup import Setup, slots_for_this_machine
+    from trainers.system import console
 
     suite, folder = SUITES[options.sim], (options.out or Path(f"eval_{options.sim}")).expanduser()
     if folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")):

@@ -5,6 +5,6 @@ from trainers.cli.arguments import read_request
 
 def main(args: Sequence[str]) -> None:
     config = read_request(args, "fetch").config()
-    from trainers.staging import fetch
+    from trainers.launch.staging import fetch
 
     fetch(config)

@@ -13,7 +13,7 @@ from trainers.cli.arguments import Parser
 
 if TYPE_CHECKING:
     from trainers.checkpoint.folder import Checkpoint
-    from trainers.policy import Policy
+    from trainers.inference.policy import Policy
 
 EPILOG = "After CKPT, overrides of the entry work as in train, such as --model.tokenizer FILE or --data.robot aloha."
 
@@ -42,9 +42,9 @@ def parse(parser: Parser, args: Sequence[str]) -> argparse.Namespace:
 
 
 def find(options: argparse.Namespace) -> tuple["Checkpoint", RobotConfig]:
-    from trainers import assets
     from trainers.checkpoint.folder import Checkpoint
-    from trainers.policy import entry_for
+    from trainers.inference.policy import entry_for
+    from trainers.system import assets
 
     named = registry.load(options.config) if options.config else None  # before a download
     source = assets.resolve(options.source, fetch=True)
@@ -54,7 +54,7 @@ def find(options: argparse.Namespace) -> tuple["Checkpoint", RobotConfig]:
 
 
 def load(options: argparse.Namespace, checkpoint: "Checkpoint", config: RobotConfig) -> "Policy":
-    from trainers.policy import load_policy
+    from trainers.inference.policy import load_policy
 
     stats = options.norm_stats and options.norm_stats.expanduser()
     return load_policy(checkpoint.params_folder, options.backend, options.dtype, config=config, norm_stats=stats)

@@ -26,14 +26,14 @@ def parser() -> Parser:
 
 def main(args: Sequence[str]) -> None:
     options = parser().parse_intermixed_args(args)
-    from trainers import comparison
+    from trainers.studies import comparison
 
     runs = comparison.find_runs(options.runs, options.checkpoint_base_dir.expanduser())
     rows = comparison.compare(runs)
     logged = {name for row in rows for name in row["metrics"]}
     metrics = options.metric or [name for name in _RESULTS if name in logged] or ["loss"]
     if options.plot:
-        from trainers.plots import plot_curves
+        from trainers.runs.plots import plot_curves
 
         plot_curves(
             {label: runs[label] for label, row in zip(runs, rows, strict=True) if row["metrics"]}, metrics, options.plot

@@ -24,8 +24,8 @@ def main(args: Sequence[str]) -> None:
     key = os.environ.get(_KEY_VARIABLE) if options.api_key is None else options.api_key
     if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
         raise UserError(f"The API key must be printable ASCII, and not empty. Mend --api-key or {_KEY_VARIABLE}.")
-    from trainers import console
-    from trainers.serving.server import Server, reserve
+    from trainers.inference.serving.server import Server, reserve
+    from trainers.system import console
 
     with console.transcript(keep=False), reserve(options.host, options.port) as address:
         policy = policy_options.load(options, *policy_options.find(options))

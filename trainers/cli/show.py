@@ -3,9 +3,9 @@ from collections.abc import Sequence
 import registry
 from registry.schema import for_robot_grpo
 from registry.serialization import DERIVED
+from trainers.algorithms.grpo.sizes import describe_sizes
 from trainers.cli.arguments import Parser, read_request
 from trainers.cli.output import print_json, styled, value_text
-from trainers.grpo.sizes import describe_sizes
 
 
 def parser() -> Parser:
@@ -15,8 +15,8 @@ def parser() -> Parser:
 def main(args: Sequence[str]) -> None:
     options, rest = parser().parse_known_args(args)
     config = read_request(rest, "show", usage="[--format json]").config()
-    from trainers.robot_grpo import sizes as robot_sizes
-    from trainers.summary import summarize
+    from trainers.algorithms.robot_grpo import sizes as robot_sizes
+    from trainers.launch.summary import summarize
 
     derived = summarize(config)
     if options.format == "json":

@@ -11,7 +11,7 @@ from trainers.cli.output import metric_text, print_json, print_table, value_text
 
 if TYPE_CHECKING:
     from registry.sweep_file import Sweep
-    from trainers.sweep import Trial
+    from trainers.studies.sweep import Trial
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ def main(args: Sequence[str]) -> int:
     sweep = read_sweep(options.file)
     drawn = sweep.trials(options.count, options.search_seed)
     request = read_request([*sweep.arguments, *rest], "sweep", complete=False)
-    from trainers import console
-    from trainers.sweep import plan, run_trials
+    from trainers.studies.sweep import plan, run_trials
+    from trainers.system import console
 
     with contextlib.redirect_stdout(sys.stderr), console.transcript():
         trials = plan(sweep.name, drawn, request.config)

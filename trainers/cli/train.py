@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from registry import ConfigError, overrides
 from robots.errors import Findings
-from trainers import wandb_agent
 from trainers.cli.arguments import read_request
+from trainers.runs import wandb_agent
 
 SWITCHES = {"dry_run": "Only check the config against what is on this machine. Nothing is written."}
 

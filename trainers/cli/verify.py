@@ -13,7 +13,7 @@ def parser() -> Parser:
 
 def main(args: Sequence[str]) -> int:
     options = parser().parse_args(args)
-    from trainers.verification import verify
+    from trainers.runs.verification import verify
 
     verdict = verify(options.path.expanduser())
     if options.format == "json":

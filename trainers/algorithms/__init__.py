@@ -1,0 +1,1 @@
+"""What a training step does. Each algorithm is a folder, and `rl` holds what those of reinforcement learning share."""

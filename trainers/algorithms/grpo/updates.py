@@ -1,0 +1,167 @@
+"""A rollout's optimizer updates."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from registry.schema import LanguageConfig
+from robots.errors import abridged
+from trainers.algorithms.rl.advantages import token_weights
+from trainers.backends.update import apply_if_finite
+from trainers.core.leaves import Leaf
+from trainers.core.sharding import Team
+from trainers.errors import SkippedUpdate
+from trainers.models.causal_lm.backend import STATISTICS, Completion, LanguageLearner, Packed, Targets
+from trainers.runs.tally import Metrics
+from trainers.system import watchdog
+
+log = logging.getLogger(__name__)
+
+Place = tuple[int, int]
+"""A prompt of the rollout, and one of its responses."""
+
+
+@attrs.frozen(kw_only=True)
+class Rollout:
+    """All processes know every length and advantage. Each has only its own completions.
+
+    Attributes:
+        names: Where each prompt is in the data.
+    """
+
+    prompts: Sequence[np.ndarray]
+    names: Sequence[str]
+    completions: dict[int, list[Completion]]
+    lengths: np.ndarray
+    advantages: np.ndarray
+
+
+@attrs.define
+class _MicroBatch:
+    packed: Packed
+    targets: Targets
+
+
+@attrs.frozen(kw_only=True)
+class Updater:
+    """`total` sums an array over the team."""
+
+    learner: LanguageLearner
+    trained: Sequence[Leaf]
+    config: LanguageConfig
+    team: Team
+    micro_batch_tokens: int
+    total: Callable[[np.ndarray], np.ndarray]
+
+    def own_prompts(self, rank: int | None = None) -> list[list[int]]:
+        """A process's share of each update's prompts."""
+        algorithm, team = self.config.algorithm, self.team if rank is None else attrs.evolve(self.team, rank=rank)
+        starts = range(0, algorithm.prompts_per_step, algorithm.update_prompts)
+        return [[start + index for index in team.share(algorithm.update_prompts)] for start in starts]
+
+    def run(self, rollout: Rollout, learning_rate: float) -> Metrics:
+        algorithm, start = self.config.algorithm, time.perf_counter()
+        updates = [self._micro_batches(rollout, number) for number in range(len(self.own_prompts()))]
+        # In the very first update the weights are still those that sampled, so it is its own old policy.
+        for batch in watchdog.paced(_all(updates[algorithm.passes_per_rollout == 1 :])):
+            batch.targets = batch.targets._replace(old_log_prob=self.learner.log_probs(batch.packed))
+        scored = time.perf_counter()
+        if algorithm.kl_coef:
+            found = self.learner.reference_log_probs([batch.packed for batch in _all(updates)])
+            for batch, log_prob in zip(_all(updates), found, strict=True):
+                batch.targets = batch.targets._replace(reference_log_prob=log_prob)
+        referred = time.perf_counter()
+
+        results = [self._update(batches, learning_rate) for batches in updates * algorithm.passes_per_rollout]
+        good = [result for result in results if result is not None]
+        if failed := [number % len(updates) for number, result in enumerate(results) if result is None]:
+            names = rollout.names[failed[0] * algorithm.update_prompts :][: algorithm.update_prompts]
+            log.debug("Prompts: %s.", "; ".join(names))
+            cause = (
+                f"The loss or the gradient was not finite in {len(failed)} update(s), first with {abridged(names, 3)}."
+            )
+            if not good:
+                raise SkippedUpdate(cause)
+            log.warning("%s Those were skipped.", cause)
+
+        loss, tokens, *sums, grad_norm = np.sum(good, axis=0).tolist()
+        metrics = {"loss": loss / len(good), "grad_norm": grad_norm / len(good), "trained_tokens": tokens}
+        metrics |= {name: value / max(1, tokens) for name, value in zip(STATISTICS, sums, strict=True)}
+        if not algorithm.kl_coef:
+            del metrics["kl"]
+        return metrics | {
+            "old_log_prob_seconds": scored - start,
+            "reference_seconds": referred - scored,
+            "update_seconds": time.perf_counter() - referred,
+        }
+
+    def _update(self, batches: Sequence[_MicroBatch], learning_rate: float) -> np.ndarray | None:
+        """The loss, the token count, the statistics and the gradient's norm. None if it was not finite."""
+        pending = [self.learner.accumulate(batch.packed, batch.targets) for batch in watchdog.paced(batches)]
+        sums = self.total(sum((np.array(own.tolist()) for own in pending), np.zeros(2 + len(STATISTICS))))
+        grad_norm, max_norm = self.learner.norm("gradient", self.trained), self.config.optimizer.clip_gradient_norm
+        applied = apply_if_finite(self.learner, sums[0], grad_norm, learning_rate, max_norm)
+        return np.append(sums, grad_norm) if applied else None
+
+    def _micro_batches(self, rollout: Rollout, number: int) -> list[_MicroBatch]:
+        """Every process has as many as the one with most, since each is a turn of gathering the weights."""
+        algorithm = self.config.algorithm
+        rows = slice(number * algorithm.update_prompts, (number + 1) * algorithm.update_prompts)
+        weights = np.zeros(rollout.lengths.shape)
+        weights[rows] = token_weights(rollout.lengths[rows], algorithm.aggregation, algorithm.max_response_tokens)
+        plans = [self._grouped(rollout, self.own_prompts(rank)[number]) for rank in range(self.team.size)]
+        batches = [_micro_batch(rollout, places, weights) for places in plans[self.team.rank]]
+        return batches + [_idle() for _ in range(max(map(len, plans)) - len(batches))]
+
+    def _grouped(self, rollout: Rollout, prompts: Sequence[int]) -> list[list[Place]]:
+        """Longest first, so that sequences of like length meet."""
+        algorithm = self.config.algorithm
+        lengths = {
+            (prompt, response): len(rollout.prompts[prompt]) + int(rollout.lengths[prompt, response])
+            for prompt in prompts
+            for response in range(algorithm.responses_per_prompt)
+            if self._matters(rollout.advantages[prompt, response])
+        }
+        groups: list[list[Place]] = []
+        room = 0
+        for place in sorted(lengths, key=lambda place: -lengths[place]):
+            if not groups or len(groups[-1]) == room:
+                groups.append([])
+                room = min(
+                    max(1, self.micro_batch_tokens // lengths[place]), self.config.micro_batch_size or len(lengths)
+                )
+            groups[-1].append(place)
+        return groups
+
+    def _matters(self, advantage: float) -> bool:
+        """Without an advantage, a response adds only to the KL and entropy terms."""
+        return bool(advantage or self.config.algorithm.kl_coef or self.config.algorithm.entropy_coef)
+
+
+def _micro_batch(rollout: Rollout, places: Sequence[Place], weights: np.ndarray) -> _MicroBatch:
+    completions = [rollout.completions[prompt][response] for prompt, response in places]
+    index, lengths = tuple(np.transpose(places)), [len(completion.tokens) for completion in completions]
+    return _MicroBatch(
+        Packed.of(
+            [(rollout.prompts[prompt], own.tokens) for (prompt, _), own in zip(places, completions, strict=True)]
+        ),
+        Targets(
+            advantage=rollout.advantages[index].repeat(lengths).astype(np.float32),
+            weight=weights[index].repeat(lengths).astype(np.float32),
+            sampled_log_prob=np.concatenate([completion.log_probs for completion in completions]),
+            old_log_prob=None,
+            reference_log_prob=None,
+        ),
+    )
+
+
+def _idle() -> _MicroBatch:
+    tokens, nothing = np.zeros(2, np.int64), np.zeros(4, np.float32)
+    return _MicroBatch(Packed.of([(tokens, tokens)] * 2), Targets(nothing, nothing, nothing, None, None))
+
+
+def _all(updates: Sequence[Sequence[_MicroBatch]]) -> Iterator[_MicroBatch]:
+    return (batch for batches in updates for batch in batches)

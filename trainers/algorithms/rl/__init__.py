@@ -1,0 +1,1 @@
+"""What the algorithms of reinforcement learning share: rewards, advantages and the clipped loss."""

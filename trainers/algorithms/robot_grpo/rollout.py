@@ -1,0 +1,132 @@
+"""One step's episodes, and the part of them that is worth an update."""
+
+import collections
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from registry.schema import RobotGRPOConfig
+from robots.randomness import generator
+from trainers.algorithms.robot_grpo import credit
+from trainers.algorithms.robot_grpo.backend import Decisions
+from trainers.algorithms.robot_grpo.explorers import Explorer
+from trainers.data.order import Order
+from trainers.inference.policy import Policy
+from trainers.inference.simulation.arena import Arena, Turn
+from trainers.inference.simulation.evaluation import requests_of, usable_actions
+from trainers.inference.simulation.pool import Start
+from trainers.models.pi0.inputs import copy_of_row
+from trainers.runs.tally import Metrics
+
+
+class Chunk(NamedTuple):
+    """One call of the policy, as a batch of one. Its pictures are uint8."""
+
+    decisions: Decisions
+    log_probs: np.ndarray
+
+
+@attrs.frozen(kw_only=True)
+class Rollout:
+    """All processes know every episode's length and advantage. Each has the chunks of its own, where they matter.
+
+    Attributes:
+        filler: Any chunk, to pad a batch with.
+    """
+
+    lengths: np.ndarray
+    advantages: np.ndarray
+    chunks: dict[int, list[Chunk]]
+    filler: Chunk
+    metrics: Metrics
+
+
+@attrs.frozen(kw_only=True)
+class Collector:
+    """`total` sums an array over the team."""
+
+    config: RobotGRPOConfig
+    arena: Arena
+    policy: Policy
+    explorer: Explorer
+    total: Callable[[np.ndarray], np.ndarray]
+
+    def starts(self, step: int) -> list[Start]:
+        """A group's episodes follow each other, and begin alike."""
+        settings, suite, seed = self.config.algorithm, self.arena.setup.suite, self.config.seed
+        groups, choices = (
+            settings.episodes_per_step // settings.group_size,
+            suite.num_tasks * (suite.stored_states or 1),
+        )
+        order, starts = Order([np.arange(choices)], np.ones(1), seed), []
+        for group in range(step * groups, (step + 1) * groups):
+            rng = generator(seed, "training episode", group)
+            choice = order.row(group) if settings.start_order == "shuffled" else int(rng.integers(choices))
+            state, task = divmod(choice, suite.num_tasks)
+            starts += [Start(task=task, state=state, seed=int(rng.integers(2**63)))] * settings.group_size
+        return starts
+
+    def collect(self, step: int) -> Rollout:
+        settings, arena, size = self.config.algorithm, self.arena, self.config.algorithm.group_size
+        began, waited, restarts = time.perf_counter(), arena.waited, arena.restarts
+        chunks: dict[int, list[Chunk]] = collections.defaultdict(list)
+        latest: list[Chunk] = []
+
+        def act(turns: Sequence[Turn | None]) -> list[np.ndarray | None]:
+            places = [(turn.episode.number, turn.episode.calls) if turn else () for turn in turns]
+            batch = self.policy.batch_of(requests_of(turns, self.policy))
+            attempts = self.explorer(
+                batch, [generator(self.config.seed, "exploring", step, *place) for place in places]
+            )
+            rows = Chunk(attempts.decisions, attempts.log_probs)
+            latest[:] = latest or [copy_of_row(rows, 0)]
+            for row, turn in enumerate(turns):
+                if turn:
+                    chunks[turn.episode.number].append(copy_of_row(rows, row))
+            outputs = [
+                {"state": state, "actions": own} for state, own in zip(batch["state"], attempts.actions, strict=True)
+            ]
+            return usable_actions(self.policy, turns, outputs, settings.actions_per_call)
+
+        table = np.zeros((3, settings.episodes_per_step))
+        ended, successes, lengths = table  # a lost episode has ended with a length of 0
+        noise = settings.reward_noise * generator(self.config.seed, "reward noise", step).standard_normal(len(ended))
+
+        def judge(group: int) -> np.ndarray:
+            """Frees the memory of the episodes that have nothing to teach."""
+            members = np.arange(group * size, (group + 1) * size)
+            returns = np.where(lengths[members] > 0, settings.reward_coef * successes[members] + noise[members], np.nan)
+            advantages = credit.advantages(returns, settings)
+            for number in members[advantages == 0]:
+                chunks.pop(number, None)
+            return advantages
+
+        for episode in arena.play(self.starts(step), act, may_stop=True):
+            length = 0 if episode.ending == "lost" else max(1, episode.steps)
+            table[:, episode.number] = 1, episode.ending == "success", length
+            if ended.reshape(-1, size)[episode.number // size].all():
+                judge(episode.number // size)
+        table[...] = self.total(table)
+        advantages = np.stack([judge(group) for group in range(len(ended) // size)])
+
+        played, simulating = lengths > 0, arena.waited - waited
+        metrics = {
+            "reward": (settings.reward_coef * successes)[played].mean(),
+            "rollout_success_rate": successes[played].mean(),
+            "episode_steps": lengths[played].mean(),
+            "flat_group_share": 1 - advantages.any(axis=1).mean(),
+            "lost_episodes": (~played).sum(),
+            "simulator_restarts": self.total(np.array([arena.restarts - restarts]))[0],
+            "simulation_seconds": simulating,
+            "sampling_seconds": time.perf_counter() - began - simulating,
+        }
+        return Rollout(
+            lengths=lengths.astype(int),
+            advantages=advantages.ravel(),
+            chunks=chunks,
+            filler=latest[0],
+            metrics={name: float(value) for name, value in metrics.items()},
+        )

@@ -1,0 +1,45 @@
+"""The sizes that follow from the settings of a robot's GRPO."""
+
+from collections.abc import Iterator
+
+from registry.schema import RobotGRPOConfig
+from trainers.inference.simulation.setup import setup_of
+from trainers.models import memory
+from trainers.models.pi0.inputs import BatchShape
+from trainers.system import host
+
+_BESIDES_PICTURES = 2**14  # of a chunk: tokens, masks, the noisy step, and Python's own
+
+
+def sizes(config: RobotGRPOConfig) -> dict[str, int]:
+    settings = config.algorithm
+    return {
+        "episodes_per_step": settings.episodes_per_step,
+        "most_chunks_per_step": settings.episodes_per_step * settings.max_calls,
+        "updates_per_step": settings.passes_per_rollout * settings.updates_per_pass(config.batch_size),
+    }
+
+
+def describe(config: RobotGRPOConfig) -> str:
+    episodes, chunks, updates = sizes(config).values()
+    group = config.algorithm.group_size
+    return f"{episodes // group} groups x {group} = {episodes} episodes, at most {chunks:,} chunks, {updates} update(s)"
+
+
+def rollout_bytes(config: RobotGRPOConfig, shape: BatchShape) -> int:
+    """If every episode runs to its limit, and no group is flat."""
+    chunk = len(shape.cameras) * 3 * config.model.image_size**2 + _BESIDES_PICTURES
+    return sizes(config)["most_chunks_per_step"] * chunk
+
+
+def host_memory(config: RobotGRPOConfig, shape: BatchShape, share: float = 1.0) -> Iterator[str]:
+    """`share` is this machine's part of the episodes."""
+    setup = setup_of(config)
+    assert setup is not None
+    rollout, simulators = share * rollout_bytes(config, shape), share * setup.memory_bytes
+    if rollout + simulators > (available := host.available_memory()):
+        yield (
+            f"A rollout may take {rollout / memory.GIB:.1f} GiB of host memory and its simulators "
+            f"{simulators / memory.GIB:.1f} GiB, and this machine or its container has {available / memory.GIB:.1f} "
+            "GiB. Raise that, or pass a smaller --algorithm.episodes-per-step or --algorithm.parallel-episodes."
+        )

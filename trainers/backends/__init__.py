@@ -1,0 +1,1 @@
+"""Holds, shards, compiles and updates any module, on Torch or on JAX. It knows no model and no loss."""

@@ -1,0 +1,80 @@
+"""The device that JAX computes on, and how programs are compiled for it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from trainers.backends.interface import Blueprint, Device
+from trainers.backends.on_jax.sharded import device_mesh
+from trainers.system import compile_cache, host
+
+# JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
+if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+
+_PINNED_BYTES = 2**28
+
+_COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        "xla_gpu_enable_triton_gemm": False,  # cuBLAS needs no long tuning
+        "xla_gpu_dot_merger_threshold_mb": 0,  # to merge two products, XLA would copy their weights
+    },
+    "cpu": {"xla_backend_optimization_level": 1},  # compiles a third sooner, and runs as fast
+}
+
+
+def device() -> Device:
+    first = jax.local_devices()[0]
+    if first.platform == "cpu":
+        return Device("CPU", host.available_memory(), is_accelerator=False)
+    return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
+
+
+@functools.cache
+def keep_compiled_code() -> None:
+    """For the next launch on a GPU, unless the user has chosen a folder for that."""
+    if jax.default_backend() == "gpu" and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # loading takes a hundred small programs
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # those are rewritten in place
+        compilation_cache.set_cache_dir(str(compile_cache.folder_for("jax")))
+        compilation_cache.reset_cache()
+
+
+def copy_to_host(array: jax.Array) -> np.ndarray:
+    """Through pinned memory, which unlike `np.asarray` lets several threads copy at once. JAX never frees that."""
+    (owner,) = array.devices()
+    if owner.platform != "gpu":
+        return np.array(array)
+    pinned = jax.sharding.SingleDeviceSharding(owner, memory_kind="pinned_host")
+    copy, rows = np.empty(array.shape, array.dtype), max(1, len(array) * _PINNED_BYTES // array.nbytes)
+    for start in range(0, len(array), rows):
+        block = (
+            array if rows >= len(array) else jax.lax.dynamic_slice_in_dim(array, start, min(rows, len(array) - start))
+        )
+        copy[start : start + rows] = np.asarray(jax.device_put(block, pinned))
+    return copy
+
+
+def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` of `function(blueprint, ...)`, in which float32 means float32 on a GPU too."""
+
+    def on_mesh() -> contextlib.AbstractContextManager:
+        mesh = blueprint.mesh
+        return jax.sharding.use_abstract_mesh(device_mesh(mesh).abstract_mesh) if mesh else contextlib.nullcontext()
+
+    def with_precision(*args: Any) -> Any:
+        with jax.default_matmul_precision("highest" if blueprint.dtype == "float32" else None), on_mesh():
+            return function(blueprint, *args)
+
+    with_precision.__name__ = function.__name__
+    defaults, users = _COMPILER_OPTIONS.get(jax.default_backend(), {}), os.environ.get("XLA_FLAGS", "")
+    compiler_options = {name: value for name, value in defaults.items() if name not in users}
+    if blueprint.deterministic and jax.default_backend() == "gpu":
+        compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+    return jax.jit(with_precision, compiler_options=compiler_options, **options)

@@ -1,0 +1,128 @@
+"""The small modules that both transformers are made of. Weights are cast to their input's type where they are used."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_jax.sharded import gathered
+from trainers.backends.on_jax.stack import finished_together
+from trainers.backends.on_jax.weights import Weight, Weights
+from trainers.models.pi0.projections import Projection
+
+
+class Dense(nnx.Module):
+    """`x @ kernel + bias` over the last `axes` axes of `x`."""
+
+    def __init__(self, weights: Weights, axes: int = 1) -> None:
+        self.kernel = weights["kernel"]
+        self.bias = weights["bias"]
+        self.axes = axes
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.kernel.applied_to(x, self.axes)
+        bias = _at_each_token(self.bias, y)
+        # cuBLAS adds the bias, if it comes as rows. Fused into what makes this gradient, the bias's would slow that.
+        return finished_together((y.reshape(bias.shape) + bias).reshape(y.shape))
+
+
+class Einsum(nnx.Module):
+    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
+
+    def __init__(self, weights: Weights, projection: Projection) -> None:
+        self.projection = nnx.static(projection)
+        self.weight = weights[projection.weight]
+        self.lora_a = weights.get(projection.lora_a)
+        self.lora_b = weights.get(projection.lora_b)
+
+    def __call__(self, x: jax.Array, member: int | None = None) -> jax.Array:
+        projection = self.projection
+        if projection.axes:
+            y = self.weight.applied_to(x, projection.axes, member)
+        else:
+            y = jnp.einsum(projection.equation, x, self.weight.like(x, member))
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        low_rank = projection.lora_scale * jnp.einsum(projection.down, x, self.lora_a.like(x, member))
+        return y + jnp.einsum(projection.up, low_rank, self.lora_b.like(x, member))
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, weights: Weights) -> None:
+        self.scale = weights["scale"]
+        self.bias = weights["bias"]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = (wide - wide.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(wide.var(axis=-1, keepdims=True) + 1e-6)
+        scale, bias = (_at_each_token(weight, wide).reshape(x.shape) for weight in (self.scale, self.bias))
+        return (normed * scale + bias).astype(x.dtype)
+
+
+class RMSNorm(nnx.Module):
+    """Gemma's norm. In pi0.5's expert, a modulation [B or 1, 3 * width] has its scale and shift, and a gate."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.scale = weights.get("scale")
+
+    def __call__(self, x: jax.Array, modulation: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
+        if self.scale is not None:
+            return (normed * (1 + self.scale.like(wide))).astype(x.dtype), 1.0
+        assert modulation is not None
+        scale, shift, gate = jnp.split(modulation[:, None], 3, axis=-1)
+        return (normed * (1 + scale.astype(jnp.float32)) + shift).astype(x.dtype), gate
+
+
+def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
+    """As [tokens, width]. Its gradient is summed in float32, and by sample first: one long sum uses few cores."""
+    row = gathered(weight.read()).ravel()
+    samples = finished_together(jnp.broadcast_to(row, (len(x), 1, row.size)))
+    return jnp.broadcast_to(samples, (len(x), x[0].size // row.size, row.size)).reshape(-1, row.size).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
+        self.may_fuse = not blueprint.deterministic
+
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        *,
+        length: jax.Array | None = None,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Attention of queries [B, T, N, H] over keys and values [B, S, K, H].
+
+        Args:
+            length: int32 [B]. Only so many leading keys are seen.
+            mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
+        """
+        fused = self.may_fuse and mask is None and _has_fused_attention(query.shape[-1], query.dtype)
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            mask=None if mask is None else mask[:, None],
+            key_value_seq_lengths=length,
+            implementation="cudnn" if fused else "xla",
+        )
+
+
+@functools.cache
+def _has_fused_attention(head_dim: int, dtype: jnp.dtype) -> bool:
+    """Whether cuDNN has a kernel on this card: heads of 256, for one, need Hopper."""
+    if jax.default_backend() != "gpu" or dtype != jnp.bfloat16:
+        return False
+    probe = jax.ShapeDtypeStruct((1, 128, 1, head_dim), dtype)
+    try:
+        jax.eval_shape(jax.grad(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()), probe)
+    except (NotImplementedError, RuntimeError):
+        return False
+    return True

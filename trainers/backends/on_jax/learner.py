@@ -1,0 +1,131 @@
+"""The training state and its compiled steps. They donate their buffers, so the state is held once."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from registry.schema import AdamW
+from trainers.backends.interface import Blueprint, Group, TrainingBatch
+from trainers.backends.on_jax import optimizer as adamw
+from trainers.backends.on_jax.device import compile_for, copy_to_host
+from trainers.backends.on_jax.network import Arrays, JaxNetwork, build_model, load_slices
+from trainers.backends.on_jax.sharded import OwnRows, by_rows, by_shards, spread, whole
+from trainers.backends.on_jax.weights import Held, Weight
+from trainers.core.leaves import Leaf, SliceKey, Source
+
+_LAYERS_IN_A_RUN = 3
+_compiled = functools.cache(compile_for)
+
+
+class JaxLearner:
+    def __init__(
+        self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
+    ) -> None:
+        self._blueprint, self._optimizer, self._ema_decay, self._step = blueprint, optimizer, ema_decay, step
+        load, halved = functools.partial(load_slices, blueprint), blueprint.halved
+        trained = [leaf for leaf in blueprint.leaves if leaf.trained]
+        self._frozen = dict(load([leaf for leaf in blueprint.leaves if not leaf.trained], state["params"]))
+        self._state: dict[SliceKey, dict[str, Held]] = {}
+        for key, held in load(trained, state["params"]):
+            parts = self._state[key] = _halves(held) if key[0] in halved else {"params": held}
+            parts |= {group: _zeros(held) for group in ("gradient", "adam_mu", "adam_nu") if group not in state}
+            if ema_decay is not None and "ema" not in state:
+                parts["ema"] = jax.tree.map(jnp.copy, held)
+        for group in sorted(state.keys() - {"params"}):
+            for key, held in load(trained, state[group]):
+                self._state[key][group] = held
+
+    @property
+    def served(self) -> JaxNetwork:
+        return JaxNetwork(self._blueprint, self._frozen | self._group("params") | self._group("ema"))
+
+    def accumulate(self, batch: TrainingBatch, weight: float) -> OwnRows:
+        weights, batch = self._frozen | self._group("params"), spread(batch, self._blueprint.mesh)
+        accumulate = _compiled(self._blueprint, _accumulate, donate_argnums=0)
+        totals, losses = accumulate(self._group("gradient"), weights, batch, np.float32(weight))
+        for key, total in totals.items():
+            self._state[key]["gradient"] = total
+        return OwnRows(losses)
+
+    def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
+        return math.sqrt(self._squares(group, (key for leaf in leaves for key in leaf.keys)))
+
+    def descend(self, learning_rate: float, max_norm: float) -> float:
+        """The device clips and decides, so the host can hand over the state's 4,000 arrays during the backward pass."""
+        squares = jax.copy_to_host_async(self._squares("gradient", self._state))
+        self.apply(learning_rate, adamw.clipping_scale(squares, np.float32(max_norm)))
+        return math.sqrt(squares)
+
+    def apply(self, learning_rate: float, gradient_scale: float | jax.Array) -> None:
+        scalars = np.int32(self._step), np.float32(learning_rate), jnp.float32(gradient_scale)
+        scalars = scalars if self._blueprint.mesh else jax.device_put(scalars)  # once, not for each program
+        step = _compiled(self._blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
+        for keys in _in_runs(self._state):
+            new = step(self._optimizer, self._ema_decay, {at: self._state[key] for at, key in keys.items()}, *scalars)
+            self._state |= {key: new[at] for at, key in keys.items()}
+        self._step += 1
+
+    def discard(self) -> None:
+        self.apply(0, math.nan)
+
+    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
+        parts = self._state.get((leaf.name, layer)) or {group: self._frozen[leaf.name, layer]}
+        held = parts[group]
+        if group == "params" and "low_bits" in parts:
+            held = jax.tree.map(adamw.joined, held, parts["low_bits"])
+        return functools.partial(copy_to_host, whole(jnp.asarray(held), self._blueprint.mesh))
+
+    def weight_bytes(self) -> int:
+        arrays = jax.tree.leaves([self._frozen, self._group("params"), self._group("low_bits")])
+        return sum(array.addressable_data(0).nbytes for array in arrays)
+
+    def peak_memory_bytes(self) -> int | None:
+        jax.block_until_ready([self._state[run.popitem()[1]] for run in _in_runs(self._state)])
+        return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+    def _group(self, group: str) -> Arrays:
+        return {key: parts[group] for key, parts in self._state.items() if group in parts}
+
+    def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
+        held, add_squares = self._frozen | self._group(group), _compiled(self._blueprint, adamw.add_squares)
+        runs = ([held[key] for key in run.values()] for run in _in_runs(keys))
+        return functools.reduce(add_squares, runs, jnp.float32(0))
+
+
+def _in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
+    """Runs of a few layers, each of which has its keys by their place in it.
+
+    One program then serves many runs, and compiles in a fraction of the time that one for all would. With a run for
+    each layer, a step would queue more than the 32 programs that XLA lets the host be ahead by.
+    """
+    runs: dict[int, dict[SliceKey, SliceKey]] = collections.defaultdict(dict)
+    for name, layer in keys:
+        run, place = (-1, None) if layer is None else divmod(layer, _LAYERS_IN_A_RUN)
+        runs[run][name, place] = name, layer
+    return list(runs.values())
+
+
+def _halves(held: Held) -> dict[str, Held]:
+    return jax.tree.transpose(jax.tree.structure(held), None, jax.tree.map(adamw.halves, held))
+
+
+def _zeros(held: Held) -> Held:
+    return jax.tree.map(lambda array: jnp.zeros_like(array, device=array.sharding if array.committed else None), held)
+
+
+def _accumulate(
+    blueprint: Blueprint, totals: Arrays, weights: Arrays, batch: TrainingBatch, weight: jax.Array
+) -> tuple[Arrays, jax.Array]:
+    def forward(totals: Arrays) -> tuple[jax.Array, Arrays]:
+        slices = {key: Weight(held, totals.get(key)) for key, held in weights.items()}
+        losses = build_model(slices, blueprint).loss(batch).mean(axis=1)
+        return losses, {key: read.total.get_value() for key, read in slices.items() if read.total is not None}
+
+    (losses, _), backward = jax.vjp(forward, totals)  # `trainers.backends.on_jax.weights` explains this
+    (totals,) = backward((jnp.where(jnp.isfinite(losses), weight / len(losses), jnp.nan), totals))
+    return {key: by_shards(total, key[0], blueprint) for key, total in totals.items()}, by_rows(losses)

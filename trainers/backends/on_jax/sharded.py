@@ -1,0 +1,106 @@
+"""Arrays on a mesh of devices, which may belong to several processes. Without a mesh, all of this does nothing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from trainers.backends.interface import Blueprint
+from trainers.core.leaves import Leaf
+from trainers.core.sharding import Meeting, Mesh, Team, shard_axis
+
+_ROWS = PartitionSpec(("replica", "shard"))
+
+
+def join(meeting: Meeting, team: Team) -> None:
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    address = f"{meeting.host}:{meeting.port}"
+    jax.distributed.initialize(
+        address, team.size, team.rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+
+def gather(values: Sequence[float]) -> list[float]:
+    return multihost_utils.process_allgather(np.asarray(values, np.float32), tiled=True).tolist()
+
+
+@functools.cache
+def device_mesh(mesh: Mesh) -> jax.sharding.Mesh:
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))[: mesh.devices]
+    return jax.sharding.Mesh(np.reshape(np.array(devices), (mesh.replicas, mesh.shards)), ("replica", "shard"))
+
+
+def sharding_of(leaf: Leaf, mesh: Mesh | None) -> NamedSharding | None:
+    """Of each of its slices."""
+    if mesh is None:
+        return None
+    axis = shard_axis(leaf, mesh.shards)
+    return NamedSharding(device_mesh(mesh), PartitionSpec(*() if axis is None else (*[None] * axis, "shard")))
+
+
+def whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
+    """On this process's first device."""
+    return array if mesh is None else _gatherer(mesh)(array).block_until_ready().addressable_data(0)
+
+
+def spread(rows: Any, mesh: Mesh | None) -> Any:
+    """This process's rows of a batch, as its part of the whole one. The last is repeated until they split evenly."""
+    if mesh is None:
+        return rows
+    sharding = NamedSharding(device_mesh(mesh), _ROWS)
+
+    def place(array: np.ndarray) -> jax.Array:
+        if missing := -len(array) % len(sharding.addressable_devices):
+            array = np.concatenate([array, array[[-1] * missing]])
+        shape = (len(array) * jax.process_count(), *array.shape[1:])
+        return jax.make_array_from_process_local_data(sharding, array, shape)
+
+    return jax.tree.map(place, rows)
+
+
+class OwnRows:
+    """This process's rows of a result, which are waited for only when they are read."""
+
+    def __init__(self, array: jax.Array) -> None:
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+        self._pieces = jax.copy_to_host_async([shard.data for shard in shards])  # each copy takes a millisecond
+
+    def numpy(self) -> np.ndarray:
+        return np.concatenate(self._pieces)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+
+# Within compiled code. Left to itself, the compiler may move activations between devices in place of weights.
+
+
+def is_spread() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def by_rows(arrays: Any) -> Any:
+    return jax.lax.with_sharding_constraint(arrays, _ROWS) if is_spread() else arrays
+
+
+def gathered(weight: jax.Array) -> jax.Array:
+    return jax.lax.with_sharding_constraint(weight, PartitionSpec()) if is_spread() else weight
+
+
+def by_shards(slices: Any, name: str, blueprint: Blueprint) -> Any:
+    """Slices of the leaf of that name."""
+    return slices if blueprint.mesh is None else jax.lax.with_sharding_constraint(slices, _shardings(blueprint)[name])
+
+
+@functools.cache
+def _shardings(blueprint: Blueprint) -> dict[str, NamedSharding | None]:
+    return {leaf.name: sharding_of(leaf, blueprint.mesh) for leaf in blueprint.leaves}
+
+
+@functools.cache
+def _gatherer(mesh: Mesh) -> Any:
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(device_mesh(mesh), PartitionSpec()))

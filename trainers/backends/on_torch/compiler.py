@@ -1,0 +1,66 @@
+"""Whether and how Torch compiles on this machine."""
+
+import functools
+import importlib.util
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainers.system import compile_cache
+
+log = logging.getLogger(__name__)
+
+
+def has_compiler() -> bool:
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0):
+        return False
+    return bool(importlib.util.find_spec("triton") and ("CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))))
+
+
+@functools.cache
+def can_compile(compile_mode: str | None) -> bool:
+    if compile_mode is None or not torch.cuda.is_available():
+        return False
+    if not has_compiler():
+        log.warning("Compiling needs Triton, a C compiler and an Ampere or newer card. Running uncompiled.")
+        return False
+    _configure()
+    return True
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable[..., Any]:
+    """For the shapes that it is given, but for the axes that are marked as `varying`."""
+    if not can_compile(compile_mode):
+        return function
+    # The compiler's CUDA graphs would overwrite one layer's output with the next one's. `replay` records whole passes.
+    mode = "max-autotune-no-cudagraphs" if str(compile_mode).startswith("max-autotune") else "default"
+    return torch.compile(function, mode=mode, dynamic=False)
+
+
+def varying(tensor: Tensor, *axes: int) -> Tensor:
+    """Marks axes whose length must not cause compiling again."""
+    for axis in axes if tensor.is_cuda else ():
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return tensor
+
+
+@functools.cache
+def _configure() -> None:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    # One function stands for four kinds of layer, each in training and in evaluation.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # A launch then need not trace the backward passes again. Ours are in the graph, and so in the cache's key.
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
+    for name in ("_higher_order_ops.wrap", "_inductor.select_algorithm"):  # they warn of each policy and each bias
+        logging.getLogger(f"torch.{name}").setLevel(logging.ERROR)
+    if cache_dir() == default_cache_dir():  # the user has chosen none
+        folder = compile_cache.folder_for("torch")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))

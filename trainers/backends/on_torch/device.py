@@ -1,0 +1,89 @@
+"""The device that Torch computes on, and moving arrays to and from it."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from trainers.backends.interface import AnyBlueprint, Device
+from trainers.backends.on_torch.compiler import has_compiler
+from trainers.system import host
+
+
+def torch_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def local_device_count() -> int:
+    return 1
+
+
+def device() -> Device:
+    if not torch.cuda.is_available():
+        return Device("CPU", host.available_memory(), is_accelerator=False, has_compiler=False)
+    free, _ = torch.cuda.mem_get_info()
+    size = free + torch.cuda.memory_reserved()
+    return Device(torch.cuda.get_device_name(), size, is_accelerator=True, has_compiler=has_compiler())
+
+
+@contextlib.contextmanager
+def precision_for(blueprint: AnyBlueprint) -> Iterator[None]:
+    """Let the few float32 products of a bfloat16 model use tensor cores, as in JAX. In float32, none do."""
+    if blueprint.deterministic and not torch.are_deterministic_algorithms_enabled():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        with _deterministic(), precision_for(blueprint):
+            yield
+        return
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee" if blueprint.dtype == "float32" else "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    torch.use_deterministic_algorithms(True)  # also keeps the compiler from choosing kernels by timing them
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the host that shares the array's memory."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def copy_to_host(tensor: torch.Tensor) -> np.ndarray:
+    # Filling the array maps its pages on this thread. Left to the copy, all threads would queue for the driver.
+    array = np.full(tensor.shape, 0, ml_dtypes.bfloat16 if tensor.dtype == torch.bfloat16 else np.float32)
+    from_numpy(array).copy_(tensor.detach())
+    return array
+
+
+def to_device(arrays: Any) -> Any:
+    """Copy an array, or named tuples of them, to the device without waiting for the work that is queued there."""
+    if arrays is None:
+        return None
+    if isinstance(arrays, tuple):
+        return type(arrays)(*map(to_device, arrays))
+    tensor = from_numpy(arrays)
+    return tensor.pin_memory().cuda(non_blocking=True) if torch.cuda.is_available() else tensor

@@ -1,0 +1,67 @@
+"""Runs a function as a CUDA graph: one launch in place of thousands, for which the card would wait."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from trainers.backends.on_torch.device import from_numpy, to_device
+
+_MOST_GRAPHS = 8
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: Tensor
+
+
+class Replayed:
+    """A function of tensors, called with arrays. It must not read results on the host, nor copy to the device."""
+
+    def __init__(self, function: Callable[..., Tensor], *, records: bool) -> None:
+        self._function, self._records = function, records
+        self._recordings: dict[Any, _Recording] = {}
+
+    def __call__(self, *arrays: Any) -> Tensor:
+        flat: list[np.ndarray] = pytree.tree_leaves(arrays)
+        shapes = tuple((array.shape, array.dtype) for array in flat)
+        if recording := self._recordings.get(shapes):
+            for tensor, array in zip(recording.inputs, flat, strict=True):
+                tensor.copy_(from_numpy(array).pin_memory(), non_blocking=True)
+            recording.graph.replay()
+            return recording.output.clone()
+
+        inputs = tuple(map(to_device, arrays))
+        if not self._records or len(self._recordings) == _MOST_GRAPHS:
+            return self._function(*inputs)
+        # The graphs take turns, and each result is copied at once, so they can share their memory.
+        pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
+        result, graph, output = run_and_record(lambda: self._function(*inputs), pool)
+        self._recordings[shapes] = _Recording(graph, pytree.tree_leaves(inputs), output)
+        return result
+
+    def forget(self) -> None:
+        """Give back the graphs' memory. The next call records again."""
+        self._recordings.clear()
+
+
+def run_and_record(function: Callable[[], Any], pool: Any = None) -> tuple[Any, torch.cuda.CUDAGraph, Any]:
+    """The result of one run, which compiles what recording could not; the graph; and where that leaves its result."""
+    graph, stream = torch.cuda.CUDAGraph(), _recording_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        result = function()
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # first frees what that run cached
+        output = function()
+    return result, graph, output
+
+
+@functools.cache
+def _recording_stream() -> torch.cuda.Stream:
+    """Always the same, as cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream()

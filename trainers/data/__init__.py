@@ -1,0 +1,1 @@
+"""Turns a source of data into ordered, normalised samples."""

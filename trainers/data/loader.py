@@ -1,0 +1,40 @@
+"""Prepares the batches of the next steps while the device works on this one."""
+
+import itertools
+from concurrent.futures import Future
+
+from registry.schema import RobotConfig
+from trainers.backends.interface import TrainingBatch
+from trainers.data.batches import Batches
+from trainers.models.pi0.inputs import join
+from trainers.system.workers import Workers
+
+_STEPS_AHEAD = 3
+
+
+class Loader:
+    """Gives the samples at `places` of each batch. All workers share each, so the first comes as early as it can."""
+
+    def __init__(self, batches: Batches, config: RobotConfig, first_step: int, places: range) -> None:
+        self._batches, self._config = batches, config
+        count = min(config.num_workers, len(places))
+        self._workers = Workers(batches.training, count) if count else None
+        bounds = [places.start + len(places) * index // max(1, count) for index in range(max(1, count) + 1)]
+        self._shares = list(itertools.starmap(range, itertools.pairwise(bounds)))
+        self._ordered: dict[int, list[Future[TrainingBatch]]] = {}
+        self._order_from(first_step)
+
+    def get(self, step: int) -> TrainingBatch:
+        if self._workers is None:
+            return self._batches.training(step, self._shares[0])
+        self._order_from(step)
+        return join([part.result() for part in self._ordered.pop(step)])
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    def _order_from(self, first: int) -> None:
+        for step in range(first, min(first + 1 + _STEPS_AHEAD, self._config.num_train_steps)):
+            if self._workers and step not in self._ordered:
+                self._ordered[step] = [self._workers.submit(step, places) for places in self._shares]

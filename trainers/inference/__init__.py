@@ -1,0 +1,1 @@
+"""Runs a trained policy: from Python, in a server and in simulators."""

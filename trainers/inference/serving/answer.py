@@ -1,0 +1,27 @@
+"""From one message of a robot to the reply."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from robots.errors import DataError
+from trainers.inference.policy import Policy
+from trainers.inference.serving import wire
+
+
+def answer(policy: Policy, message: bytes | str, noise: np.ndarray | None = None) -> dict[str, Any]:
+    """Raises `UserError` with what is wrong with the message, or with the model's output."""
+    if isinstance(message, str):
+        raise DataError("The message is a text frame. Send a binary one, packed as openpi-client does.")
+    observation = wire.unpack(message)
+    if not isinstance(observation, dict):
+        raise DataError(f"An observation is a map from names to values, not a {type(observation).__name__}.")
+    start = time.perf_counter()
+    with np.errstate(all="ignore"):  # an absurd state ends as actions that are not finite, which are refused
+        reply = policy.infer(observation, noise=noise)
+    return reply | {"policy_timing": {"infer_ms": milliseconds_since(start)}}
+
+
+def milliseconds_since(start: float) -> float:
+    return 1000 * (time.perf_counter() - start)

@@ -1,0 +1,147 @@
+"""Recorded episodes through the serving path, and how far its actions are from the recorded ones."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from registry.schema import RobotConfig
+from robots.datasets import Dataset, Mixture
+from robots.errors import DataError, Findings, UserError
+from robots.fast_codec import UndecodableError
+from robots.randomness import generator
+from trainers.algorithms.supervised.preflight import data_fingerprint
+from trainers.checkpoint.folder import Checkpoint
+from trainers.data.chain import training_prompt
+from trainers.data.order import held_out_episodes
+from trainers.data.sources.lerobot import open_data
+from trainers.inference.policy import Policy
+from trainers.inference.serving import wire
+from trainers.inference.serving.answer import answer
+from trainers.system import console
+
+log = logging.getLogger(__name__)
+
+
+@attrs.frozen
+class Episodes:
+    """`positions` are in the dataset's list of episodes. `trained_on` is None where that is not known."""
+
+    dataset: Dataset
+    positions: Sequence[int]
+    trained_on: bool | None
+
+
+@attrs.frozen
+class Replay:
+    """One episode's actions [frames, joints]. Those of a chunk that could not be decoded are NaN."""
+
+    episode: int
+    recorded: np.ndarray
+    predicted: np.ndarray
+    chunks: int
+    failed_chunks: int
+
+
+def choose_episodes(
+    checkpoint: Checkpoint, config: RobotConfig, source: str | None, named: Sequence[int], most: int
+) -> Episodes:
+    """The `named` ones; or else those that the run held out, if this is its dataset; or else any, spread evenly."""
+    own = config.data.repo_id
+    if (source := source or own) is None:
+        raise UserError(f"{config.name} names no dataset. Pass --data with a recording of its robot.")
+    as_trained, selection = None, (config.data.episodes, config.data.exclude_episodes)
+    if checkpoint.origin and not config.data.extra_repo_ids:  # by its content, since it may have moved
+        with contextlib.suppress(UserError):
+            data = _open(config, source, *selection)
+            as_trained = data if data_fingerprint(data) == checkpoint.origin["data_fingerprint"] else None
+    elif checkpoint.origin and source in (own, *config.data.extra_repo_ids):
+        as_trained = _open(config, source, *(selection if source == own else ()))
+
+    trained, held_out = set[int](), list[int]()
+    if as_trained:
+        episodes = as_trained.datasets[0].metadata.episodes
+        held_out = held_out_episodes(len(episodes), config.data.val_fraction, config.seed).tolist()
+        trained = {episode.index for position, episode in enumerate(episodes) if position not in held_out}
+    dataset = (as_trained if as_trained and not named else _open(config, source, episodes=tuple(named))).datasets[0]
+    positions = (not named and held_out) or list(range(len(dataset.metadata.episodes)))
+    if not named and len(positions) > most:
+        positions = [positions[place] for place in np.linspace(0, len(positions) - 1, most).round().astype(int)]
+    indices = {dataset.metadata.episodes[position].index for position in positions}
+    return Episodes(dataset, positions, bool(indices & trained) if as_trained else None)
+
+
+def replay(policy: Policy, episodes: Episodes) -> list[Replay]:
+    """Each chunk is asked for at the recorded observation, and the next one where it ends."""
+    dataset, model, replays = episodes.dataset, policy.config.model, []
+    with console.progress_bar() as bar:
+        for position in bar.track(episodes.positions, description="Replaying"):
+            index, (first, end) = dataset.metadata.episodes[position].index, dataset.episode_bounds[position:][:2]
+            predicted, failed = np.full(dataset.actions[first:end].shape, np.nan), 0
+            for row in (rows := range(first, end, model.action_horizon)):
+                noise = generator(0, "replay", index, row - first).standard_normal((rows.step, model.action_dim))
+                try:
+                    reply = answer(policy, wire.pack(request_at(policy, dataset, row)), noise)
+                    predicted[row - first :][: rows.step] = wire.unpack(wire.pack(reply))["actions"][: end - row]
+                except UndecodableError as error:
+                    log.debug("Episode %d, frame %d: %s", index, row - first, error)
+                    failed += 1
+            replays.append(Replay(index, dataset.actions[first:end], predicted, len(rows), failed))
+    return replays
+
+
+def request_at(policy: Policy, dataset: Dataset, row: int) -> dict[str, Any]:
+    """What the robot would have sent, with pictures at their recorded size."""
+    robot, columns = policy.robot, dict[str | None, str](dataset.layout.cameras.items())
+    parts = np.split(dataset.state[row], range(1 - len(robot.state_keys), 0))  # they are only joined again
+    return {
+        **dict(zip(robot.state_keys, parts, strict=True)),
+        **{
+            camera.key: dataset.picture(columns[camera.slot], row) for camera in robot.cameras if camera.slot in columns
+        },
+        "prompt": training_prompt(policy.config.data, dataset.task(row)),
+    }
+
+
+def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, Any]]:
+    """`spread` is the root mean square error of always answering the mean. All are None if no chunk was decoded."""
+    recorded = np.concatenate([episode.recorded for episode in replays]).astype(np.float64)
+    errors = np.concatenate([episode.predicted for episode in replays]) - recorded
+    errors = errors[np.isfinite(errors).all(axis=1)]
+    measures: dict[str, Callable[[np.ndarray], Any]] = {
+        "mean_absolute_error": lambda error: np.abs(error).mean(),
+        "rms_error": lambda error: np.sqrt(np.square(error).mean()),
+        "largest_error": lambda error: np.abs(error).max(),
+        "bias": np.mean,
+    }
+    return [
+        {
+            "joint": joint.name,
+            "unit": joint.unit,
+            **{name: float(measure(error)) if len(error) else None for name, measure in measures.items()},
+            "spread": float(values.std()),
+        }
+        for joint, error, values in zip(policy.robot.actions, errors.T, recorded.T, strict=True)
+    ]
+
+
+def _open(
+    config: RobotConfig, source: str, episodes: tuple[int, ...] = (), exclude_episodes: tuple[int, ...] = ()
+) -> Mixture:
+    settings = attrs.evolve(
+        config.data,
+        repo_id=source,
+        revision=config.data.revision if source == config.data.repo_id else None,
+        sha256=(),
+        extra_repo_ids=(),
+        weights=(),
+        episodes=episodes,
+        exclude_episodes=exclude_episodes,
+    )
+    data = open_data(attrs.evolve(config, data=settings), findings := Findings(DataError), fetch=True)
+    findings.raise_if_any()
+    assert data is not None
+    return data

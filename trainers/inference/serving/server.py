@@ -1,0 +1,125 @@
+"""The websocket server. One thread runs the model, for one request at a time, in the order of their arrival."""
+
+import asyncio
+import contextlib
+import hmac
+import ipaddress
+import logging
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+
+from websockets.asyncio.server import ServerConnection
+from websockets.asyncio.server import serve as serve_websockets
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
+
+from robots.errors import UserError
+from trainers.inference.policy import Policy
+from trainers.inference.serving import wire
+from trainers.inference.serving.answer import answer, milliseconds_since
+
+log = logging.getLogger(__name__)
+
+_LONGEST_COMPLAINT = 2_000
+_COMPLAINTS_SHOWN = 3  # for each client; it hears all of them itself
+
+_library_log = logging.getLogger("trainbook.websockets")  # a traceback for every port scan
+_library_log.addHandler(logging.NullHandler())
+_library_log.propagate = False
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Take the address without listening yet. Until then clients are refused, at which openpi's tries again."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        with contextlib.ExitStack() as on_error:
+            reserved = on_error.enter_context(socket.socket(family, kind, protocol))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(address)
+            on_error.pop_all()
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot listen on {host}, port {port}: {cause}. Pass another --host or --port.") from error
+    return reserved
+
+
+class Server:
+    def __init__(self, policy: Policy, *, api_key: str | None, max_message_bytes: int) -> None:
+        self._policy, self._api_key, self._max_message_bytes = policy, api_key, max_message_bytes
+        self._model_thread = ThreadPoolExecutor(1, "model")
+
+    def run(self, reserved: socket.socket) -> None:
+        """Warm up, and answer until SIGINT or SIGTERM."""
+        start = time.perf_counter()
+        with self._model_thread:
+            self._model_thread.submit(self._policy.warm_up).result()  # there: some libraries set up for each thread
+            log.info("Warmed up in %.1f s.", time.perf_counter() - start)
+            asyncio.run(self._listen(reserved))
+
+    async def _listen(self, reserved: socket.socket) -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        host, port = reserved.getsockname()[:2]
+        if self._api_key is None and not ipaddress.ip_address(host).is_loopback:
+            log.warning("Anyone who can reach %s can use this policy. Set TRAINBOOK_API_KEY to require a key.", host)
+        async with serve_websockets(
+            self._converse,
+            sock=reserved,
+            process_request=self._admit,
+            compression=None,
+            max_size=self._max_message_bytes,
+            max_queue=2,
+            ping_timeout=None,  # a robot's client may be busy for long, and not answer pings meanwhile
+            close_timeout=2,
+            logger=_library_log,
+        ):
+            address = f"[{host}]" if ":" in host else host
+            log.info(
+                "Serving %s for %s at ws://%s:%d", self._policy.config.name, self._policy.robot.name, address, port
+            )
+            await stop.wait()
+        log.info("Stopped.")
+
+    def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        if request.path == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._api_key is not None and not hmac.compare_digest(given, f"Api-Key {self._api_key}".encode()):
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Api-Key KEY`.\n")
+        return None
+
+    async def _converse(self, connection: ServerConnection) -> None:
+        """A request that fails is answered in a text frame, which openpi's client raises. The connection stays."""
+        client, timing, complaints = connection.remote_address[0], dict[str, float](), 0
+        log.info("%s connected.", client)
+        try:
+            await connection.send(wire.pack(self._policy.metadata))
+            async for message in connection:
+                start = time.perf_counter()
+                reply = await asyncio.get_running_loop().run_in_executor(self._model_thread, self._reply, message)
+                if isinstance(reply, str):
+                    if (complaints := complaints + 1) <= _COMPLAINTS_SHOWN:
+                        log.warning("To %s: %r", client, reply)
+                    await connection.send(reply)
+                    continue
+                timing["infer_ms"] = milliseconds_since(start)
+                await connection.send(wire.pack(reply | {"server_timing": timing}))
+                timing["prev_total_ms"] = milliseconds_since(start)
+        except ConnectionClosed as closed:
+            if closed.sent and closed.sent.code == 1009:
+                log.warning(
+                    "%s sent more than %d bytes at once. See --max-message-mb.", client, self._max_message_bytes
+                )
+
+    def _reply(self, message: bytes | str) -> dict[str, object] | str:
+        try:
+            return answer(self._policy, message)
+        except UserError as error:
+            return str(error)[:_LONGEST_COMPLAINT].encode(errors="backslashreplace").decode()
+        except Exception as error:  # the other robots must go on
+            log.warning("A request failed with %r.", error)
+            return f"The server failed on this request with {type(error).__name__}. Its log has the cause."

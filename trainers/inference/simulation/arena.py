@@ -1,0 +1,116 @@
+"""Plays episodes side by side, and asks a policy for all of them at once.
+
+Each episode is dealt its slot beforehand, which is also its row in the policy's batch. The batch always has all rows.
+So what an episode comes to does not depend on which others are ready, and none has to wait for another's reset.
+"""
+
+import collections
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from trainers.core.sharding import Team
+from trainers.errors import RunFailedError, StepAbandoned
+from trainers.inference.simulation.pool import ATTEMPTS, Command, Ending, Pool, Start, brief
+from trainers.inference.simulation.setup import Setup
+from trainers.system import signals, watchdog
+
+_RUNS_PER_SLOT = 4
+
+
+@attrs.define
+class Episode:
+    number: int
+    start: Start
+    ending: Ending | None = None
+    steps: int = 0
+    calls: int = 0
+    frames: list[np.ndarray] = attrs.Factory(list)
+
+
+class Turn(NamedTuple):
+    episode: Episode
+    request: dict[str, Any]
+
+
+Act = Callable[[Sequence[Turn | None]], Sequence[np.ndarray | None]]
+"""For each slot that has a turn, the actions to carry out. None is an answer that no robot could use: a failure."""
+
+
+class Arena:
+    """All of a team play together, each on its share of the slots. `total` sums an array over them.
+
+    Attributes:
+        waited: Seconds spent on simulators so far.
+    """
+
+    def __init__(self, setup: Setup, team: Team, total: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.setup, self._own, self._total = setup, team.share(setup.slots), total
+        self.rows = max(1, len(self._own))
+        processes = setup.processes if setup.suite.is_built_in else len(self._own)
+        self._pool = Pool(setup.make, len(self._own), processes, setup.seconds)
+        self.waited = 0.0
+
+    @property
+    def restarts(self) -> int:
+        return self._pool.restarts
+
+    def play(self, starts: Sequence[Start], act: Act, *, may_stop: bool = False) -> Iterator[Episode]:
+        """This process's episodes, each as it ends."""
+        waiting = [
+            collections.deque(numbers) for numbers in _dealt(starts, self.setup.slots)[self._own.start : self._own.stop]
+        ]
+        playing: dict[int, Episode] = {}
+        commands: dict[int, Command] = {}
+        lost_in_a_row = 0
+        while True:
+            for slot, numbers in enumerate(waiting):
+                if numbers and slot not in playing:
+                    playing[slot] = Episode(number := numbers.popleft(), starts[number])
+                    commands[slot] = starts[number]
+            began = time.perf_counter()
+            self._pool.send(commands)
+            reports = self._pool.receive(wait_for_resets=self.setup.suite.is_built_in)
+            self.waited += time.perf_counter() - began
+            watchdog.progress()
+
+            turns: list[Turn | None] = [None] * self.rows
+            for slot, report in sorted(reports.items()):
+                episode = playing[slot]
+                episode.ending, episode.steps = report.ending, episode.steps + report.steps
+                episode.frames += report.frames
+                turns[slot] = Turn(episode, report.request) if report.request else None
+            is_busy = any(waiting) or any(episode.ending is None for episode in playing.values())
+            asks, goes_on, stops = self._total(np.array([any(turns), is_busy, may_stop and signals.stopping.is_set()]))
+            if stops:
+                raise StepAbandoned
+
+            commands = {}
+            for slot, (turn, actions) in enumerate(zip(turns, act(turns), strict=True) if asks else ()):
+                if turn and actions is None:
+                    turn.episode.ending = "failure"
+                elif turn and actions is not None:
+                    commands[slot], turn.episode.calls = actions, turn.episode.calls + 1
+            for slot in [slot for slot, episode in playing.items() if episode.ending]:
+                lost_in_a_row = lost_in_a_row + 1 if playing[slot].ending == "lost" else 0
+                if lost_in_a_row >= min(len(starts), 2 * self.rows + 2):
+                    raise RunFailedError(
+                        f"The simulator has failed {ATTEMPTS} times on each of {lost_in_a_row} episodes in a row. "
+                        f"{brief(self._pool.last_cause)}"
+                    )
+                yield playing.pop(slot)
+            if not goes_on:
+                return
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _dealt(starts: Sequence[Start], slots: int) -> list[list[int]]:
+    """A few runs of episodes for each slot: runs, as a change of task is slow, and a few, as tasks differ in length."""
+    by_task = np.argsort([start.task for start in starts], kind="stable")
+    runs = np.array_split(by_task, min(len(starts), _RUNS_PER_SLOT * slots))
+    return [[number for run in runs[slot::slots] for number in run.tolist()] for slot in range(slots)]

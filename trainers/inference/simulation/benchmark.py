@@ -1,0 +1,62 @@
+"""`trainbook eval --sim`: a policy's success on each task of a suite."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.progress import MofNCompleteColumn
+
+from robots.datasets.video import write_video
+from trainers.core.sharding import Team
+from trainers.inference.policy import Policy
+from trainers.inference.simulation.arena import Arena
+from trainers.inference.simulation.evaluation import evaluation, success
+from trainers.inference.simulation.setup import Setup
+from trainers.system import console
+
+
+def benchmark(
+    policy: Policy,
+    setup: Setup,
+    instructions: Sequence[str],
+    folder: Path,
+    *,
+    trials: int,
+    videos: int,
+    seed: int,
+    actions_per_call: int,
+) -> dict[str, Any]:
+    """Play so many `trials` of each task, and write the first of them as `videos` into `folder`."""
+    tasks, played = len(instructions), []
+    with (
+        contextlib.closing(Arena(setup, Team(), lambda own: own)) as arena,
+        console.progress_bar(MofNCompleteColumn()) as bar,
+    ):
+        episodes = evaluation(
+            arena, policy, trials * tasks, seed=seed, actions_per_call=actions_per_call, filmed=range(videos * tasks)
+        )
+        for episode in bar.track(episodes, total=trials * tasks, description=setup.suite.name):
+            trial, task = divmod(episode.number, tasks)
+            video = f"videos/task{task:03}_trial{trial:02}_{episode.ending}.mp4" if episode.frames else None
+            if video:
+                write_video(folder / video, episode.frames, setup.suite.frames_per_second)
+            played.append(
+                {"task": task, "trial": trial, "ending": episode.ending, "steps": episode.steps, "video": video}
+            )
+
+    def score(task: int | None) -> dict[str, Any]:
+        endings = [episode["ending"] for episode in played if task in (None, episode["task"])]
+        lost = endings.count("lost")
+        return success(endings.count("success"), len(endings) - lost) | {"lost_episodes": lost}
+
+    return {
+        "simulator": setup.suite.name,
+        "seed": seed,
+        "actions_per_call": actions_per_call,
+        "max_steps": setup.rules.max_steps,
+        **score(None),
+        "simulator_restarts": arena.restarts,
+        "tasks": [{"task": task, "instruction": text, **score(task)} for task, text in enumerate(instructions)],
+        "trials": sorted(played, key=lambda episode: (episode["task"], episode["trial"])),
+    }

@@ -1,0 +1,64 @@
+"""Finds everything that a run needs, and every reason why it could not start, before anything is changed.
+
+The checks run first on what is on this machine, without a framework. If something is not, and they found nothing
+wrong, they run again and fetch it.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from registry.schema import RobotGRPO, TrainConfig, for_imitation, for_language, for_robot_grpo
+from trainers.algorithms import checks
+from trainers.algorithms.grpo import preflight as grpo_preflight
+from trainers.algorithms.ingredients import Ingredients, Search
+from trainers.algorithms.robot_grpo import preflight as robot_grpo_preflight
+from trainers.algorithms.supervised import preflight as supervised_preflight
+from trainers.backends import interface as backends
+from trainers.runs import resuming
+from trainers.runs.run import Run
+
+
+class Preflight:
+    """One pass of the checks. It raises all that it finds as one `UserError`.
+
+    Args:
+        data: The config's data, if an earlier pass has opened and checked it.
+        damaged: Checkpoints of the run that have failed to load.
+
+    Attributes:
+        pending: What could not be checked, because it has yet to be downloaded or computed.
+        ingredients: None while anything is pending.
+    """
+
+    def __init__(self, config: TrainConfig, *, fetch: bool, data: Any = None, damaged: Sequence[Path] = ()) -> None:
+        search = Search(fetch=fetch, data=data)
+        findings = search.findings
+        if config.resume_or_start and (config.exp_name or config.run_dir):
+            config = attrs.evolve(config, resume=Run.of(config).exists)
+        findings.problems += checks.settings(config)
+        with findings.check():
+            findings.problems += checks.devices(config)
+        with findings.check():
+            backends.require(config.backend)
+        resumed = None
+        with findings.check():
+            run = Run.of(config)
+            findings.problems += checks.writable(config, run)
+            run.locked().check_free()
+            run.check_may_start(config)
+            resumed, damaged = resuming.find_checkpoint(run, config, damaged)
+
+        found: Ingredients | None = None
+        with findings.check():
+            if config.trains_language:
+                found = grpo_preflight.gather(search, for_language(config), resumed)
+            elif isinstance(config.algorithm, RobotGRPO):
+                found = robot_grpo_preflight.gather(search, for_robot_grpo(config), resumed)
+            else:
+                found = supervised_preflight.gather(search, for_imitation(config), resumed)
+        findings.raise_if_any()
+        self.ingredients = found and attrs.evolve(found, damaged=damaged)
+        self.data, self.pending = search.data, search.pending

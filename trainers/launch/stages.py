@@ -1,0 +1,165 @@
+"""The way of a run: preflight, algorithm, run folder, loop."""
+
+import contextlib
+import functools
+import gc
+import logging
+from pathlib import Path
+
+import attrs
+
+from registry.schema import Supervised, TrainConfig, for_robots
+from registry.schema.data import GENERATED
+from robots.errors import UserError
+from trainers.algorithms.ingredients import Ingredients
+from trainers.algorithms.robot_grpo import weak_start
+from trainers.algorithms.supervised.preflight import SupervisedIngredients
+from trainers.backends import interface as backends
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.store import DamagedError
+from trainers.core import cluster as request
+from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
+from trainers.launch.cluster import rendezvous
+from trainers.launch.preflight import Preflight
+from trainers.launch.starter import Starter
+from trainers.models import memory
+from trainers.models.pi0.inputs import BatchShape
+from trainers.runs import provenance, resuming, wandb_agent
+from trainers.runs.interface import Algorithm
+from trainers.runs.lock import RunLock
+from trainers.runs.loop import Loop
+from trainers.runs.run import LOG, Run, as_stored
+from trainers.runs.tracking import Tracker
+from trainers.system import console
+from trainers.system.assets import digests
+from trainers.system.signals import stop_requests
+from trainers.system.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+
+def train(config: TrainConfig) -> Run:
+    """Train, and return the finished run.
+
+    Raises:
+        UserError: The run was refused, and its folder was not touched.
+        RunFailedError: It failed on the way. Its checkpoints so far are intact.
+        Stopped: A signal ended it, after it was saved.
+    """
+    config = wandb_agent.named_for_trial(config)
+    nodes = request.nodes(config)
+    if weak_start.is_wanted(config) and not nodes:
+        with console.transcript():
+            is_missing = Preflight(config, fetch=False).ingredients is None
+        if is_missing:
+            weak_start.make(config, train)
+    with console.transcript() as transcript:
+        if nodes and nodes.rank:
+            return rendezvous.follow(config, nodes)
+        with (
+            rendezvous.Door(config, nodes.size) if nodes else contextlib.nullcontext() as door,
+            Watchdog(config.stall_seconds) as watchdog,
+            Starter(door) as starter,
+        ):
+            ingredients, algorithm = _prepare(config, starter)
+            config, run = ingredients.config, Run.of(ingredients.config)
+            launch = provenance.describe_launch(ingredients, algorithm.devices)
+            digests.remember()
+            with run.locked() as lock:
+                resuming.check_unchanged(run, config, ingredients.first_step, ingredients.damaged)
+                run.begin(config, ingredients.first_step, ingredients.damaged)
+                transcript.write_to(run.path / LOG)
+                provenance.record(run, launch)
+                watchdog.before_exit = functools.partial(_record_early_end, run)
+                _run(algorithm, ingredients, starter, lock)
+    return run
+
+
+def dry_run(config: TrainConfig) -> None:
+    """The checks that need neither the network nor a framework. Nothing is written."""
+    with console.transcript():
+        checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
+        if isinstance(checked.ingredients, SupervisedIngredients):
+            log.info("Statistics: %s.", checked.ingredients.statistics.file)
+        unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
+        log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
+
+
+def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algorithm]:
+    """Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the one before."""
+    damaged: list[Path] = []
+    while True:
+        ingredients = _gather(config, damaged)
+        try:
+            return ingredients, starter.start(ingredients)
+        except DamagedError as error:
+            if not ingredients.resumed or ingredients.resumed.folder.parent != Run.of(config).path.resolve():
+                raise
+            resuming.report_damage(error)
+            damaged = [*ingredients.damaged, ingredients.resumed.folder]
+        gc.collect()  # frees the device of what was loaded
+
+
+def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
+    if isinstance(config.algorithm, Supervised) and for_robots(config).data.repo_id == GENERATED:
+        log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
+    local = Preflight(config, fetch=False, damaged=damaged)
+    if (ingredients := local.ingredients) is None:
+        if not (request.is_wanted(config) or config.trains_language):
+            # A device that cannot hold even the state should not cost the user a download first.
+            memory.fit(for_robots(config), BatchShape((), 8, 1), backends.load(config.backend).device())
+        ingredients = Preflight(config, fetch=True, data=local.data, damaged=damaged).ingredients
+        assert ingredients is not None
+    for change in ingredients.changes:
+        log.warning("The run continues with a change to %s.", resuming.describe(change))
+    return ingredients
+
+
+def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock: RunLock) -> None:
+    config, run = ingredients.config, Run.of(ingredients.config)
+    with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
+        try:
+            with stop_requests() as stop:
+                tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, ingredients.first_step)))
+                while True:
+                    try:
+                        Loop(
+                            algorithm=algorithm,
+                            config=config,
+                            run=run,
+                            tracker=tracker,
+                            check_lock=lock.check,
+                            step=ingredients.first_step,
+                            tally=resuming.saved_tally(ingredients.resumed),
+                        ).run_to_the_end(stop)
+                        algorithm.finish(run)
+                        break
+                    except WorkersLostError as cause:
+                        ingredients = _rewound(ingredients, run)
+                        log.warning("%s All start again from step %d.", cause, ingredients.first_step)
+                    algorithm = starter.start(ingredients)
+                    lock.check()
+                    run.begin(as_stored(config), ingredients.first_step)
+                    tracker.rewind(ingredients.first_step)
+            run.set_status("finished", config.num_train_steps)
+        except LockLostError:
+            raise
+        except BaseException as error:
+            lock.check()  # the new owner removes our drafts, which fails a save in other ways
+            _record_early_end(run, error)
+            if isinstance(error, UserError | OSError | RunFailedError):
+                kept = f"Its newest checkpoint is {run.checkpoint}." if run.checkpoint else "It has no checkpoint."
+                raise RunFailedError(f"The run failed: {error}\n{kept}") from error
+            raise
+    log.info("Finished at step %d: %s", config.num_train_steps, run.path)
+
+
+def _rewound(ingredients: Ingredients, run: Run) -> Ingredients:
+    return attrs.evolve(ingredients, resumed=Checkpoint(run.checkpoint)) if run.checkpoint else ingredients
+
+
+def _record_early_end(run: Run, error: BaseException) -> None:
+    stopped = isinstance(error, Stopped | KeyboardInterrupt)
+    log.error("%s", error, exc_info=None if stopped else error)
+    with contextlib.suppress(OSError):  # a full disk must not hide its own error
+        run.set_status("stopped" if stopped else "failed", max(run.steps, default=0), reason=str(error))

@@ -1,0 +1,109 @@
+"""The sampler's copy of the model: whole, in the compute type, with adapters merged and projections fused."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainers.backends.on_torch.compiler import compiled, varying
+from trainers.backends.on_torch.layers import rms_norm
+from trainers.core.leaves import Leaf
+from trainers.models.causal_lm.architecture import EMBEDDING, HEAD
+from trainers.models.causal_lm.backend import LanguageBlueprint
+from trainers.models.causal_lm.on_torch.model import rotations
+
+Attend = Callable[[int, Tensor, Tensor], Tensor]
+"""From a layer's number, queries [T, N, H], and keys with values [T, 2, K, H] to what the queries see."""
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    output: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+
+class Decoder:
+    """`whole` gives a leaf's present values."""
+
+    def __init__(self, blueprint: LanguageBlueprint, whole: Callable[[Leaf], Tensor]) -> None:
+        leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture
+        self.dtype = getattr(torch, blueprint.dtype)
+
+        def merged(name: str) -> Tensor:
+            weight, module = whole(leaves[name]), name.removesuffix(".weight")
+            if f"{module}.lora_A.weight" in leaves:
+                down, up = (whole(leaves[f"{module}.lora_{factor}.weight"]) for factor in "AB")
+                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.model.lora_scale)
+            return weight.to(self.dtype)
+
+        def fused(prefix: str, modules: Sequence[str], kind: str = "weight") -> Tensor:
+            return torch.cat([merged(f"{prefix}{module}_proj.{kind}") for module in modules])
+
+        def scale(name: str) -> Tensor:
+            return whole(leaves[f"{name}.weight"]).float()
+
+        def layer(prefix: str) -> Layer:
+            attention, family = f"{prefix}self_attn.", self.size.family
+            return Layer(
+                attention_norm=scale(f"{prefix}input_layernorm"),
+                qkv=fused(attention, "qkv"),
+                qkv_bias=fused(attention, "qkv", "bias") if family == "qwen2" else None,
+                query_norm=scale(f"{attention}q_norm") if family == "qwen3" else None,
+                key_norm=scale(f"{attention}k_norm") if family == "qwen3" else None,
+                output=merged(f"{attention}o_proj.weight"),
+                mlp_norm=scale(f"{prefix}post_attention_layernorm"),
+                gate_up=fused(f"{prefix}mlp.", ("gate", "up")),
+                down=merged(f"{prefix}mlp.down_proj.weight"),
+            )
+
+        self._layers = [layer(f"model.layers.{index}.") for index in range(self.size.depth)]
+        self._embedding, self._norm = merged(EMBEDDING), scale("model.norm")
+        self._head = self._embedding if self.size.tied else merged(HEAD)
+        self._rotations = rotations(blueprint)
+        self._before, self._after, self._logits = (
+            compiled(function, blueprint.compile_mode) for function in (_before_attention, _after_attention, _logits)
+        )
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        x = F.embedding(tokens, self._embedding)
+        cos, sin = (varying(table[positions], 0) for table in self._rotations)
+        for number, layer in enumerate(self._layers):
+            query, key_value = self._before(varying(x, 0), layer, cos, sin, self.size.kv_heads, self.size.norm_epsilon)
+            x = self._after(x, varying(attend(number, query, key_value), 0), layer, self.size.norm_epsilon)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._logits(varying(x, 0), self._norm, self._head, self.size.norm_epsilon)
+
+
+def _before_attention(
+    x: Tensor, layer: Layer, cos: Tensor, sin: Tensor, kv_heads: int, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    def rotated(heads: Tensor, scale: Tensor | None) -> Tensor:
+        heads = heads if scale is None else rms_norm(heads, scale, epsilon)
+        first, second = heads.chunk(2, dim=-1)
+        return (heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
+
+    heads = F.linear(rms_norm(x, layer.attention_norm, epsilon), layer.qkv, layer.qkv_bias).unflatten(
+        1, (-1, cos.shape[1])
+    )
+    query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    return rotated(query, layer.query_norm).contiguous(), torch.stack([rotated(key, layer.key_norm), value], dim=1)
+
+
+def _after_attention(x: Tensor, seen: Tensor, layer: Layer, epsilon: float) -> Tensor:
+    x = x + F.linear(seen.flatten(1), layer.output)
+    gate, content = F.linear(rms_norm(x, layer.mlp_norm, epsilon), layer.gate_up).chunk(2, dim=-1)
+    return x + F.linear(F.silu(gate) * content, layer.down)
+
+
+def _logits(x: Tensor, scale: Tensor, head: Tensor, epsilon: float) -> Tensor:
+    return F.linear(rms_norm(x, scale, epsilon), head)

@@ -1,0 +1,84 @@
+"""OpenVLA-OFT with NumPy in and out: its inputs, and its actions from its logits."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from robots.errors import DataError
+from robots.spec import SLOTS
+from trainers.models.openvla.architecture import ACTION_TOKENS, OpenVLABlueprint
+from trainers.models.pi0.inputs import Array, Batch, BatchShape
+
+
+class Scene(NamedTuple):
+    """What the model sees. A prompt's first token stays in front, and its padding comes next."""
+
+    image: Array  # uint8 [B, height, width, 3]
+    tokens: Array  # int32 [B, L]
+    valid: Array  # bool [B, L]
+
+
+class Choices(NamedTuple):
+    """A scene, and which of the action tokens were drawn for the actions that were carried out."""
+
+    scene: Scene
+    chosen: Array  # int64 [B, C, A]
+
+
+class ActionLogits(Protocol):
+    def action_logits(self, scene: Scene) -> np.ndarray:
+        """Float32 [B, T, A, action tokens], in the order of their ids."""
+
+
+class OpenVLAModel:
+    """OpenVLA-OFT at the level of tokenised batches. `Policy` takes raw requests."""
+
+    def __init__(self, network: ActionLogits, blueprint: OpenVLABlueprint) -> None:
+        self.blueprint, self._network = blueprint, network
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        """Float32 [B, T, A, 256], before the temperature."""
+        return self._network.action_logits(self._scene(batch, None))
+
+    def sample_actions(
+        self, batch: Batch, *, noise: np.ndarray | None = None, shape: BatchShape | None = None
+    ) -> np.ndarray:
+        """Normalised actions [B, T, A]. Each token is drawn by one standard normal number of `noise`, or a new one."""
+        return actions_of(self.choose(batch, noise, shape)[0].chosen)
+
+    def choose(self, batch: Batch, noise: np.ndarray | None, shape: BatchShape | None) -> tuple[Choices, np.ndarray]:
+        """With the log-probability of each token."""
+        scene, temperature = self._scene(batch, shape), self.blueprint.model.temperature
+        logits = self._network.action_logits(scene).astype(np.float64)
+        if not np.isfinite(logits).all():
+            raise DataError("The model's logits are not finite. Check the checkpoint.")
+        if not temperature:
+            return Choices(scene, logits.argmax(axis=-1)), np.zeros(logits.shape[:-1], np.float32)
+        noise = np.random.default_rng().standard_normal(logits.shape[:-1]) if noise is None else noise
+        if np.shape(noise) != logits.shape[:-1]:
+            raise DataError(f"noise must have the shape {list(logits.shape[:-1])}, not {np.shape(noise)}.")
+        log_probs = logits / temperature - np.logaddexp.reduce(logits / temperature, axis=-1, keepdims=True)
+        uniform = (1 + np.vectorize(math.erf)(noise / math.sqrt(2))) / 2
+        chosen = (np.exp(log_probs).cumsum(axis=-1)[..., :-1] < uniform[..., None]).sum(axis=-1)
+        return Choices(scene, chosen), np.take_along_axis(log_probs, chosen[..., None], -1)[..., 0].astype(np.float32)
+
+    def _scene(self, batch: Batch, shape: BatchShape | None) -> Scene:
+        """Padding is hidden and has no position, so leaving most of it out changes nothing."""
+        tokens, valid = np.asarray(batch["tokenized_prompt"]), np.asarray(batch["tokenized_prompt_mask"], bool)
+        length = (shape or BatchShape.covering(batch, 0)).prompt_length
+        scene = Scene(
+            np.asarray(batch["image"][SLOTS[0]]),
+            np.zeros((len(tokens), length), np.int32),
+            np.zeros((len(tokens), length), bool),
+        )
+        for row, ids in enumerate(map(np.extract, valid, tokens)):
+            places = np.r_[0, length - len(ids) + 1 : length]
+            scene.tokens[row, places], scene.valid[row, places] = ids, True
+        return scene
+
+
+def actions_of(chosen: np.ndarray) -> np.ndarray:
+    """The centres of 255 even bins on [-1, 1], which the tokens count from the top. The first two share a bin."""
+    bins = np.minimum(ACTION_TOKENS - 1 - chosen, ACTION_TOKENS - 2)
+    return (2 * bins + 1) / (ACTION_TOKENS - 1) - 1

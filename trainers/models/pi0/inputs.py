@@ -1,0 +1,197 @@
+"""From a batch as users hold it to the arrays that a backend takes.
+
+Masks, token order and the flow-matching targets are worked out here, once. Work whose result nobody reads is left
+out on the way: cameras that no sample has, and padding that every prompt has.
+
+Axes: B batch, C cameras, L prompt tokens, S prefix tokens (pictures, then prompt), T action steps, A action width,
+U suffix tokens (T, and for pi0 one more, the state), E width of the action expert.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from robots.spec import SLOTS
+from trainers.models.pi0.architecture import Architecture
+
+Batch = Mapping[str, Any]
+"""`image` and `image_mask` (dicts by camera), `state`, `tokenized_prompt`, `tokenized_prompt_mask`, `actions`."""
+
+Array = Any
+"""A NumPy array, or the same on a backend's device."""
+
+
+class Prefix(NamedTuple):
+    """Pictures and prompt.
+
+    `order` moves each sample's valid tokens to the front. The attention mask is then one length per sample, which
+    fused kernels take directly.
+    """
+
+    images: Array  # uint8 [B, C, height, width, 3]
+    tokens: Array  # int32 [B, L]
+    order: Array  # int32 [B, S]
+    length: Array  # int32 [B]: valid tokens
+
+
+class Observation(NamedTuple):
+    """What the model sees."""
+
+    prefix: Prefix
+    state: Array  # float32 [B, A]
+    suffix_mask: Array  # bool [B, U, S + U]
+
+
+class FlowBatch(NamedTuple):
+    """An observation, a point on the path from actions to noise, and the velocity to predict there."""
+
+    observation: Observation
+    noisy_actions: Array  # float32 [B, T, A]
+    time_embedding: Array  # float32 [B, E]
+    velocity: Array  # float32 [B, T, A]
+    loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
+
+
+def split(batch: Any, size: int) -> list[Any]:
+    """Micro-batches of `size` samples, as views, of an array or of named tuples of them."""
+    if isinstance(batch, np.ndarray):
+        return [batch[start : start + size] for start in range(0, len(batch), size)]
+    return [type(batch)(*parts) for parts in zip(*(split(field, size) for field in batch), strict=True)]
+
+
+def join(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    return type(parts[0])(*map(join, zip(*parts, strict=True)))
+
+
+def copy_of_row(batch: Any, row: int) -> Any:
+    """As a batch of one, which keeps none of the others in memory."""
+    if isinstance(batch, np.ndarray):
+        return batch[row : row + 1].copy()
+    return type(batch)(*(copy_of_row(field, row) for field in batch))
+
+
+@attrs.frozen
+class BatchShape:
+    """The part of a batch that is computed. One shape means one compilation.
+
+    Attributes:
+        cameras: Those that have pictures. pi0-FAST also looks at the others.
+        action_tokens: Room for pi0-FAST's actions.
+    """
+
+    cameras: tuple[str, ...]
+    prompt_length: int
+    action_horizon: int
+    action_tokens: int = 0
+
+    @classmethod
+    def covering(cls, batch: Batch, action_horizon: int) -> "BatchShape":
+        """The smallest shape that loses nothing of `batch`."""
+        masks = batch.get("image_mask", {})
+        cameras = [slot for slot in SLOTS if slot in batch["image"]]
+        cameras += [name for name in batch["image"] if name not in SLOTS]
+        used = np.flatnonzero(np.any(batch["tokenized_prompt_mask"], axis=0))
+        return cls(
+            cameras=tuple(name for name in cameras if np.any(masks.get(name, True))),
+            prompt_length=padded_length(int(used.max(initial=0)) + 1),
+            action_horizon=action_horizon,
+        )
+
+    def picture_tokens(self, architecture: Architecture) -> int:
+        return len(self.cameras if architecture.expert else SLOTS) * architecture.tokens_per_image
+
+    def prefix_length(self, architecture: Architecture) -> int:
+        return self.picture_tokens(architecture) + self.prompt_length
+
+    def suffix_length(self, architecture: Architecture) -> int:
+        return self.action_horizon + (not architecture.pi05) if architecture.expert else self.action_tokens
+
+
+def padded_length(num_tokens: int) -> int:
+    """Round up to a multiple of 8, which attention and matrix kernels want."""
+    return -(-num_tokens // 8) * 8
+
+
+def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:
+    prompt_mask = np.asarray(batch["tokenized_prompt_mask"], bool)
+    if prompt_mask[:, prompt_length:].any():
+        raise ValueError(f"A prompt is longer than the {prompt_length} tokens of the batch's shape.")
+    size, side = len(prompt_mask), architecture.image_size
+
+    images = np.empty((size, len(cameras), side, side, 3), np.uint8)
+    shown = np.empty((size, len(cameras)), bool)
+    for index, camera in enumerate(cameras):
+        images[:, index] = batch["image"][camera]
+        shown[:, index] = batch.get("image_mask", {}).get(camera, True)
+
+    valid = np.hstack([shown.repeat(architecture.tokens_per_image, axis=1), _fit(prompt_mask, prompt_length)])
+    return Prefix(
+        images=images,
+        tokens=_fit(np.asarray(batch["tokenized_prompt"], np.int32), prompt_length),
+        order=np.argsort(~valid, axis=1, kind="stable").astype(np.int32),
+        length=valid.sum(axis=1, dtype=np.int32),
+    )
+
+
+def observe(batch: Batch, shape: BatchShape, architecture: Architecture) -> Observation:
+    prefix = prefix_of(batch, shape.cameras, shape.prompt_length, architecture)
+    return Observation(prefix, np.asarray(batch["state"], np.float32), _suffix_mask(prefix.length, shape, architecture))
+
+
+def flow_batch(
+    batch: Batch, noise: np.ndarray, time: np.ndarray, shape: BatchShape, architecture: Architecture
+) -> FlowBatch:
+    """Mix the batch's actions with `noise` [B, T, A] at `time` [B]: 0 is the actions, 1 the noise.
+
+    An `action_mask` [B, T, A] in the batch leaves values out of the loss. Every sample still counts the same.
+    """
+    actions, noise, time = (np.asarray(array, np.float32) for array in (batch["actions"], noise, time))
+    weight = time[:, None, None]
+    counts = np.asarray(batch.get("action_mask", np.ones_like(actions)), np.float32)
+    return FlowBatch(
+        observation=observe(batch, shape, architecture),
+        noisy_actions=weight * noise + (1 - weight) * actions,
+        time_embedding=embed_time(time, architecture),
+        velocity=noise - actions,
+        loss_weight=counts / counts.mean(axis=(1, 2), keepdims=True),
+    )
+
+
+def draw_noise_and_time(rng: np.random.Generator, action_shape: tuple[int, int]) -> tuple[np.ndarray, float]:
+    """The training draw for one sample. Times lean towards 1, where predicting is hardest."""
+    return rng.standard_normal(action_shape, np.float32), 0.001 + 0.999 * rng.beta(1.5, 1.0)
+
+
+def embed_time(time: np.ndarray, architecture: Architecture) -> np.ndarray:
+    """Sines and cosines of `time` [N] at periods from 0.004 to 4: float32 [N, E]."""
+    assert architecture.expert is not None
+    periods = 0.004 * 1000 ** np.linspace(0, 1, architecture.expert.width // 2)
+    angles = 2 * np.pi * time.astype(np.float64)[:, None] / periods
+    return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+
+
+def sampler_times(num_steps: int) -> np.ndarray:
+    """The times of the Euler steps, from 1 down, with the rounding of openpi's float32 countdown."""
+    return np.cumsum(np.array([1] + [-1 / num_steps] * (num_steps - 1), np.float32), dtype=np.float32)
+
+
+def rope_frequencies(head_dim: int) -> np.ndarray:
+    """Radians per position for each pair of a head's dimensions: float32 [head_dim / 2]."""
+    return (10_000 ** (-np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+
+
+def _fit(array: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(array[:, :length], ((0, 0), (0, max(0, length - array.shape[1]))))
+
+
+def _suffix_mask(length: np.ndarray, shape: BatchShape, architecture: Architecture) -> np.ndarray:
+    prefix, suffix = shape.prefix_length(architecture), shape.suffix_length(architecture)
+    mask = np.ones((len(length), suffix, prefix + suffix), bool)
+    mask[:, :, :prefix] = np.arange(prefix) < length[:, None, None]
+    if not architecture.pi05:
+        mask[:, 0, prefix + 1 :] = False  # the state token does not see the actions
+    return mask

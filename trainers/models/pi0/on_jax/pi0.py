@@ -1,0 +1,60 @@
+"""pi0 and pi0.5. `trainers.models.pi0.inputs` names the axes."""
+
+import jax
+import jax.numpy as jnp
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_jax.layers import Dense
+from trainers.backends.on_jax.weights import Slices
+from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.inputs import FlowBatch, Observation
+from trainers.models.pi0.on_jax.gemma import ActionExpert, KeyValue
+from trainers.models.pi0.on_jax.paligemma import PaliGemma
+
+
+class Pi0(PaliGemma):
+    def __init__(self, slices: Slices, blueprint: Blueprint) -> None:
+        super().__init__(slices, blueprint)
+        weights = unstacked(slices)
+        self.pi05 = blueprint.architecture.pi05
+        self.expert = ActionExpert(weights / "PaliGemma/llm", layers_of(slices, "PaliGemma/llm/layers"), blueprint)
+        self.action_in = Dense(weights / "action_in_proj")
+        self.action_out = Dense(weights / "action_out_proj")
+        self.time_in = Dense(weights / ("time_mlp_in" if self.pi05 else "action_time_mlp_in"))
+        self.time_out = Dense(weights / ("time_mlp_out" if self.pi05 else "action_time_mlp_out"))
+        if not self.pi05:
+            self.state_in = Dense(weights / "state_proj")
+
+    def timing(self, time: jax.Array) -> list[jax.Array]:
+        """All that follows from the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
+        if not self.pi05:
+            return [time]
+        condition = jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(time)))).astype(self.dtype)
+        return [modulator(condition) for modulator in self.expert.modulators]
+
+    def velocity(
+        self, observation: Observation, cache: list[KeyValue], actions: jax.Array, timing: list[jax.Array]
+    ) -> jax.Array:
+        """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
+        tokens = self.action_in(actions)
+        if not self.pi05:
+            timed = jnp.concatenate([tokens, jnp.broadcast_to(timing[0][:, None], tokens.shape)], axis=-1)
+            state = self.state_in(observation.state)[:, None]
+            tokens = jnp.concatenate([state, self.time_out(jax.nn.silu(self.time_in(timed)))], axis=1)
+        start, modulations = observation.prefix.length, timing if self.pi05 else ()
+        out = self.expert(tokens.astype(self.dtype), cache, start, observation.suffix_mask, modulations)
+        return self.action_out(out[:, -actions.shape[1] :].astype(jnp.float32))
+
+    def loss(self, batch: FlowBatch) -> jax.Array:
+        cache = self.encode(batch.observation.prefix)
+        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, self.timing(batch.time_embedding))
+        return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1)
+
+    def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
+        cache = self.encode(observation.prefix)
+        timings = [part[:, None] for part in self.timing(time_embeddings)]  # all steps', from one pass over the weights
+
+        def euler_step(actions: jax.Array, timing: list[jax.Array]) -> tuple[jax.Array, None]:
+            return actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings), None
+
+        return jax.lax.scan(euler_step, noise, timings)[0]

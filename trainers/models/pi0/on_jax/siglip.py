@@ -1,0 +1,53 @@
+"""The SigLIP vision tower."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_jax.layers import Attention, Dense, LayerNorm
+from trainers.backends.on_jax.stack import costly, stack
+from trainers.backends.on_jax.weights import Weights
+
+
+class EncoderBlock(nnx.Module):
+    def __init__(self, weights: Weights, blueprint: Blueprint) -> None:
+        heads = weights / "MultiHeadDotProductAttention_0"
+        self.attention_norm = LayerNorm(weights / "LayerNorm_0")
+        self.query = Dense(heads / "query")
+        self.key = Dense(heads / "key")
+        self.value = Dense(heads / "value")
+        self.attention = Attention(blueprint)
+        self.output = Dense(heads / "out", axes=2)
+        self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
+        self.up = Dense(weights / "MlpBlock_0/Dense_0")
+        self.down = Dense(weights / "MlpBlock_0/Dense_1")
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.attention_norm(x)
+        heads = self.attention(costly(self.query(y)), costly(self.key(y)), costly(self.value(y)))
+        x = costly(x + self.output(heads))
+        return x + self.down(jax.nn.gelu(costly(self.up(self.mlp_norm(x))), approximate=True))
+
+
+class SigLIP(nnx.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        self.size = blueprint.architecture.vision
+        self.dtype = jnp.dtype(blueprint.dtype)
+        self.patch_embedding = Dense(weights / "embedding", axes=3)
+        self.position_embedding = weights["pos_embedding"]
+        self.blocks = stack((EncoderBlock(layer, blueprint) for layer in layers), blueprint)
+        self.norm = LayerNorm(weights / "Transformer/encoder_norm")
+        self.head = Dense(weights / "head")
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        """uint8 [N, height, width, 3] to tokens [N, patches, language width]."""
+        patch, across = self.size.patch, images.shape[1] // self.size.patch
+        patches = images.reshape(-1, across, patch, across, patch, 3).swapaxes(2, 3)
+        pixels = patches.reshape(-1, across * across, patch, patch, 3).astype(jnp.float32) / 255 * 2 - 1
+        x = (self.patch_embedding(pixels) + self.position_embedding.read()).astype(self.dtype)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))

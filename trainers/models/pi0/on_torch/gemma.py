@@ -1,0 +1,143 @@
+"""The two Gemma transformers.
+
+The prefix never attends to the suffix. So the language model runs first and leaves each layer's keys and values, and
+the action expert reads them: in training and in sampling alike.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from registry.schema.sizes import GemmaSize
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
+from trainers.backends.on_torch.device import to_device
+from trainers.backends.on_torch.layers import Dense, Einsum, RMSNorm
+from trainers.backends.on_torch.stack import Stack
+from trainers.backends.on_torch.weights import Weights, rows_of
+from trainers.models.pi0.inputs import rope_frequencies
+from trainers.models.pi0.projections import gemma_projections, modulators
+
+KeyValue = tuple[Tensor, Tensor]
+Rotation = tuple[Tensor, Tensor]
+
+
+def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
+    """RoPE's cosines and sines for `positions` [B or 1, S]: float32 [B or 1, S, 1, head_dim / 2]."""
+    angles = positions[:, :, None, None] * _frequencies(head_dim)
+    return angles.cos(), angles.sin()
+
+
+@functools.cache
+def _frequencies(head_dim: int) -> Tensor:
+    return to_device(rope_frequencies(head_dim))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class GemmaLayer(nn.Module):
+    def __init__(self, weights: Weights, size: GemmaSize, suffix: str) -> None:
+        super().__init__()
+        projections = gemma_projections(size, suffix)
+        self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
+        self.query = Einsum(weights, projections.query)
+        self.key_value = Einsum(weights, projections.key_value)
+        self.output = Einsum(weights, projections.output)
+        self.mlp_norm = RMSNorm(weights / f"pre_ffw_norm{suffix}")
+        self.gate_up = Einsum(weights, projections.gate_up)
+        self.down = Einsum(weights, projections.down)
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        mask: Tensor,
+        prefix: KeyValue | None = None,
+        modulations: Sequence[Tensor | None] = (None, None),
+        keys_only: bool = False,
+    ) -> tuple[Tensor | None, KeyValue]:
+        """The next `x` [B, S, width] unless `keys_only`, and this layer's own keys and values."""
+        y, gate = self.attention_norm(x, modulations[0])
+        key, value = self.key_value(y).unbind(2)
+        own = key, value = rotate(key, rotation), value.contiguous()
+        if keys_only:
+            return None, own
+        query = rotate(self.query(y), rotation)
+        if prefix is None:
+            heads = prefix_attention(query, key, value, mask)
+        else:
+            key, value = torch.cat([prefix[0], key], dim=1), torch.cat([prefix[1], value], dim=1)
+            heads = few_queries_attention(query, key, value, mask)
+        x = _add(x, gate, self.output(heads))
+
+        y, gate = self.mlp_norm(x, modulations[1])
+        opening, content = self.gate_up(y, 0), self.gate_up(y, 1)
+        return _add(x, gate, self.down(F.gelu(opening, approximate="tanh") * content)), own
+
+
+def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
+    return x + (branch if gate is None else gate * branch)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        super().__init__()
+        self.size = blueprint.architecture.language
+        self.dtype = getattr(torch, blueprint.dtype)
+        self.embedding = weights["embedder/input_embedding"]
+        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return (rows_of(self.embedding, tokens).float() * self.size.width**0.5).to(self.dtype)
+
+    def forward(self, x: Tensor, positions: Tensor, length: Tensor) -> list[KeyValue]:
+        """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid."""
+        rotation = rotation_at(positions, self.size.head_dim)
+        mask, cache = prefix_mask(x, length), []
+        for index in range(self.size.depth):
+            # Nobody reads the last layer's output.
+            x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1)
+            cache.append(key_value)
+        return cache
+
+
+def read_on(
+    layers: Stack,
+    size: GemmaSize,
+    x: Tensor,
+    cache: list[KeyValue],
+    positions: Tensor,
+    mask: Tensor,
+    modulations: Sequence[Tensor] = (),
+) -> tuple[Tensor, list[KeyValue]]:
+    """Transform a suffix `x` [B, U, width] that attends to the cache. Also gives its own keys and values."""
+    rotation, own = rotation_at(positions, size.head_dim), []
+    for index, (layer, prefix) in enumerate(zip(layers, cache, strict=True)):
+        pair = tuple(modulations[2 * index : 2 * index + 2]) or (None, None)
+        x, key_value = layer(x, rotation, mask, prefix, pair)
+        own.append(key_value)
+    return x, own
+
+
+class ActionExpert(nn.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        super().__init__()
+        assert blueprint.architecture.expert is not None
+        self.size = blueprint.architecture.expert
+        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint)
+        self.norm = RMSNorm(weights / "final_norm_1")
+        self.modulators = nn.ModuleList(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
+
+    def forward(
+        self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, modulations: Sequence[Tensor]
+    ) -> Tensor:
+        """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
+        positions = start[:, None] + torch.arange(x.shape[1], device=x.device)
+        x, _ = read_on(self.layers, self.size, x, cache, positions, mask, modulations)
+        return self.norm(x, modulations[-1] if modulations else None)[0]

@@ -1,0 +1,82 @@
+"""pi0 and pi0.5. `trainers.models.pi0.inputs` names the axes."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.holding import Parameters
+from trainers.backends.on_torch.layers import Dense
+from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.flow import NoisyStep, Steps, log_density
+from trainers.models.pi0.inputs import FlowBatch, Observation
+from trainers.models.pi0.on_torch.gemma import ActionExpert, KeyValue
+from trainers.models.pi0.on_torch.paligemma import PaliGemma
+
+
+class Pi0(PaliGemma):
+    entry_points = ("loss", "sample", "trace", "log_probs")  # which FSDP must treat as `forward`
+
+    def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
+        super().__init__(parameters, blueprint)
+        weights = unstacked(parameters)
+        self.pi05 = blueprint.architecture.pi05
+        self.expert = ActionExpert(weights / "PaliGemma/llm", layers_of(parameters, "PaliGemma/llm/layers"), blueprint)
+        self.action_in = Dense(weights / "action_in_proj")
+        self.action_out = Dense(weights / "action_out_proj")
+        self.time_in = Dense(weights / ("time_mlp_in" if self.pi05 else "action_time_mlp_in"))
+        self.time_out = Dense(weights / ("time_mlp_out" if self.pi05 else "action_time_mlp_out"))
+        if not self.pi05:
+            self.state_in = Dense(weights / "state_proj")
+
+    def timing(self, time: Tensor) -> list[Tensor]:
+        """All that follows from the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
+        if not self.pi05:
+            return [time]
+        condition = F.silu(self.time_out(F.silu(self.time_in(time)))).to(self.dtype)
+        return [modulator(condition) for modulator in self.expert.modulators]
+
+    def velocity(
+        self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]
+    ) -> Tensor:
+        """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
+        tokens = self.action_in(actions)
+        if not self.pi05:
+            timed = torch.cat([tokens, timing[0][:, None].expand_as(tokens)], dim=-1)
+            state = self.state_in(observation.state)[:, None]
+            tokens = torch.cat([state, self.time_out(F.silu(self.time_in(timed)))], dim=1)
+        start, modulations = observation.prefix.length, timing if self.pi05 else ()
+        out = self.expert(tokens.to(self.dtype), cache, start, observation.suffix_mask, modulations)
+        return self.action_out(out[:, -actions.shape[1] :].float())
+
+    def loss(self, batch: FlowBatch) -> Tensor:
+        cache = self.encode(batch.observation.prefix)
+        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, self.timing(batch.time_embedding))
+        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1)
+
+    def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
+        cache, actions = self.encode(observation.prefix), noise
+        for timing in self._timings(time_embeddings):
+            actions = actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings)
+        return actions
+
+    def trace(self, observation: Observation, noise: Tensor, time_embeddings: Tensor, steps: Steps) -> Tensor:
+        cache, path = self.encode(observation.prefix), [noise]
+        for timing, keep, push, kick in zip(self._timings(time_embeddings), *steps, strict=True):
+            path.append(keep * path[-1] - push * self.velocity(observation, cache, path[-1], timing) + kick)
+        return torch.stack(path)
+
+    def log_probs(self, step: NoisyStep) -> Tensor:
+        cache, timing = self.encode(step.observation.prefix), self.timing(step.time_embedding)
+        return step_log_probs(step, self.velocity(step.observation, cache, step.point, timing))
+
+    def _timings(self, time_embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Each step's, from one pass over the weights."""
+        return zip(*(part.split(1) for part in self.timing(time_embeddings)), strict=True)
+
+
+def step_log_probs(step: NoisyStep, velocity: Tensor) -> Tensor:
+    _, actions, width = step.rest.shape
+    return log_density((step.rest + step.push * velocity[:, :actions, :width]) / step.deviation, step.deviation.log())

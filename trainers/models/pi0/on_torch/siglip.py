@@ -1,0 +1,56 @@
+"""The SigLIP vision tower."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.attention import attention
+from trainers.backends.on_torch.layers import Dense, LayerNorm
+from trainers.backends.on_torch.stack import Stack
+from trainers.backends.on_torch.weights import Weights, like, product
+
+
+class EncoderBlock(nn.Module):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        heads = weights / "MultiHeadDotProductAttention_0"
+        self.attention_norm = LayerNorm(weights / "LayerNorm_0")
+        self.query = Dense(heads / "query")
+        self.key = Dense(heads / "key")
+        self.value = Dense(heads / "value")
+        self.output = Dense(heads / "out", axes=2)
+        self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
+        self.up = Dense(weights / "MlpBlock_0/Dense_0")
+        self.down = Dense(weights / "MlpBlock_0/Dense_1")
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.attention_norm(x)
+        x = x + self.output(attention(self.query(y), self.key(y), self.value(y)))
+        # The compiler pads these rows, and cuBLAS would then need the bias copied into each. GELU's kernel adds it.
+        y = product(self.mlp_norm(x), self.up.kernel, 1) + like(x, self.up.bias)
+        return x + self.down(F.gelu(y, approximate="tanh"))
+
+
+class SigLIP(nn.Module):
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+        super().__init__()
+        self.size = blueprint.architecture.vision
+        self.dtype = getattr(torch, blueprint.dtype)
+        self.patch_embedding = Dense(weights / "embedding", axes=3)
+        self.position_embedding = weights["pos_embedding"]
+        self.blocks = Stack(map(EncoderBlock, layers), blueprint)
+        self.norm = LayerNorm(weights / "Transformer/encoder_norm")
+        self.head = Dense(weights / "head")
+
+    def forward(self, images: Tensor) -> Tensor:
+        """uint8 [N, height, width, 3] to tokens [N, patches, language width]."""
+        patch, across = self.size.patch, images.shape[1] // self.size.patch
+        patches = images.reshape(-1, across, patch, across, patch, 3).swapaxes(2, 3)
+        pixels = patches.reshape(-1, across * across, patch, patch, 3).float() / 255 * 2 - 1
+        x = (self.patch_embedding(pixels) + self.position_embedding).to(self.dtype)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))

@@ -1,0 +1,1 @@
+"""The run folder, its lock, the training loop, saving, resuming, provenance and tracking."""

@@ -1,0 +1,99 @@
+"""`provenance.json`: what each launch of a run was made of."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import logging
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import registry
+from registry.user_code import config_modules
+from robots.errors import UserError
+from robots.files import read_json, write_json
+from trainers.algorithms.ingredients import Ingredients
+from trainers.backends.interface import Device
+from trainers.runs.run import PROVENANCE, Run
+from trainers.system import git
+from trainers.system.assets import digests
+from trainers.system.redaction import SECRET_FILES, redact, redact_command
+
+log = logging.getLogger(__name__)
+
+_MAX_DIFF_CHARACTERS = 1_000_000
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
+
+
+def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict[str, Any]:
+    resumed = ingredients.resumed
+    return {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "step": ingredients.first_step,
+        "command": redact_command(sys.argv),
+        "directory": str(Path.cwd()),
+        "fingerprint": registry.fingerprint(ingredients.config),
+        "changes": [attrs.asdict(change) for change in ingredients.changes],
+        "damaged": [folder.name for folder in ingredients.damaged],
+        **ingredients.identify(),
+        "resumed": resumed and {"path": str(resumed.folder), "manifest_sha256": digests.of_file(resumed.manifest_file)},
+        "git": _repository(),
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "device": devices[0].name,
+        "devices": [attrs.asdict(device) for device in devices],
+        "nvidia_driver": _nvidia_driver(),
+        "python": platform.python_version(),
+        "packages": _packages(),
+    }
+
+
+def record(run: Run, launch: dict[str, Any]) -> None:
+    file, earlier = run.path / PROVENANCE, []
+    if file.exists():
+        try:
+            earlier = list(read_json(file)["launches"])
+        except (UserError, KeyError, TypeError):
+            log.warning("%s cannot be read. It is kept as %s.", file, file.rename(f"{file}.damaged").name)
+    write_json(file, {"launches": [*earlier, launch]})
+
+
+def _repository() -> dict[str, Any] | None:
+    """That of the user's config files, or else of the working directory."""
+    files = [Path(module.__file__).resolve() for module in config_modules if module.__file__]
+    folders = (*(file.parent for file in files), Path.cwd())
+    root = next((Path(found) for folder in folders if (found := git.ask(folder, "rev-parse", "--show-toplevel"))), None)
+    if root is None:
+        return None
+    plain = ("--no-ext-diff", "--no-textconv", "--no-color")
+    diff = git.output(root, "diff", *plain, "HEAD", "--", ".", *(f":(exclude,glob)**/{name}" for name in SECRET_FILES))
+    own = [str(file) for file in files if file.is_relative_to(root)]
+    for name in git.output(root, "ls-files", "-z", "--others", "--", *own).split("\0")[:-1] if own else ():
+        diff += git.output(root, "diff", *plain, "--no-index", "--", "/dev/null", name)
+    return {
+        "root": str(root),
+        "commit": git.ask(root, "rev-parse", "--verify", "--quiet", "HEAD"),
+        "branch": git.ask(root, "branch", "--show-current"),
+        "diff": redact(diff[:_MAX_DIFF_CHARACTERS]),
+        "diff_is_cut": len(diff) > _MAX_DIFF_CHARACTERS,
+    }
+
+
+def _nvidia_driver() -> str | None:
+    with contextlib.suppress(OSError):
+        if version := re.search(r"\s(\d+\.\d+[.\d]*)\s", _NVIDIA_DRIVER.read_text()):
+            return version[1]
+    return None
+
+
+def _packages() -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for package in importlib.metadata.distributions():  # in the order of the path: the first is what gets imported
+        if name := (metadata := package.metadata)["Name"]:
+            versions.setdefault(name.lower(), metadata["Version"])
+    return dict(sorted(versions.items()))

@@ -1,0 +1,170 @@
+"""A run's folder."""
+
+import datetime
+import itertools
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+import registry
+from robots.errors import UserError, did_you_mean
+from robots.files import read_json, remove_drafts, remove_folder, write_bytes, write_json
+from trainers.checkpoint.folder import CONFIG, MANIFEST, saved_steps
+from trainers.runs.lock import RunLock
+from trainers.runs.retention import best_step, expired
+
+State = Literal["running", "finished", "stopped", "failed"]
+
+STATUS = "status.json"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+PROVENANCE = "provenance.json"
+LOG = "train.log"
+_RECORDS = (CONFIG, STATUS, METRICS, SAMPLES, PROVENANCE)
+_OUTPUTS = (METRICS, SAMPLES, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
+
+
+@attrs.frozen
+class Run:
+    """The folder of one run. It can be given wherever a checkpoint's path is expected, for its newest one."""
+
+    path: Path = attrs.field(converter=Path)
+
+    @classmethod
+    def of(cls, config: registry.TrainConfig) -> "Run":
+        if config.run_dir:
+            return cls(Path(config.run_dir).expanduser().absolute())
+        if config.exp_name is None:
+            raise registry.ConfigError("The run needs a name. Pass --exp-name NAME.")
+        return cls(Path(config.checkpoint_base_dir).expanduser().absolute() / config.name / config.exp_name)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def exists(self) -> bool:
+        """Whether the folder holds a run of trainbook's. A launcher may keep a `status.json` of its own."""
+        return {"state", "step", "updated"} <= _json_object(self.path / STATUS).keys() or any(
+            _json_object(self.path / str(step) / MANIFEST).get("format") == "trainbook" for step in self.steps
+        )
+
+    @property
+    def config(self) -> registry.TrainConfig:
+        return registry.from_dict(read_json(self.path / CONFIG))
+
+    @property
+    def status(self) -> dict[str, Any]:
+        return read_json(self.path / STATUS)
+
+    @property
+    def state(self) -> str:
+        """That of `status`, but "killed" for a run that no process is running although it never said that it ended."""
+        state = self.status["state"]
+        return "killed" if state == "running" and not RunLock(self.path).seems_held else state
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The last value of each metric, and the last logged `step`."""
+        return {name: value for row in self.metrics for name, value in row.items()}
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of `metrics.jsonl`, less any that a crash left partly written."""
+        return _rows(self.path / METRICS)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return saved_steps(self.path)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder of the newest checkpoint."""
+        return self.path / str(steps[-1]) if (steps := self.steps) else None
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The folder of the checkpoint with the best validation."""
+        return self.path / str(step) if (step := best_step(self.metrics, self.steps)) else None
+
+    def check_may_start(self, config: registry.TrainConfig) -> None:
+        """A folder with other files in it, such as a launcher's logs, is as good as a new one."""
+        another = "another --run-dir" if config.run_dir else "another --exp-name"
+        if self.exists:
+            if not (config.resume or config.overwrite):
+                raise UserError(
+                    f"{self.path} holds a run already. Pass --resume to continue it, --overwrite to replace it, or "
+                    f"{another}."
+                )
+        elif self.path.is_file():
+            raise UserError(f"{self.path} is a file, not a trainbook run. Pass {another}.")
+        elif foreign := [name for name in (*map(str, self.steps), *_RECORDS) if (self.path / name).exists()]:
+            raise UserError(f"{self.path} holds {foreign[0]}, and is not a trainbook run. Pass {another}.")
+        elif config.resume:
+            others = [status.parent.name for status in self.path.parent.glob(f"*/{STATUS}")]
+            raise UserError(
+                f"There is no run to resume in {self.path}.{did_you_mean(self.path.name, others)} Leave out --resume "
+                "to start one, or pass --resume-or-start."
+            )
+
+    def locked(self) -> RunLock:
+        """A context that creates the folder and keeps other trainers out."""
+        return RunLock(self.path)
+
+    def begin(self, config: registry.TrainConfig, step: int, damaged: Sequence[Path] = ()) -> None:
+        """Make the folder that of a run after `step` steps. Files that trainbook did not write are left alone.
+
+        Args:
+            damaged: Checkpoints after `step`. They are renamed, so that their steps can be saved again.
+        """
+        remove_drafts(self.path)
+        if config.overwrite and self.exists:
+            for saved in self.steps:
+                remove_folder(self.path / str(saved))
+            for output in (self.path / name for name in _OUTPUTS):
+                shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
+        for folder in damaged:
+            names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
+            folder.rename(next(name for name in names if not name.exists()))
+        self.set_status("running", step)
+        for file in (self.path / METRICS, *self.path.glob(SAMPLES)):
+            rows = [row for row in _rows(file) if row["step"] <= step] if step else []
+            write_bytes(file, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        write_bytes(self.path / CONFIG, registry.to_json(as_stored(config)).encode())
+
+    def set_status(self, state: State, step: int, **details: Any) -> None:
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        write_json(self.path / STATUS, {"state": state, "step": step, "updated": now, **details})
+
+    def prune(self, config: registry.TrainConfig) -> None:
+        for step in expired(self.steps, self.metrics, config):
+            remove_folder(self.path / str(step))
+
+
+def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:
+    """One of several runs that the same command starts. A `run_dir` becomes the folder that holds them."""
+    run_dir = config.run_dir and str(Path(config.run_dir) / exp_name)
+    return attrs.evolve(config, exp_name=exp_name, run_dir=run_dir)
+
+
+def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
+    """Without the flags that belong to one launch: training a stored config again must not overwrite its run."""
+    return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [row for line in lines if "step" in (row := _json_object(line))]
+
+
+def _json_object(source: Path | bytes) -> dict[str, Any]:
+    """Empty for anything else."""
+    try:
+        value = json.loads(source if isinstance(source, bytes) else source.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}

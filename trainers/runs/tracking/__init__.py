@@ -1,0 +1,5 @@
+"""Where a run's metrics go: `metrics.jsonl`, the log, TensorBoard and wandb."""
+
+from trainers.runs.tracking.tracker import Tracker
+
+__all__ = ["Tracker"]

@@ -1,0 +1,40 @@
+"""Hands each row of metrics, and the samples that go with it, to every place that keeps them."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from registry.schema import TrainConfig
+from trainers.runs.run import METRICS, SAMPLES, Run
+from trainers.runs.tracking.tensorboard_sink import TensorBoardSink
+from trainers.runs.tracking.wandb_sink import WandbSink
+
+log = logging.getLogger(__name__)
+
+
+class Tracker:
+    def __init__(self, run: Run, config: TrainConfig, first_step: int) -> None:
+        self._folder = run.path
+        self._events = TensorBoardSink(run.path / "tensorboard", first_step)
+        self._wandb = WandbSink(run, config) if config.wandb_enabled else None
+
+    def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Mapping[str, Any]] = ()) -> None:
+        for name, rows in ((METRICS, [metrics]), (SAMPLES, samples)):
+            if rows:
+                with (self._folder / name).open("a") as file:
+                    file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
+        log.info("step %d: %s", step, "  ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+        self._events.log(step, metrics)
+        if self._wandb:
+            self._wandb.log(step, metrics, samples)
+
+    def rewind(self, step: int) -> None:
+        """The run goes back to an earlier checkpoint. wandb keeps the rows that it has."""
+        self._events.close()
+        self._events = TensorBoardSink(self._folder / "tensorboard", step)
+
+    def close(self) -> None:
+        self._events.close()
+        if self._wandb:
+            self._wandb.close()

@@ -1,0 +1,33 @@
+"""Being one trial of a sweep that `wandb agent` runs. The agent speaks through environment variables."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from registry.schema import TrainConfig
+
+VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")
+
+
+def named_for_trial(config: TrainConfig) -> TrainConfig:
+    """Every trial gets the same command, so the id of its wandb run goes into the name of its folder."""
+    sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
+    if not (sweep and run) or (config.exp_name or "").endswith(f"-{run}"):
+        return config
+    from trainers.runs.run import named
+
+    return named(config, f"{config.exp_name or sweep.rpartition('/')[2]}-{run}")
+
+
+def swept_values() -> dict[str, Any]:
+    """What wandb will show as this trial's parameters. Some forms of the command line leave values out."""
+    file = os.environ.get("WANDB_SWEEP_PARAM_PATH")
+    if not (os.environ.get("WANDB_SWEEP_ID") and file and Path(file).is_file()):
+        return {}
+    from registry.sweep_file import read_yaml
+
+    return {
+        name: item["value"]
+        for name, item in read_yaml(Path(file)).items()
+        if isinstance(item, dict) and "value" in item
+    }

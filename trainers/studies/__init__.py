@@ -1,0 +1,1 @@
+"""Plans many runs, and reports on them."""

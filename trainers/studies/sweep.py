@@ -1,0 +1,129 @@
+"""Running a sweep's trials on this machine, one after another.
+
+A sweep keeps no state of its own. A trial's folder is named after what decides its result, so running the same command
+again finds each trial where it was left.
+"""
+
+import ctypes
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+import registry
+from registry import overrides
+from registry.flat import flat_fingerprint
+from robots.errors import Findings, UserError
+from trainers.launch.preflight import Preflight
+from trainers.runs import wandb_agent
+from trainers.runs.run import Run, named
+from trainers.system.signals import stop_requests
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+
+
+@attrs.define
+class Trial:
+    """`values` are the swept ones. `state` is a run's, or "waiting", or "failed" for one that was refused."""
+
+    values: dict[str, Any]
+    config: registry.TrainConfig
+    state: str = "waiting"
+
+    @property
+    def run(self) -> Run:
+        return Run.of(self.config)
+
+
+def plan(
+    name: str, drawn: Sequence[Mapping[str, Any]], configure: Callable[[dict[str, Any]], registry.TrainConfig]
+) -> list[Trial]:
+    """Build and check every trial, and raise each distinct problem once, with the first trial that has it.
+
+    Args:
+        configure: Gives the config for a trial's values.
+    """
+    trials: dict[Path, Trial] = {}
+    problems: dict[str, str] = {}
+    opened: dict[object, Any] = {}  # trials mostly share their data, which is slow to check
+    for given in drawn:
+        findings = Findings()
+        values = overrides.read_values(given, findings, switches=["tiny"])
+        with findings.check():
+            trial = _trial(name, values, configure(dict(values)))
+            if trials.setdefault(trial.run.path, trial) is trial and trial.state != "finished":
+                opened = {
+                    trial.config.data: Preflight(trial.config, fetch=False, data=opened.get(trial.config.data)).data
+                }
+        for problem in findings.problems:
+            problems.setdefault(problem, f"With {describe(given)}: {problem}")
+    if problems:
+        raise UserError(*problems.values())
+    return list(trials.values())
+
+
+def run_trials(trials: Sequence[Trial]) -> signal.Signals | None:
+    """Run those that have not finished, each in a process of its own. Returns the signal that stopped it, if any."""
+    running: list[subprocess.Popen] = []
+
+    def forward(received: int) -> None:
+        if running:
+            running[-1].send_signal(received)
+
+    with (
+        stop_requests(forward) as stop,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        for number, trial in enumerate(trials, 1):
+            if stop.received:
+                break
+            if trial.state == "finished":
+                log.info("Trial %d of %d finished earlier: %s", number, len(trials), describe(trial.values))
+                continue
+            log.info("Trial %d of %d: %s", number, len(trials), describe(trial.values))
+            (file := Path(folder) / "trial.json").write_text(registry.to_json(trial.config), encoding="utf-8")
+            running.append(_start(file))
+            status = running[-1].wait()
+            trial.state = "finished" if status == 0 else "stopped" if stop.received else "failed"
+            if trial.state == "failed":
+                log.warning("Trial %d failed with exit status %d. Going on.", number, status)
+    return stop.received
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{path}={value!r}" for path, value in values.items())
+
+
+def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig) -> Trial:
+    flat = registry.flatten(config)
+    values = {path: flat.get(path, value) if path != "data.robot" else value for path, value in values.items()}
+    # Swept fields count too, even those that only concern operation, such as the backend.
+    identity = flat_fingerprint({"results": registry.fingerprint(config), "swept": values})
+    prefix = config.exp_name or re.sub(r"[^\w.]+", "-", sweep_name).strip("-.") or "sweep"
+    config = named(config, f"{prefix[:150]}-{identity[:8]}")
+    run = Run.of(config)
+    if not run.exists or config.overwrite:
+        return Trial(values, attrs.evolve(config, resume=False))
+    return Trial(values, attrs.evolve(config, resume=True), run.state)
+
+
+def _start(config_file: Path) -> subprocess.Popen:
+    """The trial hears signals only through us, so that one Ctrl-C is not two. It is killed if we are."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "trainers.cli", "train", config_file],
+        env={name: value for name, value in os.environ.items() if name not in wandb_agent.VARIABLES},
+        stdout=sys.__stderr__,  # ours is for the result
+        start_new_session=True,
+        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+    )

@@ -1,0 +1,1 @@
+"""The machine: console, signals, watchdog, threads, worker processes, git and downloads."""

@@ -1,0 +1,106 @@
+"""The folder in which a backend keeps what it has compiled for a GPU, from one launch to the next.
+
+The compilers trust their caches, and a damaged file can crash them. So each file's checksum is recorded, and a folder
+that fails its check is not used: that costs the time to compile again, and no more.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import json
+import logging
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import xxhash
+
+from robots.files import write_json
+from trainers.system import host
+
+log = logging.getLogger(__name__)
+
+_MOST_BYTES = 2 * 10**9  # every launch reads all of it
+_CHECKSUMS = "checksums.json"
+_PASSING = re.compile(r"(^|/)(\.|tmp\.)|\.lock$")  # drafts and locks, which come and go
+
+
+class CompileCache:
+    """Launches share the folder. Each holds a shared lock, and only one that finds itself alone removes files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            is_usable = self._claim()
+        except OSError as error:
+            log.warning(
+                "Compiled code cannot be kept in %s: %s. Set XDG_CACHE_HOME to move it.", folder, error.strerror
+            )
+            is_usable = False
+        if not is_usable:
+            self.folder = Path(tempfile.mkdtemp(prefix="trainbook-compiled-"))
+            atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
+
+    def seal(self) -> None:
+        with contextlib.suppress(OSError):
+            write_json(self.folder / _CHECKSUMS, self._checksums())
+
+    def _claim(self) -> bool:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = self.folder.with_suffix(".lock").open("a+")
+        is_alone = False
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_alone = True
+        if is_alone:
+            self._repair()
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        return is_alone or self._whole_files() is not None
+
+    def _repair(self) -> None:
+        whole = self._whole_files()
+        if whole and sum(file.stat().st_size for file in whole) <= _MOST_BYTES:
+            for file in self._files() - whole:  # from a launch that died before it sealed them
+                file.unlink()
+        else:
+            shutil.rmtree(self.folder)
+            self.folder.mkdir()
+
+    def _whole_files(self) -> set[Path] | None:
+        """Those that were sealed, or None if any of them has changed or gone."""
+        with contextlib.suppress(ValueError, AttributeError):
+            record = self.folder / _CHECKSUMS
+            sealed = json.loads(record.read_bytes()) if record.exists() else {}
+            if sealed.items() <= self._checksums().items():
+                return {self.folder / name for name in sealed}
+        log.warning("The compiled code in %s is damaged, so this launch compiles again.", self.folder)
+        return None
+
+    def _checksums(self) -> dict[str, str]:
+        checksums = {}
+        for file in self._files():
+            name = str(file.relative_to(self.folder))
+            if not _PASSING.search(name):
+                with contextlib.suppress(FileNotFoundError):
+                    checksums[name] = xxhash.xxh3_64_hexdigest(file.read_bytes())
+        return checksums
+
+    def _files(self) -> set[Path]:
+        return {path for path in self.folder.rglob("*") if path.is_file()} - {self.folder / _CHECKSUMS}
+
+
+_opened: dict[str, CompileCache] = {}
+
+
+def folder_for(backend: str) -> Path:
+    if backend not in _opened:
+        _opened[backend] = CompileCache(host.cache_folder() / "compiled" / backend)
+        atexit.register(_opened[backend].seal)
+    return _opened[backend].folder
+
+
+def seal() -> None:
+    """Call once the compiling is done, as a process that is killed would not."""
+    for cache in _opened.values():
+        cache.seal()

@@ -1,5 +1,0 @@
-"""Where a run's metrics go: `metrics.jsonl`, the log, TensorBoard and wandb."""
-
-from trainers.tracking.tracker import Tracker
-
-__all__ = ["Tracker"]
