@@ -34,6 +34,7 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=6, help="how often the fault test kills each backend's run")
+    parser.addoption("--record-goldens", action="store_true", help="write the files in tests/golden/runs again")
 
 
 @pytest.fixture(params=["jax", "torch"])
