@@ -1,8 +1,6 @@
-"""safetensors files, a tensor or a part of one at a time.
+"""Reads and writes safetensors files one tensor, or one part of a tensor, at a time."""
 
-The library maps a whole file to read it, and wants every tensor in memory to write one.
-"""
-
+import itertools
 import json
 import math
 import os
@@ -12,15 +10,29 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+import safetensors
 
 from robots.files import is_lfs_pointer
-from trainers.checkpoint.store import DamagedError
+from trainers.checkpoint.store import CheckpointError, DamagedError
 
-_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I64": np.int64}
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_TYPES = {
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BOOL": np.dtype(np.bool),
+    "C64": np.dtype(np.complex64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
 
 
 class Stored(NamedTuple):
+    """The shape and dtype of a tensor in a file."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -30,27 +42,33 @@ class Stored(NamedTuple):
 
 
 class TensorFile:
-    """`tensors` has each one's shape and type, by name."""
+    """A safetensors file whose header has been checked. It holds no open file, so it can be sent to a worker.
+
+    Attributes:
+        tensors: The shape and dtype of each tensor, by name.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
-                if (length := int.from_bytes(file.read(8), "little")) > _MAX_HEADER_BYTES:
-                    raise ValueError("it has no header")
-                header = {name: item for name, item in json.loads(file.read(length)).items() if name != "__metadata__"}
-            self.tensors = {
-                name: Stored(tuple(item["shape"]), np.dtype(_TYPES[item["dtype"]])) for name, item in header.items()
-            }
-            self._starts = {name: 8 + length + item["data_offsets"][0] for name, item in header.items()}
-            if any(self._starts[name] + stored.nbytes > path.stat().st_size for name, stored in self.tensors.items()):
-                raise ValueError("it is cut short")
-        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            with safetensors.safe_open(path, "numpy") as file:
+                views = {name: file.get_slice(name) for name in file.offset_keys()}
+        except (OSError, safetensors.SafetensorError) as error:
             fix = "Run `git lfs pull` in its repository" if path.is_file() and is_lfs_pointer(path) else "Copy it again"
-            raise DamagedError(f"{path} is not a whole safetensors file of plain numbers: {error}. {fix}.") from error
+            raise DamagedError(f"{path} is cut short, or is not a safetensors file: {error}. {fix}.") from error
+        if packed := {view.get_dtype() for view in views.values()} - _TYPES.keys():
+            raise CheckpointError(
+                f"{path} has tensors of type {min(packed)}, which cannot be read. Use weights of 8 bits or more."
+            )
+        self.tensors = {name: Stored(tuple(view.get_shape()), _TYPES[view.get_dtype()]) for name, view in views.items()}
+        # The library has checked that the tensors follow each other without a gap, up to the end of the file.
+        sizes = [stored.nbytes for stored in self.tensors.values()]
+        starts = itertools.accumulate(sizes, initial=path.stat().st_size - sum(sizes))
+        self._starts = dict(zip(self.tensors, starts, strict=False))
 
     def read(self, name: str, part: int = 0, parts: int = 1) -> np.ndarray:
-        """One of so many equal parts along the first axis."""
+        """Read a tensor, or one of `parts` equal parts of it along its first axis."""
+        # NumPy reads the bytes, because the library cannot return FP8 to NumPy, and holds a slice in memory twice.
         shape, dtype = self.tensors[name]
         size = math.prod(shape) // parts
         values = np.fromfile(
@@ -65,8 +83,14 @@ def write_tensors(
     values: Iterable[tuple[str, int, np.ndarray]],
     metadata: Mapping[str, str],
 ) -> None:
-    """`values` are a tensor's name, which of its equal parts this is, and that part. What they leave out is zeros."""
-    codes, starts, end = {np.dtype(kind): code for code, kind in _TYPES.items()}, {}, 0
+    """Write a new safetensors file from a stream of values. The library's writer needs them all in memory at once.
+
+    Args:
+        tensors: The shape and dtype of every tensor in the file.
+        values: In any order, a tensor's name, the index of one of its equal parts, and that part. Whatever is left
+            out is stored as zeros.
+    """
+    codes, starts, end = {dtype: code for code, dtype in _TYPES.items()}, {}, 0
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     for name, stored in sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):  # for alignment
         starts[name], end = end, end + stored.nbytes
