@@ -1,7 +1,9 @@
-"""Keeps a second trainer out of a run's folder, and nobody once the first is dead.
+"""The lock that keeps a second trainer out of a run's folder for as long as the first one lives.
 
-On one host the kernel's lock tells, as it ends with its process. Between hosts it may be unseen, or outlive its owner,
-depending on the file system. So the owner also names itself in the file and touches it every few seconds.
+On one host the kernel's file lock decides, because it ends with its process. Some shared file systems hide that lock
+from other hosts, or keep it after its host has died. So the owner also writes its name into the lock file and touches
+the file every few seconds. filelock's `SoftFileLease` has such a heartbeat too, but it cannot read the lock files of
+existing runs, and it would take a run from an owner on this host that is only suspended.
 """
 
 import contextlib
@@ -16,6 +18,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from robots.errors import UserError
 from trainers.errors import LockLostError
 
@@ -29,6 +33,8 @@ _SKEW_SECONDS = 300  # by which the clocks of two hosts may differ
 
 
 class RunLock:
+    """Holds a run's folder during a `with` block. Entering raises a `UserError` if another process holds it."""
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / NAME
         self._owner = {"host": platform.node(), "boot": _boot(), "pid": os.getpid(), "token": uuid.uuid4().hex}
@@ -53,18 +59,18 @@ class RunLock:
         os.close(self._descriptor)
 
     def check(self) -> None:
-        """Call before writing: an owner that was cut off or suspended may have been taken for dead."""
+        """Raise if the lock was taken over while this process was suspended or cut off. Call it before writing."""
         if self._released.is_set() or self._read() not in (self._owner, {}):
             raise LockLostError(f"Another process{self._who()} has taken over {self._file.parent}, so this one ends.")
 
     def check_free(self) -> None:
-        """Refuse what can be told at once, and write nothing."""
+        """Raise if a process on this host holds the lock. This neither waits nor writes."""
         if self._kernel_says_held() and not self._is_elsewhere():
             raise self._refusal()
 
     @property
     def seems_held(self) -> bool:
-        """A guess that does not wait, for listings."""
+        """Whether a live process seems to hold the lock. This does not wait for a heartbeat, so it suits listings."""
         if not self._is_elsewhere() and (held := self._kernel_says_held()) is not None:
             return held
         return bool(self._read()) and time.time() - self._last_beat() < 3 * _SILENT_BEATS * _BEAT_SECONDS
@@ -73,10 +79,7 @@ class RunLock:
         with contextlib.ExitStack() as on_refusal:
             descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
             on_refusal.callback(os.close, descriptor)
-            for _ in range(10):  # a listing holds it for a moment
-                if (taken := _flock(descriptor, fcntl.LOCK_EX)) is not False:
-                    break
-                time.sleep(0.05)
+            taken = _take_kernel_lock(descriptor)
             if self._is_elsewhere() or (taken is None and self._read()):
                 if self._is_beating():
                     raise self._refusal()
@@ -109,12 +112,14 @@ class RunLock:
             return os.fstat(file.fileno()).st_mtime
 
     def _kernel_says_held(self) -> bool | None:
+        """Whether a process has the kernel's lock on the file. None if the kernel cannot tell."""
         try:
             with self._file.open() as file:
-                taken = _flock(file.fileno(), fcntl.LOCK_SH)
-        except OSError:
-            return False
-        return None if taken is None else not taken
+                # filelock has no shared lock, and with an exclusive one two listings would take each other for a run.
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return True if isinstance(error, BlockingIOError) else None
+        return False
 
     def _is_elsewhere(self) -> bool:
         return bool(owner := self._read()) and any(owner.get(key) != self._owner[key] for key in ("host", "boot"))
@@ -135,15 +140,15 @@ class RunLock:
         )
 
 
-def _flock(descriptor: int, kind: int) -> bool | None:
-    """Whether the lock was taken. None where the file system has no locks."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
+def _take_kernel_lock(descriptor: int) -> bool | None:
+    """Return whether the lock was taken, or None if the file system has no locks."""
+    with contextlib.suppress(OSError):
+        for _ in range(10):  # a listing holds it for a moment
+            if filelock.lock_descriptor(descriptor, blocking=False):
+                return True
+            time.sleep(0.05)
         return False
-    except OSError:
-        return None
-    return True
+    return None
 
 
 def _boot() -> str:
