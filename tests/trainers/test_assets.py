@@ -12,7 +12,7 @@ from tests.trainers.servers import Hub, Storage, files_under, serving
 from tests.vectors import REFERENCE
 from trainers import read_params
 from trainers.models import starting_weights
-from trainers.system.assets import AssetError, gcs, resolve, resolve_dataset
+from trainers.system.assets import AssetError, bucket, resolve, resolve_dataset
 
 BIG = random.Random(0).randbytes(300_000)
 
@@ -22,7 +22,7 @@ def storage(monkeypatch):
     with serving(Storage) as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        monkeypatch.setattr(gcs.time, "sleep", lambda _: None)
+        monkeypatch.setattr(bucket, "_RETRY", bucket._RETRY.with_delay(0.01, 0.01).with_timeout(0.5))
         server.files["bucket/folder/big"] = BIG
         yield server
 
