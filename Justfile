@@ -33,6 +33,6 @@ ci:
 benchmark *args:
     ./run python benchmarks/step.py "$@"
 
-# Pin every dependency again, keeping the pins that still fit (needs uv)
+# Pin every dependency again, keeping the pins that still fit
 pin *args:
-    uv pip compile pyproject.toml --extra all --extra dev --extra jax-cuda --extra sim-tests --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt "$@"
+    ./run uv pip compile pyproject.toml --extra all --extra dev --extra jax-cuda --extra sim-tests --universal --python-version 3.11 --no-annotate --no-header --quiet --output-file constraints.txt "$@"
