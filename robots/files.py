@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are either whole or absent."""
+"""Reads text and JSON in the usual encodings, and writes files and folders that appear whole or not at all."""
 
 import contextlib
 import errno
@@ -21,7 +21,7 @@ def is_lfs_pointer(path: Path) -> bool:
 
 
 def nearest_existing(path: Path) -> Path:
-    """The absolute `path` itself, or the closest thing above it that exists."""
+    """Return the absolute `path` if it exists, or else its closest parent that does."""
     return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
@@ -120,5 +120,5 @@ def remove_drafts(folder: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """A new hidden name beside `path`."""
+    """Return a new hidden name beside `path`, under which it can be written before it is renamed."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")

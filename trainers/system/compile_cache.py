@@ -1,4 +1,4 @@
-"""The folder in which a backend keeps what it has compiled for a GPU, from one launch to the next.
+"""Manages the folder in which a backend keeps the code that it has compiled for a GPU, between launches.
 
 The compilers trust their caches, and a damaged file can crash them. So each file's checksum is recorded, and a folder
 that fails its check is not used: that costs the time to compile again, and no more.
@@ -27,7 +27,7 @@ _PASSING = re.compile(r"(^|/)(\.|tmp\.)|\.lock$")  # drafts and locks, which com
 
 
 class CompileCache:
-    """Launches share the folder. Each holds a shared lock, and only one that finds itself alone removes files."""
+    """A cache folder that launches share. Each holds a shared lock, and only one that is alone removes files."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -43,13 +43,14 @@ class CompileCache:
             atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
 
     def seal(self) -> None:
+        """Record the checksum of each file, so that later launches trust it."""
         with contextlib.suppress(OSError):
             write_json(self.folder / _CHECKSUMS, self._checksums())
 
     def _claim(self) -> bool:
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = self.folder.with_suffix(".lock").open("a+")
-        is_alone = False
+        is_alone = False  # filelock cannot turn an exclusive lock into a shared one, so this uses flock itself
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             is_alone = True
@@ -68,7 +69,7 @@ class CompileCache:
             self.folder.mkdir()
 
     def _whole_files(self) -> set[Path] | None:
-        """Those that were sealed, or None if any of them has changed or gone."""
+        """Return the files whose checksums were recorded, or None if any of them has changed or gone."""
         with contextlib.suppress(ValueError, AttributeError):
             record = self.folder / _CHECKSUMS
             sealed = json.loads(record.read_bytes()) if record.exists() else {}
@@ -94,6 +95,7 @@ _opened: dict[str, CompileCache] = {}
 
 
 def folder_for(backend: str) -> Path:
+    """Return a backend's checked cache folder, or a temporary one if that cannot be used."""
     if backend not in _opened:
         _opened[backend] = CompileCache(host.cache_folder() / "compiled" / backend)
         atexit.register(_opened[backend].seal)
@@ -101,6 +103,6 @@ def folder_for(backend: str) -> Path:
 
 
 def seal() -> None:
-    """Call once the compiling is done, as a process that is killed would not."""
+    """Record the checksums of all open caches. Call it after compiling, because a killed process skips it at exit."""
     for cache in _opened.values():
         cache.seal()

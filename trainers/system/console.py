@@ -1,4 +1,4 @@
-"""What a run prints: log lines, to the terminal and to its log file, and progress bars."""
+"""Prints a run's log lines to the terminal and to its log file, and draws progress bars."""
 
 import contextlib
 import logging
@@ -32,7 +32,7 @@ _LOGGERS = ("robots", "trainers")
 
 
 class Transcript(logging.Handler):
-    """Prints each line, and keeps it for a log file that exists only once the run has been allowed to start."""
+    """A log handler that prints each line, and holds the lines back for the log file until `write_to` names it."""
 
     def __init__(self, *, keep: bool = True) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ def transcript(*, keep: bool = True) -> Iterator[Transcript]:
     """Show trainbook's log lines while the block runs. Debug lines and errors go to the file alone.
 
     Args:
-        keep: Off where there will never be a file.
+        keep: Whether to keep the lines for a log file. Pass False for a command that has none.
     """
     handler, loggers = Transcript(keep=keep), [logging.getLogger(name) for name in _LOGGERS]
     before = [(logger.level, logger.propagate) for logger in loggers]
@@ -89,7 +89,7 @@ def transcript(*, keep: bool = True) -> Iterator[Transcript]:
 
 
 def progress_bar(*columns: progress.ProgressColumn) -> progress.Progress:
-    """A bar with a task's description, `columns` and the time left. It is drawn only on a terminal."""
+    """Return a progress bar with a task's description, `columns` and the time left. Only a terminal shows it."""
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

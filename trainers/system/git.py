@@ -1,11 +1,11 @@
-"""Reading from a git repository where there may be none, or no git."""
+"""Runs git commands that only read. A missing repository, or a missing git, gives an empty answer."""
 
 import subprocess
 from pathlib import Path
 
 
 def output(folder: Path, *args: str) -> str:
-    """What the command prints. Empty if it cannot run, or takes too long."""
+    """Return what `git ARGS` prints in `folder`, or an empty string if it cannot run or takes too long."""
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", str(folder), *args]
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
@@ -15,5 +15,5 @@ def output(folder: Path, *args: str) -> str:
 
 
 def ask(folder: Path, *args: str) -> str | None:
-    """A one-line answer."""
+    """Return the stripped output of a git command, or None if it printed nothing."""
     return output(folder, *args).strip() or None

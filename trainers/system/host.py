@@ -1,4 +1,7 @@
-"""This machine's memory, within a container's limit, and its folder for caches."""
+"""Reports this machine's free memory and out-of-memory kills, and names trainbook's cache folder.
+
+psutil does not know a container's memory limit, so this module reads the control group's files itself.
+"""
 
 import os
 import re
@@ -16,20 +19,20 @@ def cache_folder() -> Path:
 
 
 def available_memory() -> int:
-    """What this process could still take. Under a limit, page cache and other processes are taken to give way."""
+    """Return the bytes this process could still take. Only its own memory counts against a container's limit."""
     own = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(limit - own for limit in _limits())])
 
 
 def memory_kills() -> int:
-    """How many processes the kernel has killed for memory: in our control group, or else on the machine."""
+    """Count the processes that the kernel has killed for memory in our control group, or else on the machine."""
     files = [*_cgroup_files("memory.oom_control", "memory.events"), VM_STATISTICS]
     counts = (re.search(r"^oom_kill (\d+)$", file.read_text(), re.MULTILINE) for file in files if file.is_file())
     return next((int(count[1]) for count in counts if count), 0)
 
 
 def killed_for_memory(*, since: int) -> str | None:
-    """The words that finish "A worker ...", if there were more `memory_kills` meanwhile."""
+    """Return the end of a message that starts "A worker ...", if `memory_kills()` has risen above `since`."""
     if memory_kills() <= since:
         return None
     limit = min([psutil.virtual_memory().total, *_limits()])
@@ -45,7 +48,7 @@ def _limits() -> list[int]:
 
 
 def _cgroup_files(in_v1: str, in_v2: str) -> list[Path]:
-    """Those of our control group and of all above it, in both versions of cgroups."""
+    """Return the files of that name in our control group and all above it, for versions 1 and 2 of cgroups."""
     files = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)

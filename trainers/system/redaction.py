@@ -34,6 +34,7 @@ def redact(text: str) -> str:
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
+    """Redact each word of a command line, and hide the word after a flag such as `--api-key`."""
     return [
         HIDDEN if before.startswith("-") and "=" not in before and _ENDS_IN_NAME.search(before) else redact(word)
         for before, word in itertools.pairwise(["", *words])

@@ -1,4 +1,4 @@
-"""Turns a signal into a request that the loop answers between steps."""
+"""Turns a signal such as Ctrl-C into a request to stop, which the training loop answers between steps."""
 
 import contextlib
 import signal
@@ -11,11 +11,13 @@ import attrs
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 stopping = threading.Event()
-"""Is set while the run wants to stop, for a step that can be given up sooner than finished."""
+"""This event is set once a stop is requested. A long step watches it, so that it can give up early."""
 
 
 @attrs.define
 class StopRequest:
+    """Records in `received` the signal that asked the run to stop, if one has come."""
+
     _forward: Callable[[int], object] | None
     received: signal.Signals | None = None
 
@@ -30,10 +32,12 @@ class StopRequest:
 
 @contextlib.contextmanager
 def stop_requests(forward: Callable[[int], object] | None = None) -> Iterator[StopRequest]:
-    """Signals that are ignored, as under `nohup`, stay so. Off the main thread, Python allows no handlers.
+    """Catch the stop signals while the block runs, and record them in the `StopRequest` that is yielded.
+
+    Signals that are ignored, as under `nohup`, stay ignored. Off the main thread, Python lets none be caught.
 
     Args:
-        forward: Is called with each signal, for a process that leaves the work, and the stopping, to a child.
+        forward: A function to call with each signal, for a process whose child does the work and the stopping.
     """
     request = StopRequest(forward)
     on_main_thread = threading.current_thread() is threading.main_thread()

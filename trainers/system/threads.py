@@ -1,4 +1,4 @@
-"""Ordered work on a few threads, with a bound on how much of it is held at once."""
+"""Runs functions on threads: a map that keeps order and bounds memory, and a single background call."""
 
 import threading
 from collections import deque
@@ -12,6 +12,7 @@ Result = TypeVar("Result")
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 8) -> Iterator[Result]:
     """Like `map`, with up to `ahead` calls running before their results are asked for."""
+    # `Executor.map` submits every item at once, and has no `buffersize` before Python 3.14.
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(ahead) as pool:
         for item in items:

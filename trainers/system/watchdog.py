@@ -1,4 +1,4 @@
-"""Ends a run that hangs, and says where.
+"""Ends a run that hangs, and reports what it was doing.
 
 Code marks what it is doing with `phase`. A thread's innermost phase is timed from its last sign of progress.
 """
@@ -37,7 +37,7 @@ _current: dict[int, _Phase] = {}
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """`name` finishes "no progress while ..."."""
+    """Mark what this thread does during the block. `name` completes the message "No progress while ..."."""
     thread = threading.get_ident()
     outer, _current[thread] = _current.get(thread), _Phase(name)
     try:
@@ -50,13 +50,13 @@ def phase(name: str) -> Iterator[None]:
 
 
 def progress() -> None:
-    """This thread's phase is getting on."""
+    """Tell the watchdog that this thread has made progress, which restarts the clock of its phase."""
     if current := _current.get(threading.get_ident()):
         current.ticks = 0
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:
-    """Each item counts as progress."""
+    """Yield the items, and report progress to the watchdog for each."""
     for item in items:
         progress()
         yield item
@@ -72,7 +72,7 @@ class Watchdog:
     A thread that hangs in native code hears no exception, so after a grace period the process is ended.
 
     Attributes:
-        before_exit: Is given the error just before that.
+        before_exit: A function that is called with the error just before the process is ended.
     """
 
     def __init__(self, deadline_seconds: float | None) -> None:
@@ -130,6 +130,7 @@ class Watchdog:
 
 
 def _stacks() -> str:
+    """Format the stacks of all other threads. `faulthandler` would omit their names, and writes only to a file."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     return "".join(
         f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"

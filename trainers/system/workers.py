@@ -1,4 +1,4 @@
-"""Processes that call one function for the trainer.
+"""A pool of worker processes, each of which calls the same function for the trainer.
 
 These are plain subprocesses and not `multiprocessing`: forking a process that runs JAX or CUDA is unsafe, and spawning
 would run the user's script again. A worker ends when its input does, so it cannot outlive a trainer that is killed.
@@ -39,8 +39,8 @@ class Workers(Generic[Result]):
     """Runs `function`, which must be picklable, in `count` processes.
 
     Args:
-        role: What messages call them.
-        replace_dead: A worker that dies fails only its call. Otherwise all later calls to it fail too.
+        role: The word for these workers in error messages, as in "Data worker 123 ended".
+        replace_dead: Whether to start a new worker in place of one that dies. If not, later calls to that one fail too.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Workers(Generic[Result]):
 
 
 def pickled(value: object) -> bytes:
-    """Classes from the user's script or config files travel by value: a worker could not import them by name."""
+    """Pickle `value` for a worker. Classes from the user's own files go by value, as a worker cannot import them."""
     for module in config_modules:
         cloudpickle.register_pickle_by_value(module)
     return cloudpickle.dumps(value)
@@ -121,6 +121,7 @@ class _Worker:
 
 
 def serve() -> None:
+    """Run a worker: read the function from standard input, then answer calls to it until the input ends."""
     # Schedulers signal every process of a job. Stopping is for the trainer to do, after it has saved.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)

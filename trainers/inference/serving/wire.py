@@ -1,4 +1,7 @@
-"""openpi's messages: msgpack, in which NumPy's arrays and scalars are maps with binary keys."""
+"""Packs and unpacks openpi's messages: msgpack, in which NumPy's arrays and scalars are maps with binary keys.
+
+openpi-client has this codec too, but it requires NumPy 1 and sets no limits on what a client sends.
+"""
 
 import math
 import re
@@ -21,7 +24,7 @@ def unpack(data: bytes) -> Any:
     containers = 0
 
     def counted(container: Any) -> Any:
-        """An empty list is one byte on the wire, and 60 in memory."""
+        """Limit the number of lists and maps, since an empty list is one byte on the wire and 60 in memory."""
         nonlocal containers
         if (containers := containers + 1) > _MOST_CONTAINERS:
             raise DataError(f"The message has over {_MOST_CONTAINERS:,} lists and maps. Send pictures as NumPy arrays.")

@@ -1,4 +1,4 @@
-"""Where a run's metrics go: `metrics.jsonl`, the log, TensorBoard and wandb."""
+"""Writes a run's metrics to `metrics.jsonl`, the log, TensorBoard and wandb."""
 
 from trainers.runs.tracking.tracker import Tracker
 

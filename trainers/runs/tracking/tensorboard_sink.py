@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writes a run's metrics as TensorBoard event files, and reads back which steps they hold."""
 
 import time
 from collections.abc import Mapping
@@ -31,7 +31,8 @@ class TensorBoardSink:
 
 
 def logged_steps(folder: Path) -> set[int]:
-    """The steps that have values. A record is a length and its checksum, then an event and its checksum."""
+    """Return the steps for which the event files in `folder` hold values."""
+    # TensorBoard's reader would import TensorFlow too. A record is a length, its checksum, an event and its checksum.
     steps = set()
     for file in folder.glob("events.out.tfevents.*"):
         content, start = file.read_bytes(), 0

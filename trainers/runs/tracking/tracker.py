@@ -1,4 +1,4 @@
-"""Hands each row of metrics, and the samples that go with it, to every place that keeps them."""
+"""Sends each step's metrics and samples to the run's JSONL files, the log, TensorBoard and wandb."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ class Tracker:
             self._wandb.log(step, metrics, samples)
 
     def rewind(self, step: int) -> None:
-        """The run goes back to an earlier checkpoint. wandb keeps the rows that it has."""
+        """Hide TensorBoard's values after `step`, when the run returns to that checkpoint. wandb keeps its rows."""
         self._events.close()
         self._events = TensorBoardSink(self._folder / "tensorboard", step)
 

@@ -1,4 +1,4 @@
-"""wandb, which never prompts for a login and never ends a run."""
+"""Logs a run to wandb. Without a login it logs offline, and if wandb fails the run goes on without it."""
 
 import contextlib
 import logging

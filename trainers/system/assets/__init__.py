@@ -1,4 +1,4 @@
-"""Weights, tokenizers, statistics and datasets, wherever a config says that they are."""
+"""Finds, downloads and checks the weights, tokenizers, statistics and datasets that a config names."""
 
 from trainers.system.assets.resolve import at_revision, resolve, resolve_dataset
 from trainers.system.assets.sources import AssetError, is_hub_id

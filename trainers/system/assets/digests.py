@@ -1,4 +1,4 @@
-"""SHA-256 of files and folders. A large file is read once, and again only when it has changed."""
+"""Computes the SHA-256 of files and folders. A large file's digest is cached until the file changes."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ def of_files(files: Sequence[Path]) -> list[str]:
 
 
 def listing(folder: Path) -> dict[str, str]:
-    """The digest of each file by its relative path. Left out are the sums, and hidden names directly in the folder."""
+    """Return each file's digest by its relative path, leaving out `SHA256SUMS` and hidden names at the top level."""
     names = sorted(
         (Path(parent) / name).relative_to(folder).as_posix()
         for parent, _, files in os.walk(folder, followlinks=True)
@@ -45,7 +45,7 @@ def listing(folder: Path) -> dict[str, str]:
 
 
 def of_folder(folder: Path) -> str:
-    """The digest of what `sha256sum` prints for the folder's `listing`."""
+    """Return a folder's digest, which is the SHA-256 of what `sha256sum` prints for its `listing`."""
     return hashlib.sha256(as_sums(listing(folder))).hexdigest()
 
 
@@ -54,7 +54,7 @@ def as_sums(digests: Mapping[str, str]) -> bytes:
 
 
 def remember() -> None:
-    """Keep this process's digests for later ones. It is a step of its own, as a dry run writes nothing."""
+    """Save the digests that this process computed in the cache. This is a separate step so that dry runs skip it."""
     while _unsaved:
         entry, digest = _unsaved.popitem()
         with contextlib.suppress(OSError):

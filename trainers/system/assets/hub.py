@@ -18,7 +18,7 @@ _FORMAT_TAGS = ("v3.0", "v2.1", "v2.0")  # lerobot reads these, and `main` may b
 def resolve_model_files(
     repo_id: str, revision: str | None, path: str, only: Sequence[str] = (), *, fetch: bool
 ) -> Path | None:
-    """The file or folder `path` of a repository, in the Hub's own cache."""
+    """Return the file or folder `path` of a repository from the Hub's cache, downloading it if `fetch`."""
     if not fetch and not is_offline():
         return None
     import huggingface_hub
@@ -40,14 +40,14 @@ def resolve_model_files(
 
 
 def cached_datasets(cache: Path, repo_id: str, revision: str | None) -> list[Path]:
-    """The snapshots that a recent lerobot has downloaded."""
+    """Return the snapshots of a dataset that a recent lerobot has downloaded into `cache`."""
     repository = cache / f"datasets--{repo_id.replace('/', '--')}"
     references = [repository / "refs" / name for name in ([revision] if revision else [*_FORMAT_TAGS, "main"])]
     return [repository / "snapshots" / reference.read_text().strip() for reference in references if reference.is_file()]
 
 
 def download_dataset(repo_id: str, revision: str | None, destination: Path) -> Path:
-    """An interrupted download continues, and `destination` appears only when it is whole."""
+    """Download a dataset, continuing an interrupted attempt. `destination` appears only at the end."""
     import huggingface_hub
 
     partial = destination.with_name(f"{destination.name}.partial")
@@ -67,6 +67,7 @@ def download_dataset(repo_id: str, revision: str | None, destination: Path) -> P
 
 @contextlib.contextmanager
 def _asking_for(what: str) -> Iterator[None]:
+    """Turn a failure of the Hub's client into an `AssetError` that names `what` and the fix."""
     from huggingface_hub import constants, errors
 
     try:

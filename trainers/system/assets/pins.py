@@ -22,10 +22,10 @@ _LINES = (
 
 
 def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, section: str) -> None:
-    """Raise all that differs.
+    """Raise one `AssetError` that lists every mismatch with the pins, the revision and the folders' `SHA256SUMS`.
 
     Args:
-        folders: What is loaded, and then the folders around it to which pins and sums may refer.
+        folders: The folder that is loaded, and then the folders around it to which pins and sums may refer.
         pins: Each `FILE:HEX`, or a `HEX` that one of the files, or the first folder as a whole, must have.
         section: The config's section that holds the pins, as a flag.
     """
@@ -52,7 +52,7 @@ def check(folders: Sequence[Path], pins: Sequence[str], revision: str | None, se
 
 
 def check_files(files: Sequence[Path], pins: Sequence[str], section: str) -> None:
-    """For single files. A pin by name holds for the file of that name, if there is one, as do the sums beside it."""
+    """Check single files against the pins and the `SHA256SUMS` beside them. A pin for another file is ignored."""
     problems = [problem for file in files for problem in against_sums(file.parent, lambda name, f=file: name == f.name)]  # type: ignore[misc]
     for name, _, digest in (pin.rpartition(":") for pin in pins):
         if name.lower() in ("", "sha256"):
@@ -66,7 +66,7 @@ def check_files(files: Sequence[Path], pins: Sequence[str], section: str) -> Non
 
 
 def against_sums(folder: Path, is_wanted: Callable[[str], bool] = bool) -> list[str]:
-    """What differs from the folder's `SHA256SUMS`."""
+    """Return messages about the files that do not match the folder's `SHA256SUMS`, if it has one."""
     if not (sums := folder / SUMS).is_file():
         return []
     if not (lines := list(_read_sums(sums))):
@@ -78,7 +78,7 @@ def against_sums(folder: Path, is_wanted: Callable[[str], bool] = bool) -> list[
 
 
 def revision_of(folder: Path) -> str | None:
-    """The commit that a download from the Hub, or a clone, says that it is of."""
+    """Return the commit that a folder was downloaded or cloned at, if the folder records it."""
     for place in (folder, *folder.parents):
         if place.parent.name == "snapshots" and _COMMIT.fullmatch(place.name):
             return place.name

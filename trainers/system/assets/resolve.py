@@ -1,4 +1,4 @@
-"""From the text in a config to a local path.
+"""Turns the paths, URLs and Hub ids in a config into local paths.
 
 Each function returns None for something that would have to be downloaded, unless it is told to `fetch` it.
 """
@@ -21,8 +21,8 @@ def resolve(source: str, *, fetch: bool, inside: str = "", only: Sequence[str] =
 
     Args:
         source: A path, `gs://bucket/path`, a Hub id, or `hf://[datasets/]owner/name[@revision][/path]`.
-        inside: What is wanted within `source`. Only that is downloaded.
-        only: Of a folder on the Hub, only files directly in it with such names are wanted.
+        inside: A path within `source`. Only that part is found or downloaded.
+        only: Name patterns. From a folder on the Hub, only matching files directly in it are downloaded.
     """
     url = source.replace("s3://openpi-assets/", "gs://openpi-assets/", 1)
     if url.startswith("gs://"):
@@ -41,7 +41,7 @@ def resolve(source: str, *, fetch: bool, inside: str = "", only: Sequence[str] =
 
 
 def at_revision(source: str, revision: str | None) -> str:
-    """The source with the revision written into it, if it is on the Hub."""
+    """Return a source on the Hub as an `hf://` URL that names `revision`, and any other source unchanged."""
     match = _HUB_URL.fullmatch(f"hf://{source}" if is_hub_id(source) else source)
     if not (match and revision):
         return source

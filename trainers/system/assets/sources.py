@@ -1,4 +1,4 @@
-"""Telling a path from a Hub id, and whether the network may be used."""
+"""Tells a path from a Hub id, and says whether the network may be used."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 class AssetError(UserError):
-    """Something that a config names is not here, and cannot be fetched."""
+    """A file or folder that a config names is missing, cannot be downloaded, or fails its checksums."""
 
 
 def looks_like_hub_id(text: str) -> bool:
@@ -18,11 +18,12 @@ def looks_like_hub_id(text: str) -> bool:
 
 
 def is_hub_id(text: str) -> bool:
-    """`owner/name` is a path, if a mistyped one, when there is a folder `owner`. Paths are never sent anywhere."""
+    """Whether `text` is a Hub id. `owner/name` is a path if a folder `owner` exists, so typos in paths stay local."""
     return looks_like_hub_id(text) and not Path(text).parent.exists()
 
 
 def is_offline() -> bool:
+    """Whether `HF_HUB_OFFLINE` is set. It is read here because the Hub's client is slow to import."""
     return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "TRUE", "YES")
 
 
