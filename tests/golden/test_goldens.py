@@ -10,7 +10,7 @@ import pytest
 
 import trainers
 from tests.golden.records import assert_matches, one_thread, write_record
-from tests.helpers import tiny
+from tests.helpers import command, tiny, train_args
 
 IMITATE = (
     *("--num-train-steps=4", "--batch-size=4", "--model.action-horizon=6", "--eval-interval=2"),
@@ -40,12 +40,22 @@ CASES = {
 QUICK = ("pi05_jax", "pi05_torch", "grpo_kl", "robot_grpo_openvla")
 
 
+def train(entry, *flags):
+    config = tiny(entry, *flags)
+    if not config.cluster.workers:
+        with one_thread():
+            return trainers.train(config)
+    # Ray's native threads outlive its cluster, and can crash the process during a later test.
+    result = command(*train_args(*flags, entry=entry))
+    assert result.returncode == 0, result.stdout + result.stderr
+    return trainers.Run.of(config)
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
 def test_a_run_gives_its_golden_metrics_and_weights(name, request):
-    with one_thread():
-        run = trainers.train(tiny(*CASES[name]))
+    run = train(*CASES[name])
     file = Path(__file__).with_name("runs") / f"{name}.json"
     if request.config.getoption("--record-goldens"):
         write_record(run, file)
