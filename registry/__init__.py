@@ -1,5 +1,6 @@
 """What an experiment is: named, typed configs. Plain data, with no framework behind it."""
 
+from registry.command_line import cli
 from registry.flat import fingerprint, flatten, with_values
 from registry.lookup import get, names, register
 from registry.overrides import override
@@ -48,6 +49,7 @@ __all__ = [
     "Supervised",
     "TrainConfig",
     "WeightLoader",
+    "cli",
     "fingerprint",
     "flatten",
     "from_dict",

@@ -59,3 +59,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def abridged(items: Sequence[str], limit: int = 6) -> str:
     return "; ".join(items[:limit]) + (f"; and {len(items) - limit} more" if len(items) > limit else "")
+
+
+def printable(text: str) -> str:
+    """Escape the control characters in a user's text, so that a terminal shows them and does not obey them."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
