@@ -27,6 +27,8 @@ RUN = Path("checkpoints/pi05_libero.tiny/x")
         (("train", "pi05_libero", "--tinny"), "Did you mean --tiny"),
         (("train",), "name comes first"),
         (("compute-norm-stats", "--config-name", "pi0_alohaa"), "Did you mean pi0_aloha"),
+        (("trainbook", "serve", "checkpoint", "--prot", "1"), "Did you mean --port"),
+        (("trainbook", "diff", "demo", "demo_gpro"), "Did you mean demo_grpo"),
         (("trainbook", "trian"), "Did you mean train"),
     ],
 )
@@ -37,7 +39,7 @@ def test_a_typo_is_answered_before_anything_heavy_is_imported(args, answer):
     assert answer in result.stderr
     assert "Traceback" not in result.stderr
     assert "trainers.cli" in imported
-    assert not imported & {"numpy", "jax", "torch", "pyarrow", "av", "wandb", "tensorstore"}
+    assert not imported & {"numpy", "jax", "torch", "pyarrow", "av", "wandb", "tensorstore", "typeguard"}
 
 
 def test_help_explains_the_fields_with_the_entrys_values():

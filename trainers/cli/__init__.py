@@ -1,4 +1,4 @@
-"""The commands. Each imports only what it needs, so that a mistyped line is answered at once."""
+"""The command line. Each command is the function `main` of a module here, and imports heavy libraries late."""
 
 from trainers.cli.dispatch import compute_norm_stats_main, main, train_main
 

@@ -1,16 +1,17 @@
-"""Shell completion. The scripts ask trainbook each time, so that they know the user's own entries."""
+"""The command `trainbook completion`. Its scripts ask trainbook at each Tab, so they know the user's own entries."""
 
 import contextlib
-import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args, get_origin
 
 import registry
 from registry import overrides
+from registry.command_line import TINY, Request
+from registry.lookup import load_user_configs
 from registry.schema.fields import members
 from robots import Robot, UserError, catalog
-from trainers.cli.arguments import TINY, Parser
-from trainers.cli.dispatch import COMMANDS
+from trainers.cli import commands
+from trainers.cli.parameters import Overrides, catch_all, parameters_of
 
 _SCRIPTS = {
     "bash": """\
@@ -28,61 +29,63 @@ _trainbook() {
 compdef _trainbook trainbook train compute-norm-stats""",
 }
 
-_TAKE_A_NAME = ("train", "compute-norm-stats", "fetch", "show")
-_TAKE_OVERRIDES = (*_TAKE_A_NAME, "new", "sweep")
+
+def main(shell: Literal["bash", "zsh"], /) -> None:
+    """Print a completion script for bash or zsh.
+
+    Add this to your shell's start-up file: eval "$(trainbook completion bash)"
+
+    Args:
+        shell: The shell that the script is for.
+    """
+    print(_SCRIPTS[shell])
 
 
-def parser() -> Parser:
-    parser = Parser("completion", epilog='Add to your shell\'s start-up file: eval "$(trainbook completion bash)"')
-    parser.add_argument("shell", choices=_SCRIPTS)
-    return parser
-
-
-def main(args: Sequence[str]) -> None:
-    if args and args[0] == "--words":
-        found = []
-        with contextlib.suppress(UserError):
-            found = [word for word in _candidates(args[1:-1], args[-1]) if word.startswith(args[-1])]
-        for word in found:
-            print(word)
-    else:
-        print(_SCRIPTS[parser().parse_args(args).shell])
-
-
-def _candidates(before: Sequence[str], current: str) -> Sequence[str]:
-    program, *words = before
+def print_candidates(line: Sequence[str]) -> None:
+    """Print the words that may complete the last word of `line`, whose first word is the program."""
+    if len(line) < 2:
+        return
+    program, *words, current = line
     if not program.endswith("trainbook"):
         words.insert(0, program.rpartition("/")[2])
-    if not words:
-        return list(COMMANDS)
-    if (command := words[0]) not in COMMANDS:
-        return []
+    with contextlib.suppress(UserError):  # a broken config file is for the command itself to report
+        load_user_configs()  # they may add robots and simulators
+    with contextlib.suppress(UserError):
+        for word in _candidates(words, current):
+            if word.startswith(current):
+                print(word)
 
-    options = _options(command)
+
+def _candidates(words: Sequence[str], current: str) -> Iterable[str]:
+    if not words or words[0] not in commands.NAMES:
+        return () if words else commands.NAMES
+    command = commands.function(words[0])
+    own, rest = list(parameters_of(command)), catch_all(command)
+    fields = _field_flags() if rest else {}
+    if rest and rest.annotation is not Overrides:
+        fields |= {overrides.flag(switch): [] for switch in TINY}
+    flags = {one.flag: one for one in own if not one.positional}
     if current.startswith("-"):
-        return list(options)
-    if choices := options.get(words[-1].replace("_", "-")):
-        return choices
-    wants_name = command == "diff" or words[-1] == "--from" or (command in _TAKE_A_NAME and len(words) == 1)
-    return registry.names() if wants_name else list(_SCRIPTS) if command == "completion" else []
+        return dict.fromkeys(["--help", *flags, *fields])
+
+    previous = words[-1].replace("_", "-")
+    if previous in flags and flags[previous].most_words:
+        return flags[previous].suggestions()
+    if previous in fields:
+        return fields[previous]
+    if rest and rest.annotation is Request and (len(words) == 1 or previous == "--config-name"):
+        return registry.names()
+    return [word for one in own if one.positional for word in one.suggestions()]
 
 
-def _options(command: str) -> dict[str, Sequence[str]]:
-    """Each flag, with the values that it can take if those can be listed."""
-    module = importlib.import_module(f"trainers.cli.{command.replace('-', '_')}")
-    options = module.parser().choices if hasattr(module, "parser") else {"--help": []}
-    if command not in _TAKE_OVERRIDES:
-        return options
-    options |= {overrides.flag(switch): [] for switch in TINY | getattr(module, "SWITCHES", {})}
+def _field_flags() -> dict[str, list[str]]:
+    """Map the flag of each field of a config to the values that it can take, if those can be listed."""
+    flags = {}
     for path, annotation in overrides.value_types().items():
         kinds = members(get_args(annotation)[0] if get_origin(annotation) is tuple else annotation)
-        options[overrides.flag(path)] = [
-            word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)
-        ]
-        if Robot in kinds:
-            registry.names()  # their files may add robots
-            options[overrides.flag(path)] = catalog.names()
+        choices = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+        flags[overrides.flag(path)] = catalog.names() if Robot in kinds else choices
         if annotation is bool:
             section, dot, name = path.rpartition(".")
-            options[overrides.flag(f"{section}{dot}no_{name}")] = []
-    return options
+            flags[overrides.flag(f"{section}{dot}no_{name}")] = []
+    return flags

@@ -1,27 +1,26 @@
-from collections.abc import Sequence
+"""The command `trainbook compute-norm-stats`."""
+
 from pathlib import Path
 
-from trainers.cli.arguments import Parser, positive, read_request
+from registry.command_line import Request
 from trainers.cli.output import print_table
+from trainers.cli.parameters import Limit
 
 
-def parser() -> Parser:
-    parser = Parser("compute-norm-stats", add_help=False)
-    parser.add_argument("--max-frames", "--max_frames", type=positive)
-    parser.add_argument("--plot", type=Path)
-    return parser
+def main(request: Request, *, max_frames: Limit = None, plot: Path | None = None) -> None:
+    """Compute the normalisation statistics of an entry's dataset.
 
-
-def main(args: Sequence[str]) -> None:
-    options, rest = parser().parse_known_args(args)
-    config = read_request(rest, "compute-norm-stats", usage="[--max-frames N] [--plot FILE]").config()
+    Args:
+        max_frames: Read at most this many frames. The default is all.
+        plot: Draw each joint's distribution into this .png, .svg or .pdf file.
+    """
     from robots.norm_stats.ranges import is_flat
     from trainers.data import statistics
     from trainers.runs import plots
 
-    if options.plot:
-        plots.check_name(options.plot)
-    computed = statistics.compute_for(config, options.max_frames)
+    if plot:
+        plots.check_name(plot)
+    computed = statistics.compute_for(request.config(), max_frames)
     columns = ("mean", "std", "minimum", "q01", "q99", "maximum")
     print_table(
         ["of", "joint", "unit", *columns, "note"],
@@ -37,7 +36,7 @@ def main(args: Sequence[str]) -> None:
             for index, joint in enumerate(getattr(computed.data.robot, key))
         ],
     )
-    if options.plot:
+    if plot:
         plots.plot_distributions(
-            statistics.sample_values(computed), computed.statistics.values, computed.data.robot, options.plot
+            statistics.sample_values(computed), computed.statistics.values, computed.data.robot, plot
         )

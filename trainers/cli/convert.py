@@ -1,28 +1,36 @@
-from collections.abc import Sequence
+"""The command `trainbook convert`."""
+
 from pathlib import Path
+from typing import Literal
 
-from trainers.cli.arguments import Parser
-
-
-def parser() -> Parser:
-    parser = Parser("convert")
-    parser.add_argument("source", metavar="SRC", help="a checkpoint or run in any layout: a path, gs:// URL or Hub id")
-    parser.add_argument("destination", type=Path, metavar="DST", help="a folder that does not exist yet")
-    parser.add_argument("--to", required=True, choices=["trainbook", "openpi-torch", "rlinf", "hf"])
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: each tensor keeps its own")
-    parser.add_argument("--norm-stats", type=Path, metavar="FILE", help="statistics in place of the checkpoint's")
-    parser.add_argument("--asset-id", help="the name under which those are kept")
-    return parser
+from trainers.cli.parameters import Precision
 
 
-def main(args: Sequence[str]) -> None:
-    options = parser().parse_args(args)
+def main(
+    source: str,
+    destination: Path,
+    /,
+    *,
+    to: Literal["trainbook", "openpi-torch", "rlinf", "hf"],
+    dtype: Precision | None = None,
+    norm_stats: Path | None = None,
+    asset_id: str | None = None,
+) -> None:
+    """Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.
+
+    Args:
+        source: A checkpoint or run in any layout: a path, gs:// URL or Hub id.
+        destination: A folder that does not exist yet.
+        to: The layout to write.
+        dtype: The type of the written tensors. Without it, each keeps its own.
+        norm_stats: A file of statistics to write in place of the checkpoint's.
+        asset_id: The name under which the statistics are kept.
+    """
     from trainers.models.conversion.convert import convert
     from trainers.system import assets, console
 
     with console.transcript():
-        source = assets.resolve(options.source, fetch=True)
-        assert source is not None
-        stats_file = options.norm_stats and options.norm_stats.expanduser()
-        destination = options.destination.expanduser()
-        convert(source, destination, options.to, dtype=options.dtype, stats_file=stats_file, asset_id=options.asset_id)
+        folder = assets.resolve(source, fetch=True)
+        assert folder is not None
+        stats_file = norm_stats and norm_stats.expanduser()
+        convert(folder, destination.expanduser(), to, dtype=dtype, stats_file=stats_file, asset_id=asset_id)

@@ -1,36 +1,43 @@
+"""The command `trainbook diff`."""
+
 from collections.abc import Sequence
+from typing import Literal
 
 import registry
 from registry import diff, history, snapshot
 from registry.entries import ENTRIES
 from registry.sources import load_flat
-from robots.errors import Findings
+from robots.errors import Findings, UserError
 from trainers.cli import review_formats
-from trainers.cli.arguments import Parser
 from trainers.cli.output import print_json
+from trainers.cli.parameters import EntryName
 
 
-def parser() -> Parser:
-    parser = Parser("diff", formats=["markdown", "json"])
-    parser.add_argument(
-        "sides", nargs="*", metavar="A B", help="entries, NAME@REVISION, run or checkpoint folders, or JSON files"
-    )
-    parser.add_argument("--rev", help="compare all of this repository's entries with their snapshots at a git revision")
-    parser.add_argument("--exit-code", action="store_true", help="exit with 1 if there are differences")
-    return parser
+def main(
+    sides: tuple[EntryName, ...] = (),
+    /,
+    *,
+    rev: str | None = None,
+    exit_code: bool = False,
+    format: Literal["text", "markdown", "json"] = "text",
+) -> int:
+    """Compare two configs, or all entries with a git revision.
 
-
-def main(args: Sequence[str]) -> int:
-    options = parser().parse_intermixed_args(args)
-    if len(options.sides) != (2 if options.rev is None else 0):
-        parser().error("Give two configs, or --rev REVISION alone")
-    review = _of_pair(options.sides) if options.rev is None else _since(options.rev)
-    if options.format == "json":
+    Args:
+        sides: The two configs. Each is an entry, NAME@REVISION, a run or checkpoint folder, or a JSON file.
+        rev: Compare all of this repository's entries with their snapshots at this git revision.
+        exit_code: Exit with 1 if there are differences.
+        format: Print the result for people, for a pull request or for programs.
+    """
+    if len(sides) != (2 if rev is None else 0):
+        raise UserError("Give two configs, or --rev REVISION alone. See `trainbook diff --help`.")
+    review = _of_pair(sides) if rev is None else _since(rev)
+    if format == "json":
         print_json(review_formats.as_json(review))
     else:
-        style = review_formats.Markdown() if options.format == "markdown" else review_formats.Text()
+        style = review_formats.Markdown() if format == "markdown" else review_formats.Text()
         print(style.render(review))
-    return int(options.exit_code and bool(review))
+    return int(exit_code and bool(review))
 
 
 def _of_pair(sources: Sequence[str]) -> diff.Review:

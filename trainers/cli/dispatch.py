@@ -1,6 +1,5 @@
-"""From a command's name to its module, and from what that raises to an exit status."""
+"""Runs the command that a command line names, and turns the way it ends into an exit status."""
 
-import importlib
 import io
 import os
 import signal
@@ -8,43 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from robots.errors import UserError, did_you_mean
+from trainers.cli import commands
 from trainers.errors import RunFailedError, Stopped
-
-COMMANDS = {
-    "train": "Train an entry.",
-    "compute-norm-stats": "Compute the normalisation statistics of an entry's dataset.",
-    "fetch": "Download all that an entry needs, for use without a network.",
-    "list": "List the entries.",
-    "show": "Show an entry's values, and the sizes that follow from them.",
-    "new": "Print a variant of an entry as Python.",
-    "snapshot": "Write each entry's values to a text file, to be committed and reviewed.",
-    "diff": "Compare two configs, or all entries with a git revision.",
-    "sweep": "Run the grid or random search of a wandb sweep file on this machine.",
-    "runs": "List runs, or compare the given ones.",
-    "verify": "Check a checkpoint against its checksums, or that a run is complete.",
-    "convert": "Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.",
-    "serve": "Answer robots that run openpi-client with a checkpoint's actions.",
-    "eval": "Report a policy's error in each joint on recorded episodes, or its success in a simulator.",
-    "completion": "Print a completion script for bash or zsh.",
-}
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Returns 0 when done, 2 when refused before any work, 1 when failed, and 128 + the signal when stopped."""
+    """Run `trainbook` with `args`, or with the arguments of this process.
+
+    Returns:
+        0 when done, 2 when refused before any work, 1 when failed, and 128 + the signal's number when stopped.
+    """
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name with an accent is no reason to fail
     try:
-        if name in ("-h", "--help"):
-            print(
-                "usage: trainbook COMMAND [--help]\n",
-                *(f"  {name:20}{text}" for name, text in COMMANDS.items()),
-                sep="\n",
-            )
-            return 0
-        if name not in COMMANDS:
-            raise UserError(f"{name!r} is not a command.{did_you_mean(name, COMMANDS)} See `trainbook --help`.")
-        return importlib.import_module(f"trainers.cli.{name.replace('-', '_')}").main(rest) or 0
+        return _run(name, rest) or 0
     except UserError as error:
         return _end(f"Error: {error}", 2)
     except BrokenPipeError:  # as from `| head`
@@ -58,11 +35,39 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def train_main() -> int:
+    """Run `train`, which is short for `trainbook train`."""
     return main(["train", *sys.argv[1:]])
 
 
 def compute_norm_stats_main() -> int:
+    """Run `compute-norm-stats`, which is short for `trainbook compute-norm-stats`."""
     return main(["compute-norm-stats", *sys.argv[1:]])
+
+
+def _run(name: str, args: list[str]) -> int | None:
+    if name in ("-h", "--help"):
+        print("usage: trainbook COMMAND [--help]\n")
+        print(*(f"  {name:20}{commands.summary(name)}" for name in commands.NAMES), sep="\n")
+        return 0
+    if name not in commands.NAMES:
+        raise UserError(f"{name!r} is not a command.{did_you_mean(name, commands.NAMES)} See `trainbook --help`.")
+    if name == "completion" and args[:1] == ["--words"]:  # the shell's script asks, with a half-typed line
+        from trainers.cli.completion import print_candidates
+
+        print_candidates(args[1:])
+        return 0
+    from trainers.cli import arguments
+
+    command = commands.function(name)
+    try:
+        bound = arguments.parse(command, f"trainbook {name}", args)
+        return command(*bound.args, **bound.kwargs)
+    except UserError as error:
+        raise UserError(*(arguments.with_own_flags(problem, command) for problem in error.problems)) from error
+    except SystemExit as ending:
+        if ending.code != 2:
+            raise
+        return 2  # tyro has printed the mistake
 
 
 def _end(message: str, status: int) -> int:

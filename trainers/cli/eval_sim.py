@@ -1,36 +1,55 @@
 """The half of `trainbook eval` that plays in a simulator."""
 
-import argparse
 import contextlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import attrs
+
+from registry.lookup import load_user_configs
 from registry.schema.simulation import SIMULATOR_SECONDS
-from robots.errors import UserError
-from robots.suites import SUITES
-from trainers.cli import policy_options
-from trainers.cli.arguments import Parser, count, positive
-from trainers.cli.output import print_json, print_table, printable
+from robots import suites
+from robots.errors import UserError, printable
+from trainers.cli.output import print_json, print_table
+from trainers.cli.parameters import Count, Format, Limit, Positive, Suggested
+from trainers.cli.policy_options import PolicyOptions
 
-OPTIONS = ("trials", "videos", "out", "parallel", "max_steps", "actions_per_call", "seed", "simulator_seconds")
 _RESULTS = "results.json"
 
 
-def add_to(parser: Parser) -> None:
-    add = parser.add_argument_group("playing in a simulator").add_argument
-    add("--sim", choices=list(SUITES), metavar="SUITE", help=f"one of {', '.join(SUITES)}")
-    add("--trials", type=positive, default=50, metavar="N", help="episodes of each task; default: 50")
-    add("--videos", type=count, default=1, metavar="N", help="of each task; default: 1")
-    add("--out", type=Path, metavar="FOLDER", help="a new one, for the results and videos; default: eval_<suite>")
-    add("--parallel", type=positive, metavar="N", help="simulators; default: one for each core, as memory allows")
-    add("--max-steps", type=positive, metavar="N", help="of an episode; default: the suite's usual limit")
-    add("--actions-per-call", type=positive, metavar="N", help="default: 5 in LIBERO, and all for OpenVLA-OFT")
-    add("--seed", type=count, default=7, help="default: 7")
-    add("--simulator-seconds", type=positive, default=SIMULATOR_SECONDS[0], metavar="N", help="before it is restarted")
+@attrs.frozen
+class SimOptions:
+    """For playing in a simulator.
+
+    Attributes:
+        sim: The suite of tasks, such as reach or libero_spatial.
+        trials: The number of episodes of each task.
+        videos: The number of episodes of each task that are filmed.
+        out: A new folder for the results and videos. Without it, that is eval_<suite>.
+        parallel: The number of simulators. Without it, there is one for each core, as memory allows.
+        max_steps: The longest that an episode may be. Without it, the suite's usual limit holds.
+        actions_per_call: The actions of a chunk that are carried out. Without it, 5 in LIBERO, and all for OpenVLA-OFT.
+        seed: Decides the scenes and the policy's noise.
+        simulator_seconds: A simulator that takes longer for a reset or a chunk is restarted.
+    """
+
+    sim: Annotated[str, Suggested(lambda: suites.SUITES)] | None = None
+    trials: Positive = 50
+    videos: Count = 1
+    out: Path | None = None
+    parallel: Limit = None
+    max_steps: Limit = None
+    actions_per_call: Limit = None
+    seed: Count = 7
+    simulator_seconds: Positive = int(SIMULATOR_SECONDS[0])
 
 
-def evaluate(options: argparse.Namespace) -> int:
+def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, Any], format: Format) -> int:
+    """Report the policy's success in each task, and write the results and videos into a folder."""
+    load_user_configs()  # they may add simulators
+    suite = suites.suite(options.sim or "")
     from robots.files import write_json
     from robots.sim import Rules
     from trainers.inference.simulation.benchmark import benchmark
@@ -38,7 +57,7 @@ def evaluate(options: argparse.Namespace) -> int:
     from trainers.inference.simulation.setup import Setup, slots_for_this_machine
     from trainers.system import console
 
-    suite, folder = SUITES[options.sim], (options.out or Path(f"eval_{options.sim}")).expanduser()
+    folder = (options.out or Path(f"eval_{options.sim}")).expanduser()
     if folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")):
         raise UserError(f"{folder} holds an earlier evaluation, or is a file. Pass --out with a new folder.")
     if options.trials > (most := suite.stored_states or 100_000):
@@ -54,7 +73,7 @@ def evaluate(options: argparse.Namespace) -> int:
     )
     with contextlib.redirect_stdout(sys.stderr), console.transcript(keep=False):
         setup.instructions(start=False)  # before a download
-        checkpoint, config = policy_options.find(options)
+        checkpoint, config = source.find(values)
         if (robot := config.data.robot) and robot != suite.robot:
             raise UserError(
                 f"{suite.name} has the robot {suite.robot.name}, and the policy {robot.name}. Pass another --sim."
@@ -63,7 +82,7 @@ def evaluate(options: argparse.Namespace) -> int:
             raise UserError(f"The policy predicts {horizon} actions. Pass --actions-per-call {horizon}.")
         instructions = setup.instructions(start=True)
         assert instructions is not None
-        policy = policy_options.load(options, checkpoint, config)
+        policy = source.load(checkpoint, config)
         folder.mkdir(parents=True, exist_ok=True)
         report = {"checkpoint": str(checkpoint.folder)} | benchmark(
             policy,
@@ -76,7 +95,7 @@ def evaluate(options: argparse.Namespace) -> int:
             actions_per_call=options.actions_per_call or usual_actions_per_call(suite, config.model),
         )
     write_json(folder / _RESULTS, report)
-    print_json(report) if options.format == "json" else _print(report, folder)
+    print_json(report) if format == "json" else _print(report, folder)
     return 0
 
 

@@ -1,10 +1,10 @@
-from collections.abc import Sequence
+"""The command `trainbook fetch`."""
 
-from trainers.cli.arguments import read_request
+from registry.command_line import Request
 
 
-def main(args: Sequence[str]) -> None:
-    config = read_request(args, "fetch").config()
+def main(request: Request) -> None:
+    """Download all that an entry needs, for use without a network."""
     from trainers.launch.staging import fetch
 
-    fetch(config)
+    fetch(request.config())

@@ -1,26 +1,24 @@
-from collections.abc import Sequence
+"""The command `trainbook list`."""
 
 import attrs
 
 import registry
 from robots import catalog
-from trainers.cli.arguments import Parser
 from trainers.cli.output import print_json, print_table
+from trainers.cli.parameters import Format
 
 
-def parser() -> Parser:
-    parser = Parser("list", formats=["json"])
-    parser.add_argument("--robots", action="store_true", help="list the robots, and not the entries")
-    return parser
+def main(*, robots: bool = False, format: Format = "text") -> None:
+    """List the entries.
 
-
-def main(args: Sequence[str]) -> None:
-    options = parser().parse_args(args)
-    if options.robots:
-        _list_robots(options.format)
+    Args:
+        robots: List the robots instead.
+    """
+    if robots:
+        _list_robots(format)
         return
     rows = [_row(registry.get(name)) for name in registry.names()]
-    if options.format == "json":
+    if format == "json":
         print_json(rows)
     else:
         print_table(

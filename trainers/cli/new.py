@@ -1,27 +1,38 @@
-from collections.abc import Sequence
+"""The command `trainbook new`."""
+
+from typing import Annotated
 
 import attrs
+import tyro
 
 import registry
 from registry.codegen import literal, variant_source
-from trainers.cli.arguments import Parser, read_request
+from registry.command_line import read_request
+from trainers.cli.parameters import EntryName, Words
 
 
-def parser() -> Parser:
-    parser = Parser("new", epilog="Any override of `train` may follow. Append the output to your config file.")
-    parser.add_argument("name", metavar="NAME", help="the new entry's name")
-    parser.add_argument("--from", dest="base", metavar="ENTRY", required=True, help="the entry that it is a variant of")
-    parser.add_argument("--description", help="one line for `trainbook list`")
-    return parser
+def main(
+    name: str,
+    /,
+    *,
+    from_: Annotated[EntryName, tyro.conf.arg(name="from")],
+    description: str | None = None,
+    overrides: Words,
+) -> None:
+    """Print a variant of an entry as Python.
 
+    Any override of `train` may follow. Append the output to your config file.
 
-def main(args: Sequence[str]) -> None:
-    options, rest = parser().parse_known_args(args)
-    if options.name in registry.names():
-        raise registry.ConfigError(f"A config named {options.name!r} exists already. Choose another name.")
-    base, expression = registry.get(options.base), f"registry.get({literal(options.base)})"
-    request = read_request([options.base, *rest], "new")
+    Args:
+        name: The new entry's name.
+        from_: The entry that it is a variant of.
+        description: One line for `trainbook list`.
+    """
+    if name in registry.names():
+        raise registry.ConfigError(f"A config named {name!r} exists already. Choose another name.")
+    base, expression = registry.get(from_), f"registry.get({literal(from_)})"
+    request = read_request([from_, *overrides], "trainbook new")
     if request.is_on("tiny"):
         base, expression = registry.tiny(base), f"registry.tiny({expression})"
-    variant = attrs.evolve(request.config(), name=options.name, description=options.description or base.description)
+    variant = attrs.evolve(request.config(), name=name, description=description or base.description)
     print(variant_source(base, variant, expression))

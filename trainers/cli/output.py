@@ -1,4 +1,4 @@
-"""Printing results. Users' text never reaches the terminal as control characters."""
+"""Prints the results of commands as tables and JSON. Control characters in a user's text are escaped."""
 
 import json
 import os
@@ -6,11 +6,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from robots.errors import printable
+
 _STYLES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def styled(text: str, style: str) -> str:
@@ -19,7 +17,7 @@ def styled(text: str, style: str) -> str:
 
 
 def value_text(value: Any) -> str:
-    """A config's value as JSON, but a robot by its name."""
+    """Write a config's value as JSON. A robot is written as its name alone."""
     if isinstance(value, dict) and {"name", "state", "actions", "cameras"} <= value.keys():
         value = value["name"]
     return printable(json.dumps(value, ensure_ascii=False))
@@ -34,7 +32,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Plain aligned columns, which are never cut or wrapped, so that they can be searched and copied."""
+    """Print aligned columns. They are never cut or wrapped, so that they can be searched and copied."""
     table = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

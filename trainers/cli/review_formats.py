@@ -1,11 +1,12 @@
-"""A review of config changes as text, Markdown or JSON."""
+"""Writes the differences that `trainbook diff` found as text, Markdown or JSON."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from registry.diff import Change, Review
-from trainers.cli.output import printable, styled, value_text
+from robots.errors import printable
+from trainers.cli.output import styled, value_text
 
 _NAMES_SHOWN = 30
 
@@ -29,6 +30,8 @@ def as_json(review: Review) -> dict[str, Any]:
 
 
 class Text:
+    """Writes a review for a terminal."""
+
     arrow = "->"
 
     def render(self, review: Review) -> str:
@@ -61,7 +64,7 @@ class Text:
         return "  " + "    " * depth + text
 
     def code(self, text: str, colour: str | None = None) -> str:
-        """Anything that a user wrote goes through here."""
+        """Escape a name or value. All text that a user wrote passes through this method."""
         return styled(printable(text), colour) if colour else printable(text)
 
     def _move(self, old: str, new: str) -> str:
@@ -91,7 +94,7 @@ class Text:
 
 
 class Markdown(Text):
-    """Lists and not a table, where a `|` in a value would end the cell. In a code span, nothing is markup."""
+    """Writes a review for a pull request, as lists of code spans. In a table, a `|` in a value would end its cell."""
 
     arrow = "→"
 

@@ -1,51 +1,54 @@
+"""The command `trainbook runs`."""
+
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from trainers.cli.arguments import Parser
+import tyro
+
 from trainers.cli.output import metric_text, print_json, print_table, value_text
+from trainers.cli.parameters import Format
 
 _RESULTS = ("loss", "val_loss", "success_rate", "reward", "val_reward")
 
 
-def parser() -> Parser:
-    parser = Parser("runs", formats=["json"])
-    parser.add_argument(
-        "runs",
-        nargs="*",
-        metavar="RUN",
-        help="folders of or above runs; or CONFIG, EXP_NAME or CONFIG/EXP_NAME, with * and ?",
-    )
-    parser.add_argument("--checkpoint-base-dir", "--checkpoint_base_dir", type=Path, default=Path("checkpoints"))
-    parser.add_argument("--metric", action="append", help="show and plot this one; may be repeated")
-    parser.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw the runs' curves into a .png, .svg or .pdf file"
-    )
-    return parser
+def main(
+    patterns: tuple[str, ...] = (),
+    /,
+    *,
+    checkpoint_base_dir: Path = Path("checkpoints"),
+    metric: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = (),
+    plot: Path | None = None,
+    format: Format = "text",
+) -> None:
+    """List runs, or compare the given ones.
 
-
-def main(args: Sequence[str]) -> None:
-    options = parser().parse_intermixed_args(args)
+    Args:
+        patterns: Folders of or above runs, or else CONFIG, EXP_NAME or CONFIG/EXP_NAME, with * and ?.
+        checkpoint_base_dir: The folder in which runs are looked for.
+        metric: Show and plot this metric.
+        plot: Draw the runs' curves into this .png, .svg or .pdf file.
+    """
     from trainers.studies import comparison
 
-    runs = comparison.find_runs(options.runs, options.checkpoint_base_dir.expanduser())
+    runs = comparison.find_runs(patterns, checkpoint_base_dir.expanduser())
     rows = comparison.compare(runs)
     logged = {name for row in rows for name in row["metrics"]}
-    metrics = options.metric or [name for name in _RESULTS if name in logged] or ["loss"]
-    if options.plot:
+    metrics = list(metric) or [name for name in _RESULTS if name in logged] or ["loss"]
+    if plot:
         from trainers.runs.plots import plot_curves
 
         plot_curves(
-            {label: runs[label] for label, row in zip(runs, rows, strict=True) if row["metrics"]}, metrics, options.plot
+            {label: runs[label] for label, row in zip(runs, rows, strict=True) if row["metrics"]}, metrics, plot
         )
 
-    if options.format == "json":
+    if format == "json":
         print_json(rows)
     elif not rows:
-        print(f"There are no runs in {options.checkpoint_base_dir}.")
+        print(f"There are no runs in {checkpoint_base_dir}.")
     else:
         # Without a choice of runs, nearly every field would differ.
-        paths = list(dict.fromkeys(path for row in rows for path in row["differences"])) if options.runs else []
+        paths = list(dict.fromkeys(path for row in rows for path in row["differences"])) if patterns else []
         print_table(["run", "state", "step", *metrics, *paths], [_cells(row, metrics, paths) for row in rows])
 
 

@@ -1,3 +1,5 @@
+"""The command `trainbook sweep`."""
+
 import contextlib
 import logging
 import math
@@ -6,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainers.cli.arguments import Parser, positive, read_request
+from registry.command_line import read_request
 from trainers.cli.output import metric_text, print_json, print_table, value_text
+from trainers.cli.parameters import Format, Limit, Words
 
 if TYPE_CHECKING:
     from registry.sweep_file import Sweep
@@ -16,22 +19,31 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def parser() -> Parser:
-    parser = Parser("sweep", formats=["json"], epilog="Any override of `train` may follow. Swept values win over it.")
-    parser.add_argument("file", type=Path, metavar="FILE", help="a wandb sweep file whose command is `train NAME`")
-    parser.add_argument("--count", type=positive, help="at most so many trials (default: the file's run_cap)")
-    parser.add_argument("--search-seed", type=int, default=0, help="decides the draws of a random search")
-    parser.add_argument("--dry-run", action="store_true", help="check and list the trials, and run none")
-    return parser
+def main(
+    file: Path,
+    /,
+    *,
+    count: Limit = None,
+    search_seed: int = 0,
+    dry_run: bool = False,
+    format: Format = "text",
+    overrides: Words,
+) -> int:
+    """Run the grid or random search of a wandb sweep file on this machine.
 
+    Any override of `train` may follow. Swept values win over it.
 
-def main(args: Sequence[str]) -> int:
-    options, rest = parser().parse_known_args(args)
+    Args:
+        file: A wandb sweep file whose command is `train NAME`.
+        count: Run at most this many trials. Without it, the file's run_cap holds.
+        search_seed: Decides the draws of a random search.
+        dry_run: Check and list the trials, and run none.
+    """
     from registry.sweep_file import read_sweep
 
-    sweep = read_sweep(options.file)
-    drawn = sweep.trials(options.count, options.search_seed)
-    request = read_request([*sweep.arguments, *rest], "sweep", complete=False)
+    sweep = read_sweep(file)
+    drawn = sweep.trials(count, search_seed)
+    request = read_request([*sweep.arguments, *overrides], "trainbook sweep", complete=False)
     from trainers.studies.sweep import plan, run_trials
     from trainers.system import console
 
@@ -39,12 +51,12 @@ def main(args: Sequence[str]) -> int:
         trials = plan(sweep.name, drawn, request.config)
         for key in sweep.ignored:
             log.warning("%s is for wandb's server, and is ignored here.", key)
-        stopped_by = None if options.dry_run else run_trials(trials)
+        stopped_by = None if dry_run else run_trials(trials)
         if stopped_by:
             log.info("Stopped by %s. Run the same command to continue.", stopped_by.name)
         metric, rows = _ranking(sweep, trials)
 
-    if options.format == "json":
+    if format == "json":
         print_json({"metric": metric, "goal": "maximize" if sweep.maximize else "minimize", "trials": rows})
     else:
         paths = list(dict.fromkeys(path for row in rows for path in row["values"]))
@@ -60,15 +72,13 @@ def main(args: Sequence[str]) -> int:
                 for row in rows
             ],
         )
-    return (
-        128 + stopped_by
-        if stopped_by
-        else int(not options.dry_run and any(trial.state != "finished" for trial in trials))
-    )
+    if stopped_by:
+        return 128 + stopped_by
+    return int(not dry_run and any(trial.state != "finished" for trial in trials))
 
 
 def _ranking(sweep: "Sweep", trials: Sequence["Trial"]) -> tuple[str, list[dict[str, Any]]]:
-    """Finished trials by their metric's last value, as wandb ranks them, and then the others."""
+    """Return the metric's name and a row for each trial. Finished trials come first, ranked by its last value."""
     latest = [trial.run.latest if trial.state == "finished" else {} for trial in trials]
     logged = {name for metrics in latest for name in metrics}
     metric = sweep.metric or ("val_loss" if "val_loss" in logged else "loss")

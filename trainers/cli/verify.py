@@ -1,22 +1,24 @@
-from collections.abc import Sequence
+"""The command `trainbook verify`."""
+
 from pathlib import Path
 
-from trainers.cli.arguments import Parser
-from trainers.cli.output import print_json, printable
+from robots.errors import printable
+from trainers.cli.output import print_json
+from trainers.cli.parameters import Format
 
 
-def parser() -> Parser:
-    parser = Parser("verify", formats=["json"], epilog="The exit status is 0 only if nothing is wrong.")
-    parser.add_argument("path", type=Path, metavar="PATH", help="the folder of a run or of one checkpoint")
-    return parser
+def main(path: Path, /, *, format: Format = "text") -> int:
+    """Check a checkpoint against its checksums, or that a run is complete.
 
+    The exit status is 0 only if nothing is wrong.
 
-def main(args: Sequence[str]) -> int:
-    options = parser().parse_args(args)
+    Args:
+        path: The folder of a run or of one checkpoint.
+    """
     from trainers.runs.verification import verify
 
-    verdict = verify(options.path.expanduser())
-    if options.format == "json":
+    verdict = verify(path.expanduser())
+    if format == "json":
         checkpoints = [str(folder) for folder in verdict.checkpoints]
         print_json(
             {
