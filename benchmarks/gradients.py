@@ -23,9 +23,10 @@ import registry
 from trainers.backends import interface as backends
 from trainers.backends.on_torch.device import copy_to_host, precision_for, to_device
 from trainers.backends.on_torch.network import build_model, load_tensors
+from trainers.core.batch import BatchShape, split
 from trainers.core.leaves import Leaf, Source, fresh_weights
 from trainers.models import memory
-from trainers.models.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
+from trainers.models.pi0.inputs import FlowBatch, flow_batch
 from trainers.system.threads import map_ahead
 
 Gradient = Callable[[Leaf, int | None], np.ndarray]

@@ -54,7 +54,7 @@ def trainbook(folder: Path, options):
     from trainers.algorithms.grpo.training import GRPOTraining
     from trainers.backends.placement import Placement
     from trainers.launch.preflight import Preflight
-    from trainers.models.causal_lm.backend import Sampling
+    from trainers.models.generation import Sampling
 
     algorithm = registry.GRPO(
         prompts_per_step=options.responses // GROUP,

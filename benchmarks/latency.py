@@ -12,9 +12,9 @@ import numpy as np
 import workload
 
 import registry
-from trainers import Model
 from trainers.backends import interface as backends
-from trainers.models.pi0.inputs import BatchShape
+from trainers.core.batch import BatchShape
+from trainers.models.pi0.model import Model
 
 
 def sampler(config: registry.TrainConfig) -> Callable[[int], np.ndarray]:

@@ -21,7 +21,7 @@ import psutil
 from stand_ins import write_tokenizer
 
 import registry
-from registry.schema.sizes import OPENVLA_SIZES
+from registry.schema.models.sizes import OPENVLA_SIZES
 from robots.suites import STAND_IN
 from trainers.algorithms.robot_grpo.sizes import sizes
 from trainers.algorithms.robot_grpo.training import RobotGRPOTraining

@@ -19,9 +19,10 @@ import workload
 import registry
 from trainers.backends import interface as backends
 from trainers.backends.update import update
+from trainers.core.batch import BatchShape, split
 from trainers.models import memory
 from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.inputs import BatchShape, FlowBatch, flow_batch, split
+from trainers.models.pi0.inputs import FlowBatch, flow_batch
 
 
 def random_flow_batch(config: registry.TrainConfig, rng: np.random.Generator) -> tuple[FlowBatch, BatchShape]:

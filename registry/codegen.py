@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from registry.schema import TrainConfig
+from registry.schema.kinds import Kind
 from robots import catalog
 from robots.spec import Robot
 
@@ -35,6 +36,11 @@ def _expression(value: Any, before: Any, before_name: str) -> str:
     if not attrs.has(type(value)):
         return literal(value)
     same_kind = type(value) is type(before)
+    if not same_kind and isinstance(value, Kind) and value.registered.is_users(value.type):
+        base = next(cls for cls in type(value).__mro__ if Kind in cls.__bases__)
+        fields = {name: item for name, item in attrs.asdict(value, recurse=False).items() if name != "type"}
+        arguments = [f"{name}={_expression(item, None, '')}" for name, item in fields.items()]
+        return _call(f"registry.{base.__name__}.named({literal(value.type)})", arguments)
     reference = before if same_kind else type(value)()
     arguments = [
         f"{name}={_expression(getattr(value, name), getattr(reference, name), f'{before_name}.{name}')}"

@@ -87,7 +87,7 @@ def read_request(
     with findings.check():
         base = load(source) if source else base
     notes: list[str] = []
-    request = Request(base, overrides.parse(words, findings, switches, notes), switches)
+    request = Request(base, overrides.parse(words, findings, switches, notes, base), switches)
     if complete:
         with findings.check():
             request.config()

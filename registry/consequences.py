@@ -6,7 +6,8 @@ These work on flat values, since the old side may come from a release with other
 from collections.abc import Iterator
 
 from registry.flat import Flat
-from registry.schema.model import BYTE_TOKENIZER
+from registry.schema import AlgorithmConfig
+from registry.schema.models.interface import BYTE_TOKENIZER
 
 _RECORDING = (
     "data.repo_id",
@@ -50,7 +51,8 @@ def consequences(old: Flat, new: Flat) -> list[str]:
     def texts() -> Iterator[str]:
         source = new.get("data.statistics", "auto")
         borrowed = source == "borrowed" or (source == "auto" and new.get("data.assets.assets_dir") is not None)
-        imitates = new.get("algorithm.type", "supervised") == "supervised"
+        algorithm = AlgorithmConfig.registered.get(new.get("algorithm.type", "supervised"))
+        imitates = algorithm is not None and "imitate" in algorithm.needs
         causes = changed(*_RECORDING, *_ACTION_SPACE) if imitates else []
         if causes and not borrowed:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."

@@ -1,7 +1,6 @@
 """The flat form of a config, `dotted.path: value`, which overrides, snapshots, diffs, sweeps and wandb share."""
 
 import copy
-import functools
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -9,22 +8,25 @@ from typing import Any
 
 import attrs
 
+from registry import lookup
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import members
-from registry.serialization import from_dict, kinds, to_dict
+from registry.schema.kinds import kinds, until_next_kind
+from registry.serialization import from_dict, to_dict, unknown_kinds
 from robots.spec import Robot
 
 Flat = dict[str, Any]
 
 
-@functools.cache
+@until_next_kind
 def declarations() -> dict[str, dict[str | None, attrs.Attribute]]:
     """Every field that a config can have, sections too: by dotted path, and by the tag of the class that has it."""
     found: dict[str, dict[str | None, attrs.Attribute]] = {}
 
     def walk(cls: type, prefix: str) -> None:
-        for field in attrs.fields(cls):
-            found.setdefault(prefix + field.name, {})[next(iter(kinds(cls)), None)] = field
+        fields = attrs.fields_dict(cls)
+        for field in fields.values():
+            found.setdefault(prefix + field.name, {})[fields["type"].default if "type" in fields else None] = field
             for section in sections(field):
                 walk(section, f"{prefix}{field.name}.")
 
@@ -32,7 +34,7 @@ def declarations() -> dict[str, dict[str | None, attrs.Attribute]]:
     return found
 
 
-@functools.cache
+@until_next_kind
 def declared_fields() -> dict[str, attrs.Attribute]:
     """The first declaration of each path."""
     return {path: next(iter(fields.values())) for path, fields in declarations().items()}
@@ -40,27 +42,42 @@ def declared_fields() -> dict[str, attrs.Attribute]:
 
 def sections(field: attrs.Attribute) -> list[type]:
     """The classes of settings that a field may hold. A robot is a value: it is named or replaced as a whole."""
-    return [cls for cls in members(field.type) if attrs.has(cls) and cls is not Robot]
+    return [*kinds(field.type).values()] or [cls for cls in members(field.type) if attrs.has(cls) and cls is not Robot]
 
 
 def affects_results(path: str, flat: Flat | None = None) -> bool:
-    """In the config `flat`, or else in any. A field that this release does not know, from an old snapshot, does."""
-    fields = declarations().get(path, {})
-    own = fields.get(flat.get(f"{path.rpartition('.')[0]}.type")) if flat else None
-    return not fields or any(field.metadata["affects_results"] for field in ([own] if own else fields.values()))
+    """Whether the field does, in the config `flat` or else in any.
+
+    A field that is not known does: one of an old snapshot, or one of a kind whose code is not here.
+    """
+    fields, parent = declarations().get(path, {}), path.rpartition(".")[0]
+    name = flat.get(f"{parent}.type") if flat else None
+    if not fields or (name is not None and name not in declarations().get(f"{parent}.type", ())):
+        return True
+    own = fields.get(name)
+    return any(field.metadata["affects_results"] for field in ([own] if own else fields.values()))
 
 
 def flatten(config: TrainConfig) -> Flat:
     """The config's values in JSON's types, sorted by dotted path. Each path is also a flag."""
+    return dict(sorted(_walk(to_dict(config), "")))
 
-    def walk(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in values.items():
-            if prefix + name in section_paths():
-                yield from walk(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
 
-    return dict(sorted(walk(to_dict(config), "")))
+def flatten_stored(fields: Mapping[str, Any]) -> Flat:
+    """The flat form of what a `config.json` holds, also where the code of a user's kind is not here."""
+    if isinstance(fields, Mapping) and unknown_kinds(fields):
+        lookup.load_user_configs()
+        if unknown_kinds(fields):
+            return dict(sorted(_walk(fields, "")))
+    return flatten(from_dict(fields))
+
+
+def _walk(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if prefix + name in section_paths() and isinstance(value, dict):
+            yield from _walk(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def fingerprint(config: TrainConfig) -> str:
@@ -74,7 +91,7 @@ def flat_fingerprint(flat: Flat) -> str:
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 
-@functools.cache
+@until_next_kind
 def section_paths() -> frozenset[str]:
     return frozenset(path for path, field in declared_fields().items() if sections(field))
 

@@ -34,6 +34,7 @@ def _mirror(section: Any, prefix: str, extra: list[Any]) -> type:
             inner = _mirror(value, f"{path}.", [])
             fields.append((field.name, inner, dataclasses.field(default_factory=inner)))
         elif path in value_types():
-            annotation = Annotated[value_types()[path], tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
+            takes = value_types()[path] if field.name == "type" else field.type
+            annotation = Annotated[takes, tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
             fields.append((field.name, annotation, dataclasses.field(default_factory=lambda value=value: value)))  # type: ignore[misc]
     return dataclasses.make_dataclass(type(section).__name__, fields, namespace={"__doc__": type(section).__doc__})

@@ -5,22 +5,21 @@ agent, and reports all mistakes at once.
 """
 
 import ast
-import functools
 import json
-import operator
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
+import attrs
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from registry import peers
 from registry.flat import declarations, declared_fields, section_paths, sections, with_values
-from registry.schema import ConfigError, RobotGRPO, TrainConfig
+from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import describe, members
-from registry.serialization import kinds
+from registry.schema.kinds import Kind, kinds, until_next_kind
 from robots import catalog
 from robots.errors import Findings, did_you_mean
 from robots.files import read_json
@@ -40,7 +39,7 @@ _SECTION = dict[str, Any]  # what a whole section takes, as wandb passes nested 
 def override(config: TrainConfig, args: Sequence[str]) -> TrainConfig:
     """A copy of `config` with command-line overrides, such as `["--batch-size", "64", "seed=1"]`, applied."""
     findings = Findings(ConfigError)
-    values = parse(args, findings)
+    values = parse(args, findings, base=config)
     with findings.check():
         config = with_values(config, as_meant_for(config, values))
     findings.raise_if_any()
@@ -48,7 +47,11 @@ def override(config: TrainConfig, args: Sequence[str]) -> TrainConfig:
 
 
 def parse(
-    args: Sequence[str], findings: Findings, switches: Iterable[str] = (), notes: list[str] | None = None
+    args: Sequence[str],
+    findings: Findings,
+    switches: Iterable[str] = (),
+    notes: list[str] | None = None,
+    base: TrainConfig | None = None,
 ) -> dict[str, Any]:
     """Read a command line into values by dotted path. The last of repeated ones wins.
 
@@ -56,75 +59,110 @@ def parse(
         findings: Receives each word that is not understood.
         switches: Names of boolean options that belong to the command and not to the config.
         notes: Receives what became of verl's and RLinf's overrides. Ours win over those.
+        base: The config that is overridden. Flags are read against its kinds, or those that `--model.type` and the
+            like choose instead.
     """
     translated = peers.translate(args, findings)
     if notes is not None:
         notes += translated.notes
-    types, words = _flag_types(switches), deque(translated.other_words)
-    values = read_values(translated.values, findings)
-    while words:
-        with findings.check():
-            values |= read_values(_next_overrides(words, types), findings, switches)
-    return values
+    chosen = _chosen_kinds(_parse_words(translated.other_words, _Flags((), switches), Findings()), base)
+    flags = _Flags(chosen, switches)
+    return _read_values(translated.values, flags, findings) | _parse_words(translated.other_words, flags, findings)
 
 
-def read_values(given: Mapping[str, Any], findings: Findings, switches: Iterable[str] = ()) -> dict[str, Any]:
+def read_values(
+    given: Mapping[str, Any], findings: Findings, switches: Iterable[str] = (), base: TrainConfig | None = None
+) -> dict[str, Any]:
     """Values by dotted path, from a mapping that may be nested and may use any spelling of a field's name.
 
     Text is read as on the command line, since YAML and wandb hand over `1e-4` and `None` as text.
     """
-    types, values = _flag_types(switches), {}
-    for name, value in given.items():
-        path = str(name).replace("-", "_")
-        with findings.check():
-            if path not in types:
-                raise ConfigError(f"{name} is not a field.{_suggestion(path, types)}")
-            if isinstance(value, str):
-                value = _read(name, [value], types[path])
-            if types[path] is not _SECTION:
-                values[ALIASES.get(path, path)] = value
-            elif isinstance(value, dict):
-                values |= read_values({f"{path}.{key}": item for key, item in value.items()}, findings)
-            else:
-                raise ConfigError(f"{name} is a section.{_suggestion(path, types)}")
-    return values
+    chosen = _chosen_kinds(_read_values(given, _Flags((), switches), Findings()), base)
+    return _read_values(given, _Flags(chosen, switches), findings)
 
 
 def as_meant_for(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    """For a language model the batch is the prompts, and a group the responses. A robot's run has no epochs."""
-    renamed = {}
-    if config.trains_language:
-        renamed = {"batch_size": "algorithm.prompts_per_step", "algorithm.group_size": "algorithm.responses_per_prompt"}
-    elif isinstance(config.algorithm, RobotGRPO) and "algorithm.max_epochs" in values:
-        values = dict(values)
-        steps = values.pop("algorithm.max_epochs")  # RLinf's word for them there
-        values["num_train_steps"] = min(steps, values.get("num_train_steps", steps))
-    return {renamed.get(path, path): value for path, value in values.items()}
+    """The overrides as the config's algorithm understands them. For a language model, the batch is the prompts."""
+    return config.algorithm.read_overrides(values)
 
 
 def flag(path: str) -> str:
     return "--" + path.replace("_", "-")
 
 
-@functools.cache
-def value_types() -> dict[str, Any]:
-    """What each field's flag takes. A section's `type` takes the tag of any kind that the section may be."""
-    fields, types = declared_fields(), dict[str, Any]()
+@until_next_kind
+def value_types(chosen: tuple[tuple[str, str], ...] = ()) -> dict[str, Any]:
+    """What each field's flag takes. A section's `type` takes the tag of any kind that the section may be.
+
+    Args:
+        chosen: Sections with their tags. Where kinds give one field different types, theirs count.
+    """
+    fields, tags, types = declared_fields(), dict(chosen), dict[str, Any]()
     for path, field in fields.items():
         if path.endswith(".type"):
             types[path] = Literal[tuple(kinds(fields[path.removesuffix(".type")].type))]
+        elif own := declarations()[path].get(tags.get(path.rpartition(".")[0], "")):
+            types |= {} if sections(own) else {path: own.type}
         elif not sections(field) and path not in ("name", "description"):
-            types[path] = functools.reduce(operator.or_, (field.type for field in declarations()[path].values()))
+            may_be_none = any(other.type == field.type | None for other in declarations()[path].values())  # type: ignore[operator]
+            types[path] = field.type | None if may_be_none else field.type  # type: ignore[operator]
     return types
 
 
-def _flag_types(switches: Iterable[str]) -> dict[str, Any]:
-    whole_sections = dict.fromkeys(section_paths(), _SECTION)
-    aliases = {alias: value_types()[path] for alias, path in ALIASES.items()}
-    return whole_sections | value_types() | aliases | dict.fromkeys(switches, bool)
+class _Flags(dict[str, Any]):
+    """What each flag takes, by dotted path.
+
+    Attributes:
+        suggested: The flags without those of kinds that were not chosen.
+    """
+
+    def __init__(self, chosen: tuple[tuple[str, str], ...], switches: Iterable[str]) -> None:
+        types = value_types(chosen)
+        aliases = {alias: types[path] for alias, path in ALIASES.items()}
+        super().__init__(dict.fromkeys(section_paths(), _SECTION) | types | aliases | dict.fromkeys(switches, bool))
+        foreign = [
+            path
+            for path, fields in declarations().items()
+            if (name := dict(chosen).get(path.rpartition(".")[0])) and name not in fields
+        ]
+        self.suggested = [path for path in self if path not in foreign and path.rpartition(".")[0] not in foreign]
 
 
-def _next_overrides(words: deque[str], types: dict[str, Any]) -> Mapping[str, Any]:
+def _chosen_kinds(values: Mapping[str, Any], base: TrainConfig | None) -> tuple[tuple[str, str], ...]:
+    """Each section's tag: the one among the overrides, or else that of `base`."""
+    sections = attrs.asdict(base, recurse=False) if base else {}
+    tags = {path: section.type for path, section in sections.items() if isinstance(section, Kind)}
+    tags |= {path.removesuffix(".type"): str(name) for path, name in values.items() if path.endswith(".type")}
+    return tuple(tags.items())
+
+
+def _parse_words(args: Sequence[str], flags: _Flags, findings: Findings) -> dict[str, Any]:
+    words, values = deque(args), dict[str, Any]()
+    while words:
+        with findings.check():
+            values |= _read_values(_next_overrides(words, flags), flags, findings)
+    return values
+
+
+def _read_values(given: Mapping[str, Any], flags: _Flags, findings: Findings) -> dict[str, Any]:
+    values = {}
+    for name, value in given.items():
+        path = str(name).replace("-", "_")
+        with findings.check():
+            if path not in flags:
+                raise ConfigError(f"{name} is not a field.{_suggestion(path, flags.suggested)}")
+            if isinstance(value, str):
+                value = _read(name, [value], flags[path])
+            if flags[path] is not _SECTION:
+                values[ALIASES.get(path, path)] = value
+            elif isinstance(value, dict):
+                values |= _read_values({f"{path}.{key}": item for key, item in value.items()}, flags, findings)
+            else:
+                raise ConfigError(f"{name} is a section.{_suggestion(path, flags.suggested)}")
+    return values
+
+
+def _next_overrides(words: deque[str], types: _Flags) -> Mapping[str, Any]:
     """Take one flag with its value, or one JSON object, off the front of `words`."""
     word = words.popleft()
     if _is_json(word):
@@ -146,9 +184,9 @@ def _next_overrides(words: deque[str], types: dict[str, Any]) -> Mapping[str, An
     annotation = types.get(path)
     texts = [attached] if equals else _take_values(words, annotation)
     if annotation is None:
-        raise ConfigError(f"{spelling} is not a flag.{_suggestion(path, types)}")
+        raise ConfigError(f"{spelling} is not a flag.{_suggestion(path, types.suggested)}")
     if annotation is _SECTION and not (texts and texts[0].startswith("{")):
-        raise ConfigError(f"{spelling} is a section.{_suggestion(path, types)}")
+        raise ConfigError(f"{spelling} is a section.{_suggestion(path, types.suggested)}")
     if not texts and get_origin(annotation) is not tuple:
         raise ConfigError(f"{spelling} needs a value: {describe(annotation)}.")
     return {path: _read(spelling, texts, annotation)}

@@ -1,7 +1,6 @@
 """Configs as JSON, and back. Reading is strict: nothing is converted, dropped or guessed."""
 
 import copy
-import functools
 import json
 from collections.abc import Iterator, Mapping
 from types import GenericAlias
@@ -10,14 +9,18 @@ from typing import Any, Literal, get_args, get_origin
 import attrs
 import cattrs
 
+from registry import lookup
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import FieldError, conforms, describe, members
+from registry.schema.kinds import Kind, until_next_kind
 from robots import catalog
 from robots.errors import UserError, did_you_mean
 from robots.spec import Robot
 
 DERIVED = "derived"
 """The key under which `trainbook show` adds what follows from a config. Reading ignores it."""
+
+_DEFAULT_KINDS = {field.type: field.default for field in attrs.fields(TrainConfig) if isinstance(field.default, Kind)}
 
 
 def to_dict(config: TrainConfig) -> dict[str, Any]:
@@ -29,27 +32,35 @@ def from_dict(fields: Mapping[str, Any]) -> TrainConfig:
     """Build a config from nested fields. Those left out take their defaults."""
     if isinstance(fields, Mapping):
         fields = {name: value for name, value in fields.items() if name != DERIVED}
+        if unknown_kinds(fields):
+            lookup.load_user_configs()
     try:
         return _converter().structure(fields, TrainConfig)
     except (cattrs.BaseValidationError, UserError, _MismatchError) as error:
         raise ConfigError(*_problems(error, ())) from None
 
 
+def unknown_kinds(fields: Mapping[str, Any]) -> list[str]:
+    """The sections of a config's nested fields whose tags nobody has registered."""
+    return [
+        field.name
+        for field in attrs.fields(TrainConfig)
+        if isinstance(field.default, Kind) and isinstance(section := fields.get(field.name), Mapping)
+        if str(section.get("type", field.default.type)) not in field.default.registered
+    ]
+
+
 def to_json(config: TrainConfig) -> str:
+    """The config as the text of a `config.json`."""
     return json.dumps(to_dict(config), indent=2, ensure_ascii=False) + "\n"
 
 
 def from_json(text: str) -> TrainConfig:
+    """Build a config from the text of a `config.json`."""
     try:
         return from_dict(json.loads(text.removeprefix("\ufeff")))
     except json.JSONDecodeError as error:
         raise ConfigError(f"The config is not valid JSON at line {error.lineno}: {error.msg}.") from None
-
-
-def kinds(annotation: Any) -> dict[str, type]:
-    """The tagged classes that a field may hold, by tag."""
-    tagged = [cls for cls in members(annotation) if attrs.has(cls) and "type" in attrs.fields_dict(cls)]
-    return {attrs.fields_dict(cls)["type"].default: cls for cls in tagged}  # type: ignore[misc]
 
 
 class _MismatchError(Exception):
@@ -59,7 +70,7 @@ class _MismatchError(Exception):
         super().__init__(f"must be {expected}, not {value!r}.")
 
 
-@functools.cache
+@until_next_kind
 def _converter() -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True, unstruct_collection_overrides={tuple: list})
 
@@ -90,19 +101,20 @@ def _converter() -> cattrs.Converter:
 
         return checked
 
-    def union(value: Any, annotation: Any) -> Any:
-        classes = kinds(annotation)
-        name = value.get("type", next(iter(classes))) if isinstance(value, Mapping) else next(iter(classes))
-        if not isinstance(name, str) or name not in classes:
-            raise FieldError("type", f"must be {' or '.join(map(repr, classes))}, not {name!r}.")
-        return converter.structure(value, classes[name])
+    def any_kind(value: Any, base: type[Kind]) -> Any:
+        name = value.get("type", _DEFAULT_KINDS[base].type) if isinstance(value, Mapping) else _DEFAULT_KINDS[base].type
+        if not isinstance(name, str):
+            raise FieldError("type", f"must be {' or '.join(map(repr, base.registered))}, not {name!r}.")
+        chosen: Any = base.named(name)
+        return converter.structure(value, chosen)
 
     for scalar in (bool, int, float, str):
         converter.register_structure_hook(scalar, plain)
     converter.register_structure_hook_func(is_plain, plain)
     converter.register_structure_hook_func(lambda annotation: get_origin(annotation) is tuple, sequence)
-    converter.register_structure_hook_func(lambda annotation: len(kinds(annotation)) > 1, union)
     converter.register_structure_hook_factory(attrs.has, section)
+    converter.register_structure_hook_func(_DEFAULT_KINDS.__contains__, any_kind)
+    converter.register_unstructure_hook_func(_DEFAULT_KINDS.__contains__, converter.unstructure)  # by its own class
     converter.register_unstructure_hook_func(lambda annotation: get_origin(annotation) is dict, copy.deepcopy)
     converter.register_unstructure_hook(float, lambda value: value + 0.0)  # 1 and 1.0 are one config, as are 0 and -0.0
     return converter

@@ -3,20 +3,18 @@
 import contextlib
 import importlib
 import importlib.util
-import inspect
 import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import robots
 from registry.project import VARIABLE, Project
 from registry.schema import ConfigError
 from robots.errors import Findings, UserError
 
-_OUR_FOLDERS = (str(Path(__file__).parent) + "/", str(Path(robots.__file__).parent) + "/", "<")
+_OUR_FOLDERS = (*(f"{Path(__file__).parents[1] / name}/" for name in ("registry", "robots", "trainers")), "<")
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 config_modules: list[types.ModuleType] = []
@@ -31,12 +29,16 @@ def load(project: Project) -> None:
     findings.raise_if_any()
 
 
-def caller() -> str:
-    """The file and line, outside trainbook, that led to this call."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "Python's prompt"
+@contextlib.contextmanager
+def blaming(call: str) -> Iterator[None]:
+    """Turns whatever the user's code raises in the block into one error that names `call`, the file and the line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        place, cause = _place_of(error), str(error).strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"{call} raised {type(error).__name__}{f' at {place}' * bool(place)}: {cause}.") from error
 
 
 def _load(source: Path | str, root: Path) -> None:

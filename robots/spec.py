@@ -2,15 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 import attrs
 
 from robots.errors import UserError
 
-Slot = Literal["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"]
-SLOTS: tuple[Slot, ...] = get_args(Slot)
-"""The model's camera inputs, in the order in which it reads them."""
+Slot = str
+"""The name under which a model receives a camera's pictures."""
+
+SLOTS: tuple[Slot, ...] = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
+"""The usual camera slots, in the order in which pi0 reads them. A model that takes every camera may have others."""
+
+
+def in_slot_order(slots: Iterable[Slot]) -> tuple[Slot, ...]:
+    """The usual slots first, in their order, and then the others by name."""
+    return tuple(sorted(set(slots), key=lambda slot: (SLOTS.index(slot) if slot in SLOTS else len(SLOTS), slot)))
 
 
 def _as_tuple(items: Iterable) -> tuple:

@@ -1,80 +1,81 @@
-"""What is known of each simulator without starting it."""
-
-from typing import Literal
+"""The simulators that trainbook knows by name, and what is known of each without starting it."""
 
 import attrs
 
 from robots.catalog import LIBERO, POINTER
-from robots.errors import UserError, did_you_mean
+from robots.errors import UserError
+from robots.named import LIST_THE_FILE, Named
 from robots.spec import Robot
-
-SimulatorName = Literal[
-    "reach",
-    "clumsy_reach",
-    "reach_as_libero",
-    "libero_spatial",
-    "libero_object",
-    "libero_goal",
-    "libero_10",
-    "libero_90",
-    "libero_130",
-]
-STAND_IN: SimulatorName = "reach_as_libero"
 
 
 @attrs.frozen(kw_only=True)
 class Suite:
-    """A simulator with its tasks.
+    """A simulator and its tasks.
 
     Attributes:
+        name: What `--algorithm.simulator` and `eval --sim` call it.
+        simulator: The class that fills `robots.sim.Simulator`, or a pointer to it such as "worlds:Desk". It is built
+            as `simulator(suite, rules)`.
+        robot: The robot whose requests the simulator sends, and whose actions it takes.
+        num_tasks: How many instructions it has.
         stored_states: Initial states of each task. Without any, each scene is drawn from its seed.
-        actions_per_call: So many of a chunk are carried out in an evaluation.
-        parts: The LIBERO suites that it joins. None of the built-in ones has any.
+        actions_per_call: How many actions of a chunk an evaluation carries out.
+        frames_per_second: The speed of its videos.
+        heavy: Whether each simulator needs a process of its own, and is slow to start. Light ones share processes.
+        memory_bytes: The host memory of one such process.
+        stand_in: The light simulator of the same robot that takes its place under `--tiny`.
     """
 
     name: str
+    simulator: str | type
     robot: Robot
-    num_tasks: int
+    num_tasks: int = 1
     stored_states: int = 0
-    actions_per_call: int
-    frames_per_second: float
-    parts: tuple[str, ...] = ()
-
-    @property
-    def is_built_in(self) -> bool:
-        return not self.parts
+    actions_per_call: int = 1
+    frames_per_second: float = attrs.Factory(lambda self: self.robot.control_hz, takes_self=True)
+    heavy: bool = False
+    memory_bytes: int = 2**27
+    stand_in: str | None = None
 
 
-def _reach(name: str, robot: Robot) -> Suite:
-    return Suite(name=name, robot=robot, num_tasks=3, actions_per_call=2, frames_per_second=4)
+def _reach(name: str, simulator: str, robot: Robot) -> Suite:
+    pointer = f"robots.sim.reach:{simulator}"
+    return Suite(name=name, simulator=pointer, robot=robot, num_tasks=3, actions_per_call=2, frames_per_second=4)
 
 
-def _libero(name: str, num_tasks: int, *parts: str) -> Suite:
+def _libero(name: str, num_tasks: int) -> Suite:
     return Suite(
-        name=name,
+        name=f"libero_{name}",
+        simulator="robots.sim.libero:Libero",
         robot=LIBERO,
         num_tasks=num_tasks,
         stored_states=50,
         actions_per_call=5,
         frames_per_second=20,
-        parts=parts or (name,),
+        heavy=True,
+        memory_bytes=2**31,
+        stand_in="reach_as_libero",
     )
 
 
-SUITES = {
-    suite.name: suite
-    for suite in (
-        _reach("reach", POINTER),
-        _reach("clumsy_reach", POINTER),
-        _reach(STAND_IN, LIBERO),
-        *(_libero(f"libero_{name}", 10) for name in ("spatial", "object", "goal", "10")),
-        _libero("libero_90", 90),
-        _libero("libero_130", 130, "libero_spatial", "libero_object", "libero_goal", "libero_90", "libero_10"),
-    )
-}
+_BUILT_IN = (
+    _reach("reach", "Reach", POINTER),
+    _reach("clumsy_reach", "ClumsyReach", POINTER),
+    _reach("reach_as_libero", "ReachAsLibero", LIBERO),
+    *(_libero(name, 10) for name in ("spatial", "object", "goal", "10")),
+    _libero("90", 90),
+    _libero("130", 130),
+)
+SUITES = Named("simulator", {suite.name: suite for suite in _BUILT_IN})
+
+
+def register(suite: Suite) -> Suite:
+    """Add a simulator, so that `--algorithm.simulator` and `eval --sim` can name it, and return it."""
+    if not isinstance(suite, Suite):
+        raise UserError(f"register takes a robots.suites.Suite, not {suite!r}.")
+    return SUITES.add(suite.name, suite, suite.simulator)
 
 
 def suite(name: str) -> Suite:
-    if name not in SUITES:
-        raise UserError(f"No simulator is named {name!r}.{did_you_mean(name, SUITES)} Known: {', '.join(SUITES)}.")
-    return SUITES[name]
+    """The simulator of that name."""
+    return SUITES.find(name, f"Known: {', '.join(SUITES)}. Is it your own? {LIST_THE_FILE}")

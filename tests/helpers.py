@@ -14,7 +14,6 @@ import registry
 from robots.datasets import Dataset, read_metadata, resolve_layout
 from robots.datasets.writer import Recording, write_dataset
 from trainers.cli import main
-from trainers.data.batches import Batches, batch_shape
 from trainers.launch.preflight import Preflight
 
 ROOT = Path(__file__).parents[1]
@@ -125,9 +124,7 @@ def flip_byte(file, position=-1):
 
 
 def batches_of(config):
-    found = Preflight(config, fetch=True).ingredients
-    shape = batch_shape(found.config, found.data, found.tokenizer)
-    return Batches(found.config, found.data, found.statistics.values, found.tokenizer, shape)
+    return Preflight(config, fetch=True).ingredients.batches()
 
 
 def column(run, name):

@@ -1,4 +1,4 @@
-"""How an experiment runs. The public functions are imported on first use, so that commands start quickly."""
+"""How an experiment runs. The public names are imported on first use, so that commands start quickly."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,15 +7,19 @@ from trainers._moved import MOVED
 
 if TYPE_CHECKING:
     from trainers.algorithms.rl.rewards import register_reward
-    from trainers.checkpoint.folder import read_params
+    from trainers.data.interface import DataSource
     from trainers.data.statistics import compute_norm_stats
     from trainers.inference.policy import Policy, load_policy
     from trainers.launch import train
-    from trainers.models.openvla.model import OpenVLAModel
-    from trainers.models.pi0.model import FastModel, Model, load_model
+    from trainers.models.loading import load_model, read_params
     from trainers.runs.run import Run
 
+    FastModel: Any
+    Model: Any
+    OpenVLAModel: Any
+
 __all__ = [
+    "DataSource",
     "FastModel",
     "Model",
     "OpenVLAModel",
@@ -30,15 +34,16 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DataSource": "data.interface",
     "FastModel": "models.pi0.model",
     "Model": "models.pi0.model",
     "OpenVLAModel": "models.openvla.model",
     "Policy": "inference.policy",
     "Run": "runs.run",
     "compute_norm_stats": "data.statistics",
-    "load_model": "models.pi0.model",
+    "load_model": "models.loading",
     "load_policy": "inference.policy",
-    "read_params": "checkpoint.folder",
+    "read_params": "models.loading",
     "register_reward": "algorithms.rl.rewards",
     "train": "launch",
 }

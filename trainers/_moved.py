@@ -1,11 +1,11 @@
 """Keeps the module paths of earlier releases importable. Each warns, and gives the very module at its new place."""
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import sys
 import warnings
 from types import ModuleType
+from typing import Any
 
 MOVED = {
     "trainers.algorithm": "trainers.runs.interface",
@@ -33,12 +33,18 @@ MOVED = {
 """The modules inside a package that has moved went with it."""
 
 
-class _Redirect(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+class _Redirect:
+    """A finder and loader of the import system."""
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         package = ".".join(name.split(".")[:2])
         if package not in MOVED:
             return None
-        return importlib.machinery.ModuleSpec(name, self, loader_state=MOVED[package] + name.removeprefix(package))
+        loader: Any = self  # importing importlib.abc, for its base classes, would slow every command
+        return importlib.machinery.ModuleSpec(name, loader, loader_state=MOVED[package] + name.removeprefix(package))
+
+    def create_module(self, spec: object) -> None:
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         """An import returns whatever `sys.modules` holds afterwards, so the empty `module` is thrown away."""

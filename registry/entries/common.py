@@ -2,7 +2,7 @@
 
 import attrs
 
-from registry.schema import Assets, Pi0Config, TrainConfig, WeightLoader, for_imitation, for_robots
+from registry.schema import Assets, Pi0Config, Pi0Family, TrainConfig, WeightLoader, for_robots
 from robots.spec import Robot
 
 _CHECKPOINTS = "gs://openpi-assets/checkpoints"
@@ -26,7 +26,8 @@ def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
 
 def with_lora(config: TrainConfig, name: str, description: str) -> TrainConfig:
     """Adapters on the frozen transformers, and no EMA. The vision tower and the projections still train in full."""
-    model = attrs.evolve(for_imitation(config).model, paligemma_variant="gemma_2b_lora", freeze=("language_model",))
+    assert isinstance(config.model, Pi0Family)
+    model = attrs.evolve(config.model, paligemma_variant="gemma_2b_lora", freeze=("language_model",))
     if isinstance(model, Pi0Config):
         model = attrs.evolve(model, action_expert_variant="gemma_300m_lora", freeze=(*model.freeze, "action_expert"))
     return attrs.evolve(config, name=name, description=description, model=model, ema_decay=None)

@@ -12,8 +12,9 @@ from registry.schema import (
     TrainConfig,
     WeightLoader,
 )
-from registry.schema.data import BUILTIN
-from registry.schema.model import BYTE_TOKENIZER, WEAK_START
+from registry.schema.data.interface import BUILTIN
+from registry.schema.models.interface import BYTE_TOKENIZER
+from registry.schema.weights import WEAK_START
 from robots.catalog import POINTER
 
 _STEPS = 3_000

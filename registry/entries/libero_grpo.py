@@ -12,10 +12,9 @@ from registry.schema import (
     WeightLoader,
 )
 from robots.catalog import LIBERO
-from robots.suites import SimulatorName
 
 
-def _openvla_oft(suite: SimulatorName) -> TrainConfig:
+def _openvla_oft(suite: str) -> TrainConfig:
     tasks = suite.removeprefix("libero_")
     return TrainConfig(
         name=f"{suite}_grpo_openvlaoft",
@@ -50,7 +49,7 @@ def _openvla_oft(suite: SimulatorName) -> TrainConfig:
     )
 
 
-def _pi05(suite: SimulatorName, steps: int, actions: int, flow_steps: int, noise: float, passes: int) -> TrainConfig:
+def _pi05(suite: str, steps: int, actions: int, flow_steps: int, noise: float, passes: int) -> TrainConfig:
     return TrainConfig(
         name=f"{suite}_grpo_pi05",
         description=f"RLinf's GRPO of pi0.5's action expert on {suite}: 512 episodes a step.",

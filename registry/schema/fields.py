@@ -24,6 +24,11 @@ class FieldError(ConfigError):
         self.complaint = complaint
 
 
+@attrs.frozen
+class Tagged:
+    """The base of the sections for which a field accepts subclasses, provided that each has a tag of its own."""
+
+
 class Rule(NamedTuple):
     """A condition on a field's value, and the words that finish "must be ..."."""
 
@@ -57,9 +62,15 @@ def at_most(limit: int) -> Rule:
 
 
 def setting(default: Any, help: str, *rules: Rule, affects_results: bool = True, **options: Any) -> Any:
-    """Declare a field. Its value is checked against its annotation, and unless None against `rules`."""
+    """Declare a field of a config that affects results, with its default and the text that `--help` shows.
+
+    Its value is checked against its annotation, and unless it is None against `rules`.
+    """
 
     def validate(_: object, field: attrs.Attribute, value: Any) -> None:
+        if isinstance(value, Tagged) and "type" not in vars(type(value)):
+            name = type(value).__name__
+            raise FieldError(field.name, f'is a {name}, which has no tag. Put @registry.kind("my_lab.NAME") above it.')
         if not conforms(value, field.type):
             raise FieldError(field.name, f"must be {describe(field.type)}, not {value!r}.")
         for rule in rules:
@@ -71,7 +82,7 @@ def setting(default: Any, help: str, *rules: Rule, affects_results: bool = True,
 
 
 def operational(default: Any, help: str, *rules: Rule, **options: Any) -> Any:
-    """Declare a field that changes how a run proceeds, and not what it computes."""
+    """Declare a field of a config that changes how a run proceeds, and not what it computes."""
     return setting(default, help, *rules, affects_results=False, **options)
 
 
@@ -100,8 +111,23 @@ def conforms(value: Any, annotation: Any) -> bool:
         return conforms(value, int) or (isinstance(value, float) and math.isfinite(value))
     if annotation is int:
         return type(value) is int and abs(value) < 2**63
-    # A subclass of a section would lose its own fields in JSON.
-    return type(value) is annotation
+    if issubclass(annotation, Tagged):
+        return isinstance(value, annotation)
+    return type(value) is annotation  # a subclass would lose its own fields in JSON
+
+
+def is_storable(annotation: Any) -> bool:
+    """Whether a field of a kind can have that type: one that JSON holds and a flag can set, or one of our sections."""
+
+    def is_plain(kind: Any) -> bool:
+        is_choice = get_origin(kind) is Literal and all(isinstance(choice, str) for choice in get_args(kind))
+        return is_choice or kind in (bool, int, float, str)
+
+    if get_origin(annotation) is tuple:
+        return get_args(annotation)[1:] == (...,) and is_plain(get_args(annotation)[0])
+    first, *others = [option for option in members(annotation) if option is not types.NoneType] or [None]
+    is_ours = attrs.has(first) and first.__module__.startswith(("registry.", "robots."))
+    return not others and (is_ours or is_plain(first))
 
 
 def describe(annotation: Any) -> str:

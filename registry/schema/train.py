@@ -1,12 +1,14 @@
 """The config of one experiment."""
 
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
-from registry.schema.algorithm import GRPO, Supervised
+from registry.schema.algorithms.interface import AlgorithmConfig
+from registry.schema.algorithms.supervised import Supervised
 from registry.schema.cluster import Cluster
-from registry.schema.data import LeRobotData
+from registry.schema.data.interface import DataConfig
+from registry.schema.data.lerobot import LeRobotData
 from registry.schema.fields import (
     FOLDER_NAME,
     FRACTION,
@@ -18,19 +20,10 @@ from registry.schema.fields import (
     operational,
     setting,
 )
-from registry.schema.language import CausalLM, Prompts
-from registry.schema.model import OpenVLAOFTConfig, Pi0Config, Pi0FASTConfig, WeightLoader
-from registry.schema.optimization import AdamW, ConstantSchedule, CosineSchedule, RsqrtSchedule
-from registry.schema.simulation import RobotGRPO
-
-BackendName = Literal["jax", "torch"]
-
-_GOES_WITH: dict[type, tuple[Any, Any]] = {
-    Pi0Config: (LeRobotData, Supervised | RobotGRPO),
-    Pi0FASTConfig: (LeRobotData, Supervised),
-    OpenVLAOFTConfig: (LeRobotData, RobotGRPO),
-    CausalLM: (Prompts, GRPO),
-}
+from registry.schema.models.interface import BackendName, ModelConfig
+from registry.schema.models.pi0 import Pi0Config
+from registry.schema.optimization import AdamW, CosineSchedule, Schedule
+from registry.schema.weights import WeightLoader
 
 
 @attrs.frozen(kw_only=True)
@@ -42,14 +35,12 @@ class TrainConfig:
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
 
-    model: Pi0Config | Pi0FASTConfig | OpenVLAOFTConfig | CausalLM = setting(Pi0Config(), "The model.")
+    model: ModelConfig = setting(Pi0Config(), "The model.")
     weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
-    data: LeRobotData | Prompts = setting(LeRobotData(), "The data.")
-    algorithm: Supervised | GRPO | RobotGRPO = setting(Supervised(), "What a step does.")
+    data: DataConfig = setting(LeRobotData(), "The data.")
+    algorithm: AlgorithmConfig = setting(Supervised(), "What a step does.")
     optimizer: AdamW = setting(AdamW(), "The optimizer.")
-    lr_schedule: CosineSchedule | RsqrtSchedule | ConstantSchedule = setting(
-        CosineSchedule(), "The learning rate over time."
-    )
+    lr_schedule: Schedule = setting(CosineSchedule(), "The learning rate over time.")
     ema_decay: float | None = setting(
         0.99, "Decay of the moving average of the weights, which is what gets served. None keeps none.", FRACTION
     )
@@ -117,14 +108,16 @@ class TrainConfig:
 
     @property
     def trains_language(self) -> bool:
-        return isinstance(self.model, CausalLM)
+        """Whether the model writes text, and is no robot policy."""
+        return "generate" in self.model.offers
 
     def __attrs_post_init__(self) -> None:
-        for name, kinds in zip(("data", "algorithm"), _GOES_WITH[type(self.model)], strict=True):
-            if not isinstance(section := getattr(self, name), kinds):
-                raise FieldError(
-                    name,
-                    f"{section.type!r} does not go with a {self.model.type!r} model. Start from an entry of that kind.",
-                )
+        model, fix = f"a {self.model.type!r} model", "Start from an entry of that kind."
+        if self.data.gives != self.model.reads:
+            raise FieldError("data", f"{self.data.type!r} does not go with {model}. {fix}")
+        if lacking := " or ".join(ability for ability in self.algorithm.needs if ability not in self.model.offers):
+            raise FieldError(
+                "algorithm", f"{self.algorithm.type!r} does not go with {model}, which cannot {lacking}. {fix}"
+            )
         if (self.resume or self.resume_or_start) and self.overwrite:
             raise FieldError("resume", "cannot be combined with overwrite. Keep the run or replace it: pass one.")

@@ -5,7 +5,7 @@ from robots.catalog.arms import ARX, ARX_MOBILE, FIBOCOM_MOBILE, FRANKA, SO100, 
 from robots.catalog.droid import DROID
 from robots.catalog.libero import LIBERO
 from robots.catalog.pointer import POINTER
-from robots.errors import UserError, did_you_mean
+from robots.named import Named
 from robots.spec import Robot
 
 __all__ = [
@@ -28,22 +28,19 @@ __all__ = [
 ]
 
 _PRE_TRAINED = (ALOHA, ALOHA_MOBILE, ARX, ARX_MOBILE, DROID, FIBOCOM_MOBILE, FRANKA, UR5E, UR5E_DUAL)
-_ROBOTS = {robot.name: robot for robot in (*_PRE_TRAINED, LIBERO, POINTER, SO100, SO101)}
+_ROBOTS = Named("robot", {robot.name: robot for robot in (*_PRE_TRAINED, LIBERO, POINTER, SO100, SO101)})
 
 
 def names() -> list[str]:
+    """The names of all robots in the catalog, sorted."""
     return sorted(_ROBOTS)
 
 
 def register(robot: Robot) -> Robot:
     """Add a robot, so that `--data.robot` can name it, and return it."""
-    if robot.name in _ROBOTS:
-        raise UserError(f"A robot named {robot.name!r} exists already. Give this one another name.")
-    _ROBOTS[robot.name] = robot
-    return robot
+    return _ROBOTS.add(robot.name, robot)
 
 
 def get(name: str) -> Robot:
-    if name not in _ROBOTS:
-        raise UserError(f"No robot is named {name!r}.{did_you_mean(name, _ROBOTS)} Known: {', '.join(names())}.")
-    return _ROBOTS[name]
+    """The robot of that name."""
+    return _ROBOTS.find(name)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from robots.datasets.metadata import Metadata
 from robots.errors import Findings
-from robots.spec import SLOTS, Robot, Slot
+from robots.spec import SLOTS, Robot, Slot, in_slot_order
 
 log = logging.getLogger(__name__)
 
@@ -16,15 +16,22 @@ _OVERVIEW = re.compile("high|top|front|head|base|main", re.IGNORECASE)
 
 
 def find_cameras(
-    metadata: Metadata, given: Mapping[Slot, str], robot: Robot | None, findings: Findings
+    metadata: Metadata, given: Mapping[Slot, str], robot: Robot | None, findings: Findings, *, every: bool = False
 ) -> dict[Slot, str]:
     """Check the given cameras, or match them by name if there are none.
 
     A camera that is not there goes into `findings`, and the one that we suggest takes its place, so that its files
     are checked in the same run.
+
+    Args:
+        every: Where nothing is given, cameras beyond the usual three get slots of their own names.
     """
     recorded = _recorded_cameras(metadata)
-    cameras = dict(given) or _match_cameras(recorded, robot)
+    matched = _match_cameras(recorded, robot)
+    cameras = {slot: key for slot, key in matched.items() if slot not in SLOTS or not given} | dict(given)
+    if every and not (given or robot):
+        others = [key for key in recorded if key not in matched.values() and "depth" not in key.lower()]
+        cameras |= {key.removeprefix("observation.images."): key for key in others}
     for slot, key in list(cameras.items()):
         if robot and all(camera.slot != slot for camera in robot.cameras):
             findings.add(f"The robot {robot.name} has no camera for {slot}. Pass {_FLAGS[slot]} None.")
@@ -41,7 +48,7 @@ def find_cameras(
             cameras[slot] = suggested or key
     if not given and (unused := [key for key in recorded if key not in cameras.values()]):
         log.info("Not using the camera %s. The --data.cameras flags choose others.", ", ".join(unused))
-    return {slot: cameras[slot] for slot in SLOTS if cameras.get(slot) in recorded}
+    return {slot: cameras[slot] for slot in in_slot_order(cameras) if cameras[slot] in recorded}
 
 
 def _recorded_cameras(metadata: Metadata) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robots.datasets.reader import Dataset
+from robots.datasets.episodes import Episodes
 from robots.transforms.images import resize_with_pad
 
 SUFFIX = ".frames.npy"
@@ -29,8 +29,9 @@ class FrameCache:
         size: The side of the square that pictures are fitted into. None keeps them as they were recorded.
     """
 
-    def __init__(self, dataset: Dataset, folder: Path | None, size: int | None) -> None:
-        self._dataset, self._folder, self._size = dataset, folder, size
+    def __init__(self, dataset: Episodes, folder: Path | None, size: int | None) -> None:
+        can_cache = folder and all(dataset.clip_identity(camera, 0) for camera in dataset.cameras.values())
+        self._dataset, self._folder, self._size = dataset, folder if can_cache else None, size
         self._files: dict[tuple[str, int], Path] = {}
         self._mapped: OrderedDict[tuple[str, int], np.ndarray] = OrderedDict()
 
@@ -43,27 +44,14 @@ class FrameCache:
         return self._decode(key, row) if frames is None else frames[row - self._dataset.episode_bounds[episode]]
 
     def clips(self) -> Iterator[tuple[str, int]]:
-        """Each camera and episode position."""
-        episodes = range(len(self._dataset.metadata.episodes))
-        return ((key, episode) for episode in episodes for key in dict.fromkeys(self._dataset.layout.cameras.values()))
+        """Each camera and episode position that is to be cached."""
+        episodes = range(len(self._dataset.indices) if self._folder else 0)
+        return ((key, episode) for episode in episodes for key in dict.fromkeys(self._dataset.cameras.values()))
 
     def file(self, key: str, episode: int) -> Path:
         assert self._folder is not None
         if (key, episode) not in self._files:
-            described = self._dataset.metadata.episodes[episode]
-            clip = described.clips.get(key)
-            source = (self._dataset.metadata.root / (clip.file if clip else described.data_file)).resolve()
-            status = source.stat()
-            identity = (
-                str(source),
-                status.st_size,
-                status.st_mtime_ns,
-                key,
-                described.index,
-                described.length,
-                clip,
-                self._size,
-            )
+            identity = (*(self._dataset.clip_identity(key, episode) or ()), self._size)
             self._files[key, episode] = (
                 self._folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}{SUFFIX}"
             )

@@ -37,11 +37,13 @@ def resolve_layout(
     state_joints: Sequence[str] = (),
     action_joints: Sequence[str] = (),
     joints_by_name: bool = False,
+    every_camera: bool = False,
     camera_findings: Findings | None = None,
 ) -> Layout:
     """Check what is given against the dataset, and work out what is not. Without a robot, describe the recorded one.
 
     Args:
+        every_camera: Whether the model takes more cameras than the usual three.
         camera_findings: Takes the problems with cameras, so that they do not keep the numbers from being checked.
     """
     findings = Findings(DataError)
@@ -49,7 +51,7 @@ def resolve_layout(
         state = find_vector(metadata, "state", state_keys, state_joints, robot, by_name=joints_by_name)
     with findings.check():
         action = find_vector(metadata, "action", action_keys, action_joints, robot, by_name=joints_by_name)
-    found = find_cameras(metadata, cameras or {}, robot, camera_findings or findings)
+    found = find_cameras(metadata, cameras or {}, robot, camera_findings or findings, every=every_camera)
     findings.raise_if_any()
 
     if robot and not math.isclose(metadata.fps, robot.control_hz, rel_tol=0.05):

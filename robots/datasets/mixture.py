@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robots.datasets.reader import Dataset
-from robots.spec import SLOTS, Slot
+from robots.datasets.episodes import Episodes
+from robots.spec import Slot, in_slot_order
 
 
 class Mixture:
@@ -15,9 +15,9 @@ class Mixture:
         weights: Relative shares. Without them, every frame counts the same.
     """
 
-    def __init__(self, datasets: Sequence[Dataset], weights: Sequence[float] = ()) -> None:
+    def __init__(self, datasets: Sequence[Episodes], weights: Sequence[float] = ()) -> None:
         self.datasets = list(datasets)
-        self.robot = datasets[-1].layout.robot
+        self.robot = datasets[-1].robot
         self.offsets = np.cumsum([0, *map(len, datasets)])
         shares = np.array(weights or np.diff(self.offsets), np.float64)
         self.weights = shares / shares.sum()
@@ -28,7 +28,7 @@ class Mixture:
     @property
     def slots(self) -> tuple[Slot, ...]:
         """The inputs for which any of the datasets has a camera."""
-        return tuple(slot for slot in SLOTS if any(slot in dataset.layout.cameras for dataset in self.datasets))
+        return in_slot_order(slot for dataset in self.datasets for slot in dataset.cameras)
 
     @property
     def tasks(self) -> set[str]:
@@ -43,6 +43,6 @@ class Mixture:
         """Where a user finds the row."""
         number, row = self.locate(row)
         dataset = self.datasets[number]
-        position = int(dataset.episode_of(row))
-        place = f"episode {dataset.metadata.episodes[position].index}, frame {row - dataset.episode_bounds[position]}"
-        return place if len(self.datasets) == 1 else f"{place} of {dataset.metadata.root.name}"
+        position, frame = dataset.locate(row)
+        place = f"episode {dataset.indices[position]}, frame {frame}"
+        return place if len(self.datasets) == 1 else f"{place} of {dataset.root.name}"

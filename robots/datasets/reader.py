@@ -8,58 +8,44 @@ import pyarrow as pa
 
 from robots.datasets import parquet
 from robots.datasets.embedded import EmbeddedPictures
+from robots.datasets.episodes import Episodes
 from robots.datasets.layout import Layout
 from robots.datasets.metadata import Episode, Metadata
 from robots.datasets.video import VideoFrames
 from robots.errors import DataError, Findings
 
 
-class Dataset:
-    """Holds the numbers in memory, and decodes a picture only when it is asked for.
-
-    Rows count from 0 over all episodes, whatever their stored indices are.
-
-    Attributes:
-        state: [rows, state width].
-        actions: [rows, action width].
-        episode_bounds: [episodes + 1]. Episode e has the rows from `episode_bounds[e]` up to `episode_bounds[e + 1]`.
-        tasks: The distinct instructions that rows have.
-    """
+class Dataset(Episodes):
+    """A LeRobot dataset. It decodes a picture only when that is asked for."""
 
     def __init__(self, metadata: Metadata, layout: Layout) -> None:
-        self.metadata = metadata
-        self.layout = layout
+        self.metadata, self.layout = metadata, layout
+        self.robot, self.root, self.cameras = layout.robot, metadata.root, layout.cameras
+        self.indices = [episode.index for episode in metadata.episodes]
         self.episode_bounds = np.cumsum([0, *(episode.length for episode in metadata.episodes)])
         self._first_row_in_file = np.zeros(len(metadata.episodes), np.int64)
         self._task_numbers = np.zeros(len(self), np.int32)
         self._embedded, self._videos = EmbeddedPictures(), VideoFrames()
         self.state, self.actions, self.tasks = self._read_numbers()
-        self._check_finite()
+        self.check_finite()
 
-    def __len__(self) -> int:
-        return int(self.episode_bounds[-1])
+    def picture(self, camera: str, row: int) -> np.ndarray:
+        """An episode's row k is its video's frame k: timestamps drift, and positions do not."""
+        position, frame = self.locate(row)
+        episode = self.metadata.episodes[position]
+        if self.metadata.features[camera].dtype == "video":
+            clip = episode.clips[camera]
+            return self._videos.frame(self.root / clip.file, clip.start_seconds, frame)
+        return self._embedded.picture(
+            self.root, episode.data_file, camera, int(self._first_row_in_file[position]) + frame
+        )
 
-    def episode_of(self, rows: np.ndarray | int) -> np.ndarray:
-        """The position of each row's episode in `metadata.episodes`."""
-        return np.asarray(np.searchsorted(self.episode_bounds, rows, side="right") - 1)
-
-    def action_chunks(self, rows: np.ndarray | int, horizon: int) -> np.ndarray:
-        """The next `horizon` actions from each row, [..., horizon, action width]. An episode's last one repeats."""
-        last = self.episode_bounds[self.episode_of(rows) + 1] - 1
-        return self.actions[np.minimum(np.asarray(rows)[..., None] + np.arange(horizon), last[..., None])]
-
-    def task(self, row: int) -> str:
-        return self.tasks[self._task_numbers[row]]
-
-    def picture(self, key: str, row: int) -> np.ndarray:
-        """uint8 [height, width, 3]. An episode's row k is its video's frame k: timestamps drift, positions do not."""
-        position = int(self.episode_of(row))
-        episode, frame = self.metadata.episodes[position], int(row - self.episode_bounds[position])
-        if self.metadata.features[key].dtype == "video":
-            clip = episode.clips[key]
-            return self._videos.frame(self.metadata.root / clip.file, clip.start_seconds, frame)
-        row_in_file = int(self._first_row_in_file[position]) + frame
-        return self._embedded.picture(self.metadata.root, episode.data_file, key, row_in_file)
+    def clip_identity(self, camera: str, episode: int) -> tuple:
+        described = self.metadata.episodes[episode]
+        clip = described.clips.get(camera)
+        source = (self.root / (clip.file if clip else described.data_file)).resolve()
+        status = source.stat()
+        return str(source), status.st_size, status.st_mtime_ns, camera, described.index, described.length, clip
 
     def _read_numbers(self) -> tuple[np.ndarray, np.ndarray, list[str]]:
         episodes, layout = self.metadata.episodes, self.layout
@@ -72,7 +58,7 @@ class Dataset:
         tasks: dict[str, int] = {}
         for file, positions in by_file.items():
             with findings.check():
-                path = self.metadata.root / file
+                path = self.root / file
                 table = parquet.read(path, layout.state_keys + layout.action_keys, ("episode_index", "task_index"))
                 state = self._joined(table, layout.state_keys, layout.state_picks, file)
                 actions = self._joined(table, layout.action_keys, layout.action_picks, file)
@@ -91,13 +77,13 @@ class Dataset:
 
     def _joined(self, table: pa.Table, keys: Sequence[str], picks: Sequence[int] | None, file: str) -> np.ndarray:
         features = self.metadata.features
-        values = np.hstack([parquet.matrix(table, key, features[key].width, self.metadata.root / file) for key in keys])
+        values = np.hstack([parquet.matrix(table, key, features[key].width, self.root / file) for key in keys])
         return values if picks is None else values[:, list(picks)]
 
     def _integers(self, table: pa.Table, name: str, file: str) -> np.ndarray | None:
         if name not in table.column_names:
             return None
-        return parquet.matrix(table, name, 1, self.metadata.root / file)[:, 0].astype(np.int64)
+        return parquet.matrix(table, name, 1, self.root / file)[:, 0].astype(np.int64)
 
     def _rows_of(self, episode: Episode, owners: np.ndarray | None, num_rows: int, *, alone: bool) -> slice:
         """The episode's rows in its file. One that has the file to itself may have been renumbered since."""
@@ -107,7 +93,7 @@ class Dataset:
         if len(rows) != episode.length or rows[-1] - rows[0] + 1 != episode.length:
             raise DataError(
                 f"Episode {episode.index} should be {episode.length} consecutive rows of "
-                f"{self.metadata.root / episode.data_file}, which has {len(rows)} for it. Correct its length under "
+                f"{self.root / episode.data_file}, which has {len(rows)} for it. Correct its length under "
                 "meta/."
             )
         return slice(rows[0], rows[-1] + 1)
@@ -117,15 +103,3 @@ class Dataset:
         if task_indices is None:
             return [episode.task] * episode.length
         return [self.metadata.tasks.get(index, episode.task) for index in task_indices.tolist()]
-
-    def _check_finite(self) -> None:
-        robot = self.layout.robot
-        for what, values, joints in (("state", self.state, robot.state), ("action", self.actions, robot.actions)):
-            if len(bad := np.argwhere(~np.isfinite(values))):
-                row, joint = bad[0]
-                position = int(self.episode_of(row))
-                raise DataError(
-                    f"The {what} {joints[joint].name!r} is {values[row, joint]} in episode "
-                    f"{self.metadata.episodes[position].index}, frame {row - self.episode_bounds[position]}, of "
-                    f"{self.metadata.root} ({len(bad)} such values in all). Repair it, or pass --data.exclude-episodes."
-                )

@@ -1,4 +1,4 @@
-"""Normalisation statistics, in openpi's file format. `robots.norm_stats.compute` makes them from a dataset."""
+"""Normalisation statistics, in openpi's file format. `robots.datasets.compute` makes them from a dataset."""
 
 from robots.norm_stats.files import FILE_NAME, NormStats, Stats, neutral, read_norm_stats, to_bytes
 

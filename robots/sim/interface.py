@@ -1,12 +1,14 @@
 """What a simulator offers."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import attrs
 import numpy as np
 
-from robots.spec import Robot
+from robots.errors import UserError
+from robots.suites import Suite
 
 Outcome = Literal["success", "failure"]
 
@@ -16,7 +18,7 @@ class Rules:
     """How an episode begins and ends. The defaults are those of openpi's evaluation.
 
     Attributes:
-        max_steps: None is the task's usual limit.
+        max_steps: Time runs out after so many actions. None is the task's usual limit.
         settle_steps: Idle steps in which LIBERO's objects come to rest. They are not counted.
         settle_gripper: The gripper's command meanwhile.
     """
@@ -26,29 +28,60 @@ class Rules:
     settle_gripper: float = -1.0
 
 
-class Simulator(Protocol):
-    """The same start and the same actions must give the same episode: one that crashes is played again."""
+class Transition(NamedTuple):
+    """What one action has led to.
 
-    robot: Robot
-    num_tasks: int
+    Attributes:
+        reward: The reward for this action. An episode's return is the sum of these.
+        outcome: Whether the task has been done or has failed for good, or None while it is open.
+        timed_out: Whether the task's usual time limit is reached. Without an outcome, that counts as a failure.
+    """
+
+    reward: float = 0.0
+    outcome: Outcome | None = None
+    timed_out: bool = False
 
     @property
-    def instructions(self) -> Sequence[str]:
-        """The prompt of each task."""
+    def ending(self) -> Outcome | None:
+        """How the episode counts, or None if it goes on."""
+        return self.outcome or ("failure" if self.timed_out else None)
 
+
+class Simulator(abc.ABC):
+    """One world with its tasks. The same start and actions must give the same episode, as a crashed one is replayed.
+
+    Attributes:
+        instructions: The prompt of each of the suite's tasks.
+        advice: What to check if a heavy simulator does not start.
+    """
+
+    instructions: Sequence[str]
+    advice = ""
+
+    def __init__(self, suite: Suite, rules: Rules) -> None:
+        self.suite, self.rules = suite, rules
+
+    @classmethod
+    def problems(cls) -> Iterator[str]:
+        """What this machine lacks for the simulator, each with its fix. It must be quick, and start nothing."""
+        return iter(())
+
+    @abc.abstractmethod
     def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
-        """Start an episode of a task, from `rng` and from one of the stored initial states if there are any."""
+        """Start an episode of a task, from `rng` and from one of the stored initial states if the suite has any."""
 
+    @abc.abstractmethod
     def observe(self) -> dict[str, Any]:
         """The request that the robot would send now, with its `prompt`."""
 
-    def step(self, action: np.ndarray) -> Outcome | None:
-        """Carry out one action. Returns how the episode ended, if it did."""
+    @abc.abstractmethod
+    def step(self, action: np.ndarray) -> Transition:
+        """Carry out one action. Every episode must end: at the task's own limit, unless `rules.max_steps` is set."""
 
+    @abc.abstractmethod
     def render(self) -> np.ndarray:
         """A picture for people: uint8 [height, width, 3]."""
 
-
-class Demonstrator(Simulator, Protocol):
     def expert_action(self) -> np.ndarray:
-        """What a scripted expert would do now."""
+        """What a scripted expert would do now. With one, `--data.repo-id builtin:NAME` records the simulator."""
+        raise UserError(f"{self.suite.name} has no scripted expert.")

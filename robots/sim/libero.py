@@ -13,24 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from robots.catalog import LIBERO
 from robots.errors import UserError
-from robots.sim.interface import Outcome, Rules
+from robots.sim.interface import Rules, Simulator, Transition
 from robots.suites import Suite
 
 _STEP_LIMITS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_JOINED = {"libero_130": ["libero_spatial", "libero_object", "libero_goal", "libero_90", "libero_10"]}
 _SIDE = 256
 _GL_LIBRARIES = {"osmesa": ("OSMesa", "libosmesa6"), "egl": ("EGL", "libegl1")}
 _OPENCV_LIBRARIES = (("GL", "libgl1"), ("glib-2.0", "libglib2.0-0"))
-
-
-def problems() -> Iterator[str]:
-    """What is missing on this machine. Nothing is imported."""
-    if not importlib.util.find_spec("libero"):
-        yield "The LIBERO simulator is not installed. Run `pip install '.[sim]'` in trainbook's clone."
-    needed = [_GL_LIBRARIES.get(_renderer()), *_OPENCV_LIBRARIES]
-    if missing := [package for name, package in filter(None, needed) if not ctypes.util.find_library(name)]:
-        yield f"LIBERO renders with {_renderer()}, which lacks libraries. Run `apt-get install {' '.join(missing)}`."
 
 
 def axis_angle(quaternion: np.ndarray) -> np.ndarray:
@@ -39,11 +30,17 @@ def axis_angle(quaternion: np.ndarray) -> np.ndarray:
     return np.zeros(3) if abs(w) == 1 else quaternion[:3] * 2 * np.arccos(w) / np.sqrt(1 - w * w)
 
 
-class Libero:
-    robot = LIBERO
+class Libero(Simulator):
+    """One of LIBERO's suites, or all of them joined."""
+
+    advice = (
+        "Check that only one LIBERO package is installed, with mujoco 3.3 or older, that it has its assets, and that "
+        "MUJOCO_GL suits this machine."
+    )
 
     def __init__(self, suite: Suite, rules: Rules) -> None:
-        if found := list(problems()):
+        super().__init__(suite, rules)
+        if found := list(self.problems()):
             raise UserError(*found)
         os.environ["MUJOCO_GL"] = _renderer()
         os.environ.setdefault("PYOPENGL_PLATFORM", _renderer())
@@ -52,11 +49,18 @@ class Libero:
         with contextlib.redirect_stdout(io.StringIO()):  # each of many processes would print the same greetings
             from libero.libero import benchmark
 
-            parts = [benchmark.get_benchmark(name)() for name in suite.parts]
+            parts = [benchmark.get_benchmark(name)() for name in _JOINED.get(suite.name, [suite.name])]
         self._tasks = [(part, index) for part in parts for index in range(part.n_tasks)]
-        self._rules, self.num_tasks = rules, len(self._tasks)
         self.instructions = [part.get_task(index).language for part, index in self._tasks]
         self._task: int | None = None
+
+    @classmethod
+    def problems(cls) -> Iterator[str]:
+        if not importlib.util.find_spec("libero"):
+            yield "The LIBERO simulator is not installed. Run `pip install '.[sim]'` in trainbook's clone."
+        needed = [_GL_LIBRARIES.get(_renderer()), *_OPENCV_LIBRARIES]
+        if missing := [package for name, package in filter(None, needed) if not ctypes.util.find_library(name)]:
+            yield f"LIBERO lacks libraries to render with {_renderer()}. Run `apt-get install {' '.join(missing)}`."
 
     def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
         part, index = self._tasks[task]
@@ -68,9 +72,9 @@ class Libero:
         for arm in self._world.robots:  # which remembers its last command through a soft reset
             arm.gripper.current_action = np.zeros(arm.gripper.dof)
         self._readings = self._world.set_init_state(self._states[state])
-        for _ in range(self._rules.settle_steps):
-            self._readings, *_ = self._world.step([0] * 6 + [self._rules.settle_gripper])
-        self._steps_left = self._rules.max_steps or _STEP_LIMITS[part.name]
+        for _ in range(self.rules.settle_steps):
+            self._readings, *_ = self._world.step([0] * 6 + [self.rules.settle_gripper])
+        self._steps_left = self.rules.max_steps or _STEP_LIMITS[part.name]
 
     def observe(self) -> dict[str, Any]:
         position, turn, fingers = (self._readings[f"robot0_{name}"] for name in ("eef_pos", "eef_quat", "gripper_qpos"))
@@ -81,10 +85,10 @@ class Libero:
             "prompt": self.instructions[self._task or 0],
         }
 
-    def step(self, action: np.ndarray) -> Outcome | None:
+    def step(self, action: np.ndarray) -> Transition:
         self._readings, _, succeeded, _ = self._world.step(action.tolist())
         self._steps_left -= 1
-        return "success" if succeeded else None if self._steps_left else "failure"
+        return Transition(1.0, "success") if succeeded else Transition(timed_out=not self._steps_left)
 
     def render(self) -> np.ndarray:
         return self._picture("agentview")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from robots.catalog import LIBERO, POINTER
-from robots.sim.interface import Outcome, Rules
+from robots.catalog import LIBERO
+from robots.sim.interface import Simulator, Transition
 
 _COLOURS = {"red": (240, 30, 30), "green": (30, 220, 30), "blue": (30, 50, 245)}
 _TABLE, _POINTER = (128, 128, 128), (255, 255, 255)
@@ -22,15 +22,10 @@ _CAMERA_SIZE = 56
 _CLUMSY_AIM = np.array([0.33, 0.0])
 
 
-class Reach:
+class Reach(Simulator):
     """An action is the position to move towards. Touching another object, or running out of time, is a failure."""
 
-    robot = POINTER
-    num_tasks = len(_COLOURS)
     instructions = tuple(f"go to {colour}" for colour in _COLOURS)
-
-    def __init__(self, rules: Rules | None = None) -> None:
-        self._max_steps = (rules and rules.max_steps) or _MAX_STEPS
 
     def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
         self._target, self._steps = task, 0
@@ -43,13 +38,13 @@ class Reach:
     def observe(self) -> dict[str, Any]:
         return {"state": self._pointer.astype(np.float32), "image": self._draw(_CAMERA_SIZE), "prompt": self._prompt}
 
-    def step(self, action: np.ndarray) -> Outcome | None:
+    def step(self, action: np.ndarray) -> Transition:
         self._pointer = np.clip(self._towards(action), -1, 1)
         self._steps += 1
         distances = np.hypot(*(self._objects - self._pointer).T)
         if distances.min() < _TOUCH:
-            return "success" if distances.argmin() == self._target else "failure"
-        return "failure" if self._steps == self._max_steps else None
+            return Transition(1.0, "success") if distances.argmin() == self._target else Transition(0.0, "failure")
+        return Transition(timed_out=self._steps == (self.rules.max_steps or _MAX_STEPS))
 
     def render(self) -> np.ndarray:
         image = Image.fromarray(self._draw(256))
@@ -96,14 +91,12 @@ class ClumsyReach(Reach):
 class ReachAsLibero(Reach):
     """The same table behind LIBERO's messages, for `--tiny`. An action's first two numbers are a displacement."""
 
-    robot = LIBERO
-
     def observe(self) -> dict[str, Any]:
         picture, state = self._draw(_CAMERA_SIZE), np.pad(self._pointer, (0, len(LIBERO.state) - 2))
         pictures = {camera.key: picture for camera in LIBERO.cameras}
         return {"observation/state": state, **pictures, "prompt": self._prompt}
 
-    def step(self, action: np.ndarray) -> Outcome | None:
+    def step(self, action: np.ndarray) -> Transition:
         return super().step(self._pointer + _MAX_MOVE * action[:2])
 
     def expert_action(self) -> np.ndarray:

@@ -4,7 +4,7 @@ from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_sp
 from robots.transforms.chain import Chain, Sample, Transform
 from robots.transforms.custom import Custom, register
 from robots.transforms.fast import EveryCamera, TokenizeActions, TokenizeFastPrompt
-from robots.transforms.images import Resize
+from robots.transforms.images import FitCameras, Resize
 from robots.transforms.normalize import Normalize
 from robots.transforms.openvla import OnlyBaseCamera, SwitchGrippers, TokenizeQuestion
 from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
@@ -16,6 +16,7 @@ __all__ = [
     "DefaultPrompt",
     "DeltaActions",
     "EveryCamera",
+    "FitCameras",
     "Normalize",
     "OnlyBaseCamera",
     "Pad",

@@ -4,19 +4,18 @@ import contextlib
 import hashlib
 import inspect
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
-from robots.errors import DataError, UserError, did_you_mean
+from robots.errors import DataError, UserError
+from robots.named import LIST_THE_FILE, TRANSFORMS
 from robots.spec import Robot
 from robots.transforms.chain import Sample, Transform
 
 Kind = TypeVar("Kind", bound=type[Transform])
-
-_registered: dict[str, type[Transform]] = {}
 
 
 def register(name: str) -> Callable[[Kind], Kind]:
@@ -27,10 +26,7 @@ def register(name: str) -> Callable[[Kind], Kind]:
     def add(kind: Kind) -> Kind:
         if not (isinstance(kind, type) and issubclass(kind, Transform)):
             raise UserError(f"The transform {name!r} must be a subclass of robots.transforms.Transform.")
-        if name in _registered:
-            raise UserError(f"A transform named {name!r} exists already. Give this one another name.")
-        _registered[name] = kind
-        return kind
+        return TRANSFORMS.add(name, kind, kind)
 
     return add
 
@@ -50,7 +46,7 @@ class Custom(Transform):
 
     @classmethod
     def named(cls, name: str, robot: Robot) -> "Custom":
-        kind, source = registered(name), ""
+        kind, source = TRANSFORMS.find(name, LIST_THE_FILE), ""
         with contextlib.suppress(OSError, TypeError):  # typed at a prompt
             source = inspect.getsource(kind)
         return cls(name, robot, hashlib.sha256(source.encode()).hexdigest(), kind())
@@ -93,21 +89,3 @@ class Custom(Transform):
                     f"The transform {self.name!r} must return the sample, with finite {key} of shape {array.shape}."
                 )
         return {**given, **result, **{key: np.asarray(result[key]) for key in numbers}}
-
-
-def adopt(kinds: Mapping[str, type[Transform]]) -> None:
-    """Take over what another process has registered."""
-    _registered.update(kinds)
-
-
-def is_registered(name: str) -> bool:
-    return name in _registered
-
-
-def registered(name: str) -> type[Transform]:
-    if name not in _registered:
-        raise UserError(
-            f"No transform is named {name!r}.{did_you_mean(name, _registered)} Name the file that registers it in "
-            f"TRAINBOOK_CONFIGS, or in configs under [tool.trainbook] in pyproject.toml."
-        )
-    return _registered[name]

@@ -1,5 +1,7 @@
 """Pictures: their layout, and their size."""
 
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -8,6 +10,8 @@ from PIL import Image
 
 from robots.errors import DataError
 from robots.transforms.chain import Sample, Transform
+
+log = logging.getLogger(__name__)
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -57,3 +61,25 @@ class Resize(Transform):
     def forward(self, sample: Sample) -> Sample:
         images = {slot: resize_with_pad(picture, self.size, self.size) for slot, picture in sample["image"].items()}
         return {**sample, "image": images}
+
+
+@attrs.define
+class FitCameras(Transform):
+    """Keeps the cameras in `sizes`, each fitted into its height and width. It warns once if that adds borders."""
+
+    sizes: Mapping[str, tuple[int, int]]
+    warns: bool = True
+
+    def forward(self, sample: Sample) -> Sample:
+        for slot, (height, width) in self.sizes.items():
+            rows, columns, _ = sample["image"][slot].shape
+            is_other_shape = abs(rows * width - columns * height) > max(rows, columns)
+            if self.warns and is_other_shape and sample["image"][slot].any():
+                log.warning(
+                    "A picture for %s is %d x %d, and the model takes %d x %d, so it gets black borders. Send pictures "
+                    "in the shape in which they were recorded.",
+                    *(slot, rows, columns, height, width),
+                )
+                self.warns = False
+        images = {slot: resize_with_pad(sample["image"][slot], *size) for slot, size in self.sizes.items()}
+        return {**sample, "image": images, "image_mask": {slot: sample["image_mask"][slot] for slot in self.sizes}}

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from robots.errors import DataError, Findings, did_you_mean
-from robots.spec import SLOTS, Robot
+from robots.spec import SLOTS, Robot, in_slot_order
 from robots.transforms.chain import Sample, Transform
 from robots.transforms.images import as_array, as_picture
 
@@ -41,10 +41,11 @@ class ReadRequest(Transform):
             camera.slot: as_picture(request[camera.key], camera.key) for camera in cameras if camera.key in request
         }
         black = np.zeros_like(next(iter(pictures.values()), np.zeros((1, 1, 3), np.uint8)))
+        slots = in_slot_order((*SLOTS, *self.slots))
         return {
             "state": self._state(request),
-            "image": {slot: pictures.get(slot, black) for slot in SLOTS},
-            "image_mask": {slot: np.bool_(slot in pictures) for slot in SLOTS},
+            "image": {slot: pictures.get(slot, black) for slot in slots},
+            "image_mask": {slot: np.bool_(slot in pictures) for slot in slots},
             **{key: request[key] for key in ("actions", "prompt") if key in request},
         }
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from robots import DataError, UserError
+from robots.datasets.compute import compute
 from robots.norm_stats import read_norm_stats, to_bytes
-from robots.norm_stats.compute import Summary, compute
+from robots.norm_stats.summary import Summary
 from robots.transforms import DeltaActions
 from tests.helpers import open_dataset, record
 from tests.vectors import REFERENCE

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from robots.norm_stats.compute import compute
+from robots.datasets.compute import compute
 from robots.transforms import Chain
 from tests.helpers import open_dataset, sample_dataset
 

@@ -9,7 +9,7 @@ import pytest
 import registry
 from robots import DataError, catalog, transforms
 from robots.norm_stats import Stats
-from robots.norm_stats.compute import Summary
+from robots.norm_stats.summary import Summary
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer
 from robots.transforms import Chain, ReadRequest
 from robots.transforms.fast import FastTokenizer

@@ -10,14 +10,15 @@ from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
 from trainers.backends.on_torch import stack
+from trainers.backends.on_torch.adamw import plain_update
 from trainers.backends.on_torch.replay import Replayed
-from trainers.backends.on_torch.state import plain_update
 from trainers.backends.on_torch.weights import halves, joined
 from trainers.backends.update import update
 from trainers.checkpoint.folder import Checkpoint
+from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble, fresh_weights
-from trainers.models.pi0.inputs import BatchShape, flow_batch
-from trainers.models.pi0.model import architecture_of
+from trainers.models.pi0.inputs import flow_batch
+from trainers.models.pi0.sizes import architecture_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,11 +8,13 @@ import torch
 
 import registry
 from tests.language import save_model
-from trainers.models.causal_lm import backend, weights
-from trainers.models.causal_lm.backend import LanguageBlueprint, Packed, Sampling, Targets
+from trainers.launch.checks import backend
+from trainers.models.causal_lm import weights
+from trainers.models.causal_lm.backend import LanguageBlueprint, Targets
 from trainers.models.causal_lm.on_torch import model as torch_model
 from trainers.models.causal_lm.on_torch.sampler import draw
 from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
+from trainers.models.generation import Packed, Sampling
 
 PROMPTS = [np.random.default_rng(length).integers(2, 260, length) for length in (1, 9, 4, 17, 9, 30)]
 ENDS = list(range(1, 260, 12))  # so many that responses end at all sorts of lengths

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import registry
 import trainers
-from registry.schema.sizes import OPENVLA_SIZES
+from registry.schema.models.sizes import OPENVLA_SIZES
 from robots import UserError
 from robots.catalog import LIBERO
 from tests.helpers import edit_json, request_for, tiny, train, train_tokenizer

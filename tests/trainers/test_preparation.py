@@ -16,11 +16,11 @@ from robots import UserError
 from tests.helpers import batches_of, edit_json, record, tiny
 from tests.vectors import REFERENCE
 from trainers.backends import interface as backends
+from trainers.core.batch import BatchShape, split
 from trainers.core.leaves import assemble, fresh_weights
 from trainers.launch.preflight import Preflight
 from trainers.models import memory
 from trainers.models.families import leaves_of
-from trainers.models.pi0.inputs import BatchShape, split
 from trainers.system.workers import WorkerError, Workers
 
 LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, action_horizon=10)

@@ -8,16 +8,17 @@ import pytest
 
 import registry
 import trainers
-from registry.schema.sizes import GemmaSize, VisionSize
+from registry.schema.models.sizes import GemmaSize, VisionSize
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers.backends import interface as backends
 from trainers.backends.update import update
 from trainers.checkpoint.folder import Checkpoint
+from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble, fresh_weights
 from trainers.models.families import leaves_of
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import covering, token_batch
-from trainers.models.pi0.inputs import BatchShape, flow_batch
+from trainers.models.pi0.inputs import flow_batch
 from trainers.models.pi0.table import is_kernel
 
 each_model = pytest.mark.parametrize("name", ["pi0", "pi05", "pi05_lora"])

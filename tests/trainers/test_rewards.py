@@ -10,7 +10,7 @@ from registry import GRPO
 from tests.vectors import REFERENCE
 from trainers.algorithms.rl import rewards
 from trainers.algorithms.rl.scoring import Outcome, Scorer
-from trainers.data.sources.prompts.files import Example
+from trainers.data.interface import Example
 
 CASES = [json.loads(line) for line in (REFERENCE.parent / "grpo/reward_cases.jsonl").read_text().splitlines()]
 IN_ANOTHER_FORMAT = ("no_marker", "no_marker_sentence", "boxed_only", "answer_is", "bare_number")

@@ -7,11 +7,12 @@ import torch
 import registry
 from robots.sim.libero import axis_angle
 from tests.vectors import assert_matches, case
-from trainers.algorithms.rl.on_torch import robot_policy_loss
 from trainers.algorithms.robot_grpo import credit, sizes
-from trainers.algorithms.robot_grpo.backend import SUMS, Targets
+from trainers.algorithms.robot_grpo.credit import Targets
+from trainers.algorithms.robot_grpo.on_torch import robot_policy_loss
 from trainers.models.pi0 import flow
 from trainers.models.pi0.on_torch.pi0 import step_log_probs
+from trainers.system.assets.digests import SUMS
 
 OFT = {
     "reward_coef": 5.0,

@@ -20,11 +20,12 @@ from robots import sim
 from robots.sim.reach import Reach
 from robots.suites import SUITES
 from tests.helpers import column, outcome, tiny, train
+from trainers.algorithms.evaluation import RunEvaluation
 from trainers.cli import main
 from trainers.core.sharding import Team
 from trainers.errors import RunFailedError
 from trainers.inference.simulation.arena import Arena
-from trainers.inference.simulation.evaluation import RunEvaluation, success
+from trainers.inference.simulation.evaluation import success
 from trainers.inference.simulation.pool import Start
 from trainers.inference.simulation.setup import Setup
 from trainers.system import host

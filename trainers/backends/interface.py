@@ -2,65 +2,80 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import attrs
 import numpy as np
 
-from registry.schema import AdamW, Pi0Family, RobotConfig
-from registry.schema.model import CompileMode, Precision
+from registry.schema import AdamW
+from registry.schema.models.interface import CompileMode, Precision
 from robots.errors import UserError
+from robots.randomness import generator
+from trainers.core.batch import Arrays, map_arrays
 from trainers.core.leaves import Leaf, Source
+from trainers.core.pointers import Pointer, resolve
 from trainers.core.sharding import Meeting, Mesh, Team
-from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
-from trainers.models.pi0.inputs import FlowBatch, Observation
-from trainers.models.pi0.table import is_kernel, leaf_table
 
 Group = Literal["params", "ema", "adam_mu", "adam_nu", "gradient"]
-"""The arrays that a learner holds for a leaf. A frozen leaf has only `params`."""
+"""The arrays that a learner holds for a leaf. A leaf that is not trained has only `params`."""
 
-TrainingBatch = FlowBatch | TokenBatch
-
-_PACKAGES = {"jax": ("jax", "flax", "optax"), "torch": ("torch",)}
+Architecture = TypeVar("Architecture", bound=Hashable)
 
 
 @attrs.frozen(kw_only=True)
-class Blueprint:
-    """A model, and how to run it.
+class RunOptions:
+    """How a model is run.
 
     Attributes:
-        freeze: Parts that are not trained. Their weights are held in `dtype`; all others in float32.
+        backend: "jax" or "torch".
+        served: Whether it is only run, and never trained.
         recompute: Keep only each layer's input, and run the layer again in the backward pass.
         deterministic: Use only kernels that give the same bits each time.
         mesh: The devices that it is spread over. None is this process's first, alone.
     """
 
-    architecture: Architecture
-    dtype: Precision
-    freeze: tuple[str, ...] = ()
+    backend: str
+    served: bool = False
     recompute: bool = False
-    compile_mode: CompileMode | None = None
     deterministic: bool = False
     mesh: Mesh | None = None
 
-    @classmethod
-    def from_config(cls, config: RobotConfig, *, recompute: bool = False, mesh: Mesh | None = None) -> "Blueprint":
-        assert isinstance(config.model, Pi0Family)
-        return cls(
-            architecture=Architecture.from_config(config.model),
-            dtype=config.model.dtype,
-            freeze=config.model.freeze,
-            recompute=recompute,
-            compile_mode=config.model.pytorch_compile_mode,
-            deterministic=config.deterministic,
-            mesh=mesh,
-        )
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Blueprint(Generic[Architecture]):
+    """All that a backend knows of a model.
+
+    Attributes:
+        builder: Points to a function `(weights, blueprint) -> module`, which is given each slice of each leaf by its
+            key. For a `plain` model the function takes only the blueprint, and the backend binds the weights.
+        architecture: Whatever else the builder needs. The backend does not look inside.
+        dtype: The type of the arithmetic.
+        compile_mode: How Torch compiles on a GPU. None does not.
+        plain: Whether the module is an ordinary one, with weights, buffers and random draws of its own.
+        seed: Decides the random draws of a plain module.
+    """
+
+    leaves: tuple[Leaf, ...] = attrs.field(converter=tuple[Leaf, ...], repr=False)
+    builder: Pointer
+    architecture: Architecture
+    dtype: Precision
+    options: RunOptions
+    compile_mode: CompileMode | None = None
+    plain: bool = False
+    seed: int = 0
 
     @property
-    def leaves(self) -> list[Leaf]:
-        return leaf_table(self.architecture, self.freeze)
+    def mesh(self) -> Mesh | None:
+        return self.options.mesh
+
+    @property
+    def trained(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.trained]
+
+    def seed_at(self, *position: int) -> int:
+        """A seed for the framework's generator: without a `position` for the constructor, and else for one pass."""
+        return int(generator(self.seed, "module", len(position), *position).integers(2**31))
 
     @property
     def halved(self) -> frozenset[str]:
@@ -70,68 +85,100 @@ class Blueprint:
         which the optimizer and checkpoints make it whole again. No bit is lost, and no copy is held.
         """
         narrow = self.dtype == "bfloat16" and self.mesh is None
-        matrices = (leaf for leaf in self.leaves if leaf.num_layers and len(leaf.slice_shape) > 1 and is_kernel(leaf))
-        return frozenset(leaf.name for leaf in matrices if narrow and leaf.trained)
+        return frozenset(leaf.name for leaf in self.trained if narrow and leaf.halved)
 
 
-class AnyBlueprint(Protocol):
-    """What every kind of model says about how it is held and run."""
+class Rows(Protocol):
+    """A value for each of this process's rows. It is on the device, where it may still be being computed."""
 
-    @property
-    def leaves(self) -> list[Leaf]: ...
-    @property
-    def dtype(self) -> Precision: ...
-    @property
-    def recompute(self) -> bool: ...
-    @property
-    def compile_mode(self) -> CompileMode | None: ...
-    @property
-    def deterministic(self) -> bool: ...
-    @property
-    def mesh(self) -> Mesh | None: ...
+    def tolist(self) -> Any: ...
+
+
+class Pending(NamedTuple):
+    """What an objective has returned. Reading it waits for the device."""
+
+    losses: Rows
+    sums: Mapping[str, Rows]
+
+
+@attrs.frozen
+class Objective:
+    """What a learner descends on.
+
+    Attributes:
+        function: Points to a function `(module, batch, settings) -> (losses, sums)` in the learner's framework.
+            `losses` has a value for each row of the batch. `sums` is a dict of further such arrays, for the metrics.
+        settings: What that function is given, usually the config's `algorithm` section.
+        replayable: Whether it may be recorded once as a CUDA graph. Its batches must then keep their shapes, and it
+            must not read a result on the host.
+    """
+
+    function: Pointer
+    settings: Hashable = None
+    replayable: bool = False
+
+    def __call__(self, module: Any, batch: Arrays) -> tuple[Any, dict[str, Any]]:
+        match result := resolve(self.function)(module, batch, self.settings):
+            case (losses, dict(sums)) if all(len(getattr(rows, "shape", ())) == 1 for rows in (losses, *sums.values())):
+                return losses, sums
+        shapes = map_arrays(lambda value: list(getattr(value, "shape", ())), result)
+        raise UserError(
+            f"An objective returns (losses, sums): an array [rows], and a dict of such arrays. This one gave {shapes}."
+        )
 
 
 @attrs.frozen
 class Device:
+    """A device, with the memory that is free for this process."""
+
     name: str
     memory_bytes: int
     is_accelerator: bool
     has_compiler: bool = True
 
 
-class Pending(Protocol):
-    """An array on the device, which may still be being computed."""
-
-    def tolist(self) -> Any: ...
-
-
 class Network(Protocol):
     """A model with its weights on the device."""
 
-    def loss(self, batch: TrainingBatch) -> np.ndarray:
-        """The mean squared error of the predicted velocity, float32 [B, T], or pi0-FAST's cross-entropy, [B, 1]."""
+    def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
+        """Run a method of the module without gradients.
 
-    def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
-        """Actions [B, T, A] from `noise`, by one Euler step for each of `time_embeddings` [steps, E]."""
+        Args:
+            rows: The method's positional arguments. On a mesh they are split by their first axis, as is the result.
+            seed: Decides the random draws of a plain module in this call.
+            shared: The method's keyword arguments: arrays that all rows share, or constants.
+        """
 
-    def generate(self, plan: Decoding) -> np.ndarray:
-        """pi0-FAST's likeliest tokens [B, steps], and 0 once every row has written an end token."""
 
-
-class State(Protocol):
+class Learner(Protocol):
     """A model in training, with its gradient sum, optimizer state and moving average.
 
     Where several processes share it, all make the same calls in the same order, each with its own rows of a batch.
     """
 
-    def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
-        """The L2 norm over the given leaves."""
+    blueprint: Blueprint
+
+    @property
+    def served(self) -> Network:
+        """The network with the weights that a checkpoint would serve now. It is valid until the next step."""
+
+    def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
+        """Add to the gradient sum `weight` times the gradient of the objective's mean loss over the team's rows.
+
+        A loss that is not finite puts NaN in the sum.
+        """
+
+    def descend(self, learning_rate: float, max_norm: float) -> float:
+        """`apply` the gradient sum, clipped to `max_norm`, or `discard` it if it is not finite. Returns its norm."""
 
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
         """Take an AdamW step along the scaled gradient sum, update the moving average, and clear the sum."""
 
     def discard(self) -> None:
-        """Clear the gradient sum, and only count the step."""
+        """Clear the gradient sum, put the buffers back as they were, and only count the step."""
+
+    def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
+        """The L2 norm over the given leaves."""
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         """A function that copies one slice of the state to the host. Any thread may call it, before the next step."""
@@ -141,23 +188,6 @@ class State(Protocol):
 
     def peak_memory_bytes(self) -> int | None:
         """The most that the accelerator has held, once queued work has finished. None on a CPU."""
-
-
-class Learner(State, Protocol):
-    """pi0 in training."""
-
-    @property
-    def served(self) -> Network:
-        """The network with the weights that a checkpoint would serve now. It is valid until the next `apply`."""
-
-    def accumulate(self, batch: TrainingBatch, weight: float) -> Pending:
-        """Add `weight` times the gradient of the batch's mean loss to the sum. Returns the loss of each sample.
-
-        A loss that is not finite puts NaN in the sum.
-        """
-
-    def descend(self, learning_rate: float, max_norm: float) -> float:
-        """`apply` the sum, clipped to `max_norm`, or `discard` it if it is not finite. Returns its norm."""
 
 
 class Backend(Protocol):
@@ -182,6 +212,9 @@ class Backend(Protocol):
         """A learner after `step` updates. Without their sources, the moments start at 0 and the EMA at `params`."""
 
 
+_PACKAGES = {"jax": ("jax", "flax", "optax"), "torch": ("torch",)}
+
+
 def is_installed(name: str) -> bool:
     return all(importlib.util.find_spec(package) for package in _PACKAGES[name])
 
@@ -197,6 +230,14 @@ def require(name: str) -> None:
         )
 
 
+def only_on(title: str, able: Sequence[str]) -> str:
+    """What to tell someone who has asked for a backend on which a model or an algorithm does not exist."""
+    if not able:
+        return f"{title} has no code for any backend. Set on_torch or on_jax in its class."
+    return f"{title} runs on {'Torch' if able[0] == 'torch' else 'JAX'} only. Pass --backend {able[0]}."
+
+
 def load(name: str) -> Backend:
+    """Import the backend of that name."""
     require(name)
     return importlib.import_module(f"trainers.backends.on_{name}")

@@ -1,7 +1,7 @@
 """The devices on which this process trains, and its exchange with the rest of its team."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -9,15 +9,20 @@ import numpy as np
 from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers.backends import interface as backends
-from trainers.backends.interface import Backend, Device
-from trainers.core.sharding import Mesh, Team, misfits
+from trainers.backends.interface import Backend, Device, RunOptions
+from trainers.core.sharding import Mesh, Team
 
 log = logging.getLogger(__name__)
 
 
 @attrs.frozen(kw_only=True)
 class Placement:
-    """`mesh` is None for one device without Ray. `device` has the memory of the team's smallest, so all plan alike."""
+    """Where this process trains.
+
+    Attributes:
+        mesh: None for one device without Ray.
+        device: This process's device, with the memory of the team's smallest, so that all plan alike.
+    """
 
     backend: Backend
     team: Team
@@ -25,8 +30,14 @@ class Placement:
     device: Device
 
     @classmethod
-    def of(cls, config: TrainConfig, team: Team | None = None) -> "Placement":
-        """A worker has one device. A process on its own takes as many as its backend can drive and its batch allows."""
+    def of(
+        cls, config: TrainConfig, misfits: Callable[[TrainConfig, int], Iterator[str]], team: Team | None = None
+    ) -> "Placement":
+        """A worker has one device. A process on its own takes as many as its backend can drive and its batch allows.
+
+        Args:
+            misfits: Gives the reasons why the config cannot run on so many devices.
+        """
         backend = backends.load(config.backend)
         device = backend.device()
         if team is None:
@@ -59,6 +70,11 @@ class Placement:
         if self.team.size == 1:
             return values
         return np.reshape(self.gather(values.astype(float).ravel().tolist()), (-1, *values.shape)).sum(axis=0)
+
+    def options(self, config: TrainConfig, *, recompute: bool) -> RunOptions:
+        return RunOptions(
+            backend=config.backend, recompute=recompute, deterministic=config.deterministic, mesh=self.mesh
+        )
 
     def describe(self) -> str:
         if self.mesh is None:

@@ -1,47 +1,56 @@
 """One optimizer update, from any number of micro-batches."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from trainers.backends.interface import Learner, State, TrainingBatch
+import numpy as np
+
+from trainers.backends.interface import Learner, Objective
+from trainers.backends.placement import Placement
+from trainers.core.batch import Arrays
 from trainers.system import watchdog
 
 
 class Update(NamedTuple):
-    losses: list[float]  # of each sample
-    grad_norm: float  # before clipping
+    """What an update has measured, over the whole team.
+
+    Attributes:
+        losses: The loss of each row.
+        sums: The objective's further values, each summed over all rows.
+        grad_norm: The gradient's norm before clipping.
+    """
+
+    losses: list[float]
+    sums: dict[str, float]
+    grad_norm: float
 
     @property
     def loss(self) -> float:
         return sum(self.losses) / len(self.losses)
 
     @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+    def was_applied(self) -> bool:
+        """A loss that is not finite makes the gradient so too, and the learner then leaves the weights alone."""
+        return math.isfinite(self.grad_norm)
 
 
 def update(
     learner: Learner,
-    micro_batches: Sequence[TrainingBatch],
+    objective: Objective,
+    micro_batches: Iterable[Arrays],
+    placement: Placement,
+    *,
+    weight: float,
     learning_rate: float,
     max_norm: float,
-    gather: Callable[[list[float]], list[float]] = list,
 ) -> Update:
-    """Step along the mean gradient of equally large micro-batches, clipped to `max_norm`, if it is finite.
-
-    Args:
-        gather: Joins this process's losses with those of the others, which have other rows of the batch.
-    """
-    pending = [learner.accumulate(batch, 1 / len(micro_batches)) for batch in watchdog.paced(micro_batches)]
+    """Step along the sum of the micro-batches' gradients, each times `weight`. All processes have equally many."""
+    pending = [learner.accumulate(objective, batch, weight) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.descend(learning_rate, max_norm)
-    return Update(gather([loss for losses in pending for loss in losses.tolist()]), grad_norm)
-
-
-def apply_if_finite(state: State, loss: float, grad_norm: float, learning_rate: float, max_norm: float) -> bool:
-    """Step along the gradient sum, clipped to `max_norm`, or else discard it."""
-    if is_finite := math.isfinite(loss) and math.isfinite(grad_norm):
-        state.apply(learning_rate, max_norm / max(grad_norm, max_norm))
-    else:
-        state.discard()
-    return is_finite
+    if not pending:
+        return Update([], {}, grad_norm)
+    losses = placement.gather([loss for result in pending for loss in result.losses.tolist()])
+    own = {name: sum(value for result in pending for value in result.sums[name].tolist()) for name in pending[0].sums}
+    totals = placement.total(np.array(list(own.values()))).tolist() if own else []
+    return Update(losses, dict(zip(own, totals, strict=True)), grad_norm)

@@ -1,12 +1,10 @@
 """A checkpoint folder in any layout: finding it and reading its parts."""
 
 import functools
-import hashlib
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -16,12 +14,12 @@ from robots.errors import UserError
 from robots.fast_codec import FastCodec
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from trainers.checkpoint.manifest import FORMAT, FORMAT_VERSION, Facts, Manifest, checksum, file_record
 from trainers.checkpoint.plain_tree import INDEX, PlainTree
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
-from trainers.core.leaves import Leaf
-from trainers.models.pi0 import torch_tree
+from trainers.core.leaves import Leaf, misfits
 
-FORMAT_VERSION = 1
+TENSORS = "model.safetensors"
 MANIFEST = "manifest.json"
 CONFIG = "config.json"
 ORIGIN = "trainbook.json"
@@ -43,55 +41,56 @@ def is_checkpoint(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("params", "train_state", MANIFEST))
 
 
-def manifest_checksum(manifest: Mapping[str, Any]) -> str:
-    content = {name: value for name, value in manifest.items() if name != "sha256"}
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def file_record(file: Path) -> dict[str, Any]:
-    content = file.read_bytes()
-    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-
-
 def _is_step(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))
 
 
-def _is_openvla(names: Iterable[str]) -> bool:
-    return any(name.startswith("vision_backbone.") for name in names)
+class StoredArrays(Protocol):
+    """Stored arrays, by paths such as `params/PaliGemma/img/head/kernel`."""
+
+    @property
+    def paths(self) -> list[str]: ...
+    def shape(self, path: str) -> tuple[int, ...]: ...
+    def dtype(self, path: str) -> np.dtype: ...
+    def read(self, path: str) -> np.ndarray: ...
+    def slices(self, path: str, leaf: Leaf) -> Iterator[np.ndarray]: ...
 
 
 class Checkpoint:
-    """Opens a step's folder, its `params` folder, a run's folder for its newest step, or a Torch layout."""
+    """Opens a step's folder, its `params` folder, a run's folder for its newest step, or a folder of safetensors.
 
-    def __init__(self, path: PathLike) -> None:
-        path = Path(path).expanduser()
-        if path.name == torch_tree.FILE and path.is_file():
+    Args:
+        read_tensors: Shows a folder of safetensors as leaves. By default each tensor is a leaf of its own name.
+    """
+
+    def __init__(self, path: PathLike, read_tensors: Callable[[Path], StoredArrays] = PlainTree) -> None:
+        path, self._read_tensors = Path(path).expanduser(), read_tensors
+        if path.name == TENSORS and path.is_file():
             path = path.parent
         if not path.is_dir():
             raise CheckpointError(f"There is no checkpoint at {path}: it is not a folder.")
         if steps := saved_steps(path):
             path /= str(steps[-1])
-        self._is_torch = (path / torch_tree.FILE).is_file() or (path / INDEX).is_file()
-        self.params_folder = path if self._is_torch or (path / METADATA).is_file() else path / "params"
-        self.folder = path.resolve() if self._is_torch else self.params_folder.resolve().parent
+        self.is_safetensors = (path / TENSORS).is_file() or (path / INDEX).is_file()
+        self.params_folder = path if self.is_safetensors or (path / METADATA).is_file() else path / "params"
+        self.folder = path.resolve() if self.is_safetensors else self.params_folder.resolve().parent
         self.manifest_file = self.folder / MANIFEST
-        if not (self._is_torch or (self.params_folder / METADATA).is_file()):
+        if not (self.is_safetensors or (self.params_folder / METADATA).is_file()):
             raise (DamagedError if is_checkpoint(path) else CheckpointError)(
-                f"{path} holds neither params/{METADATA} nor {torch_tree.FILE}. Give the folder of a checkpoint."
+                f"{path} holds neither params/{METADATA} nor {TENSORS}. Give the folder of a checkpoint."
             )
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Checkpoint, (self.params_folder.absolute(),)
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Checkpoint, (self.params_folder.absolute(), self._read_tensors)
 
     @functools.cached_property
-    def manifest(self) -> dict[str, Any] | None:
+    def manifest(self) -> Manifest | None:
         """None for a checkpoint that trainbook did not write."""
         try:
             manifest = read_json(self.manifest_file) if self.manifest_file.is_file() else None
         except UserError as error:
             raise DamagedError(f"{error} Copy the checkpoint again.") from error
-        if not isinstance(manifest, dict) or manifest.get("format") != "trainbook":
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             return None
         if not isinstance(manifest.get("format_version"), int):
             raise self._damaged(f"{MANIFEST} has no format version")
@@ -100,13 +99,13 @@ class Checkpoint:
                 f"{self.folder} has format version {manifest['format_version']}, and this trainbook reads up to "
                 f"{FORMAT_VERSION}. Upgrade trainbook."
             )
-        return manifest
+        return cast(Manifest, manifest)
 
     def check_files(self) -> None:
         """Check all but the arrays, which are checked as they are read."""
         if (manifest := self.manifest) is None:
             raise self._damaged(f"its {MANIFEST} is missing")
-        if manifest.get("sha256", checksum := manifest_checksum(manifest)) != checksum or "files" not in manifest:
+        if manifest.get("sha256", expected := checksum(manifest)) != expected or "files" not in manifest:
             raise self._damaged(f"{MANIFEST} is not as it was saved")
         for name, record in manifest["files"].items():
             if not (self.folder / name).is_file():
@@ -122,12 +121,17 @@ class Checkpoint:
     def origin(self) -> dict[str, Any] | None:
         """What serving needs to know of the run that trained a policy. A conversion takes it along, as `ORIGIN`."""
         if self.manifest and "batch_shape" in self.manifest:
-            facts = {name: self.manifest[name] for name in ("batch_shape", "data_fingerprint")}
-            return {"config": read_json(self.folder / CONFIG), **facts}
+            shape, fingerprint = self.manifest["batch_shape"], self.manifest["data_fingerprint"]
+            return {"config": read_json(self.folder / CONFIG), "batch_shape": shape, "data_fingerprint": fingerprint}
         origin = read_json(self.folder / ORIGIN) if (self.folder / ORIGIN).is_file() else None
         if origin is not None and not (isinstance(origin, dict) and {"config", "batch_shape"} <= origin.keys()):
             raise self._damaged(f"{ORIGIN} is not as it was saved")
         return origin
+
+    @property
+    def facts(self) -> Facts:
+        """What the manifest says of the run. Empty for a checkpoint that trainbook did not write."""
+        return self.manifest or Facts()
 
     @property
     def step(self) -> int:
@@ -139,13 +143,13 @@ class Checkpoint:
         """The text tokenizer, if it carries one. One of ours that does not was trained on bytes."""
         if TOKENIZER in self.manifest["files"] if self.manifest else (self.folder / TOKENIZER).is_file():
             return SentencePieceTokenizer(self.folder / TOKENIZER)
-        if self._is_torch and (self.folder / "tokenizer.model").is_file():
+        if self.is_safetensors and (self.folder / "tokenizer.model").is_file():
             return SentencePieceTokenizer(self.folder / "tokenizer.model")
         return ByteTokenizer() if self.manifest else None
 
     @property
     def model_files(self) -> Path:
-        return self.folder if self._is_torch else self.folder / MODEL_FILES
+        return self.folder if self.is_safetensors else self.folder / MODEL_FILES
 
     @property
     def action_codec(self) -> FastCodec | None:
@@ -160,15 +164,14 @@ class Checkpoint:
 
     def stats_files(self) -> dict[str, Path]:
         """By asset id. RLinf keeps them without the `assets` level."""
-        files = self.folder.glob(f"{'' if self._is_torch else 'assets/'}*/**/{norm_stats.FILE_NAME}")
+        files = self.folder.glob(f"{'' if self.is_safetensors else 'assets/'}*/**/{norm_stats.FILE_NAME}")
         return {file.parent.relative_to(self.folder).as_posix().removeprefix("assets/"): file for file in sorted(files)}
 
     @functools.cached_property
-    def params(self) -> Tree | torch_tree.TorchTree | PlainTree:
-        if self._is_torch:
-            plain = PlainTree(self.folder)
-            return plain if _is_openvla(plain.files) else torch_tree.TorchTree(self.folder)
-        return Tree(self.params_folder, self.manifest and self.manifest["arrays"]["params"])
+    def params(self) -> StoredArrays:
+        if self.is_safetensors:
+            return self._read_tensors(self.folder)
+        return Tree(self.params_folder, self.manifest["arrays"]["params"] if self.manifest else None)
 
     @functools.cached_property
     def train_state(self) -> Tree:
@@ -184,29 +187,13 @@ class Checkpoint:
         """The shape of each served leaf, by name."""
         return {path.removeprefix("params/"): self.params.shape(path) for path in self.params.paths}
 
-    @property
-    def is_openvla(self) -> bool:
-        return _is_openvla(self.shapes)
-
     def weights(self, leaf: Leaf) -> Iterator[np.ndarray]:
         """The slices of a served leaf: a `Source`."""
         return self.params.slices(f"params/{leaf.name}", leaf)
 
     def misfits(self, leaves: Sequence[Leaf]) -> list[str]:
         """What is wrong with each of `leaves` that the checkpoint lacks or holds in another shape."""
-        return [
-            f"{leaf.name} is {list(self.shapes[leaf.name])}, not {list(leaf.shape)}"
-            if leaf.name in self.shapes
-            else f"{leaf.name} is missing"
-            for leaf in leaves
-            if self.shapes.get(leaf.name) != leaf.shape
-        ]
+        return misfits(leaves, self.shapes)
 
     def _damaged(self, cause: str) -> DamagedError:
         return DamagedError(f"{self.folder} is damaged: {cause}. Copy the whole folder again.")
-
-
-def read_params(path: PathLike) -> dict[str, np.ndarray]:
-    """The served weights of a checkpoint by leaf name, such as `PaliGemma/llm/final_norm/scale`, as stored."""
-    tree = Checkpoint(path).params
-    return {name.removeprefix("params/"): tree.read(name) for name in tree.paths}

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -15,8 +15,9 @@ import numpy as np
 import registry
 from robots.errors import abridged
 from robots.files import write_bytes, write_json
-from trainers.backends.interface import Group, State
-from trainers.checkpoint.folder import CONFIG, FORMAT_VERSION, MANIFEST, Checkpoint, file_record, manifest_checksum
+from trainers.backends.interface import Group, Learner
+from trainers.checkpoint.folder import CONFIG, MANIFEST, Checkpoint
+from trainers.checkpoint.manifest import FORMAT, FORMAT_VERSION, Facts, checksum, file_record
 from trainers.checkpoint.store import METADATA, CheckpointError, Written, close_tree, write_slice
 from trainers.core.leaves import Leaf, Source
 from trainers.core.sharding import Team
@@ -25,6 +26,7 @@ from trainers.system import host, watchdog
 from trainers.system.threads import in_background, map_ahead
 
 _MOMENTS: tuple[Group, ...] = ("adam_mu", "adam_nu")
+_GROUPS: tuple[Group, ...] = ("params", *_MOMENTS)
 _TREES = ("params", "train_state")
 _SHARE_OF_HOST_MEMORY = 0.6
 
@@ -39,10 +41,11 @@ class Attachments:
     """
 
     files: Mapping[str, bytes]
-    facts: Mapping[str, Any]
+    facts: Facts
 
 
 class _Slice(NamedTuple):
+    learner: Learner
     tree: str
     path: str
     group: Group
@@ -55,15 +58,19 @@ class _Slice(NamedTuple):
 
 
 def write_arrays(
-    folder: Path, learner: State, leaves: Sequence[Leaf], config: registry.TrainConfig, team: Team
+    folder: Path, served: Learner, others: Mapping[str, Learner], config: registry.TrainConfig, team: Team
 ) -> Future[list[Written]]:
     """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that.
 
     The whole team takes part in gathering each slice, and one of its processes writes it.
+
+    Args:
+        others: Further learners by name, such as a critic. They keep no moving average, and are not served.
     """
-    if not math.isfinite(learner.norm("params", [leaf for leaf in leaves if leaf.trained])):
+    if not all(math.isfinite(own.norm("params", own.blueprint.trained)) for own in (served, *others.values())):
         raise DivergedError("The weights have overflowed, so they were not saved. Lower the learning rate.")
-    slices = list(_slices(leaves, has_ema=config.ema_decay is not None))
+    slices = list(_served_slices(served, has_ema=config.ema_decay is not None))
+    slices += [piece for name, learner in others.items() for piece in _other_slices(name, learner)]
     own = _share(slices, team)
     buffer = config.save_buffer_gb
     budget = _SHARE_OF_HOST_MEMORY * host.available_memory() / team.local_size if buffer is None else buffer * 1e9
@@ -72,7 +79,7 @@ def write_arrays(
 
     def fetched(pieces: Iterable[_Slice]) -> Iterator[tuple[_Slice, Callable[[], np.ndarray]]]:
         for piece in pieces:
-            fetch = learner.fetch(piece.group, piece.leaf, piece.layer)
+            fetch = piece.learner.fetch(piece.group, piece.leaf, piece.layer)
             if piece in own:
                 yield piece, fetch
 
@@ -101,7 +108,7 @@ def seal(
     config: registry.TrainConfig,
     attachments: Attachments,
     slices: Sequence[Written],
-    facts: Mapping[str, Any],
+    facts: Facts,
 ) -> None:
     """Make a folder of arrays a checkpoint."""
     files = {CONFIG: registry.to_json(config).encode(), **attachments.files}
@@ -109,7 +116,7 @@ def seal(
         write_bytes(folder / name, content)
     arrays = {tree: close_tree(folder / tree, (piece for piece in slices if piece.tree == tree)) for tree in _TREES}
     manifest = {
-        "format": "trainbook",
+        "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "step": step,
         **attachments.facts,
@@ -117,7 +124,7 @@ def seal(
         "files": {name: file_record(folder / name) for name in (*files, *(f"{tree}/{METADATA}" for tree in _TREES))},
         "arrays": arrays,
     }
-    write_json(folder / MANIFEST, manifest | {"sha256": manifest_checksum(manifest)})
+    write_json(folder / MANIFEST, manifest | {"sha256": checksum(manifest)})
 
 
 def _share(slices: Sequence[_Slice], team: Team) -> set[_Slice]:
@@ -130,18 +137,36 @@ def _share(slices: Sequence[_Slice], team: Team) -> set[_Slice]:
     return own
 
 
-def _slices(leaves: Sequence[Leaf], *, has_ema: bool) -> Iterator[_Slice]:
+def _served_slices(learner: Learner, *, has_ema: bool) -> Iterator[_Slice]:
     # Without an EMA the served weights are the live ones, and are not written twice.
-    groups: tuple[Group, ...] = ("params", *_MOMENTS) if has_ema else _MOMENTS
-    for leaf in leaves:
+    groups: tuple[Group, ...] = _GROUPS if has_ema else _MOMENTS
+    for leaf in learner.blueprint.leaves:
         for layer in leaf.layers:
-            yield _Slice("params", f"params/{leaf.name}", "ema" if has_ema else "params", leaf, layer)
+            yield _Slice(learner, "params", f"params/{leaf.name}", "ema" if has_ema else "params", leaf, layer)
             for group in groups if leaf.trained else ():
-                yield _Slice("train_state", f"{group}/{leaf.name}", group, leaf, layer)
+                yield _Slice(learner, "train_state", f"{group}/{leaf.name}", group, leaf, layer)
+
+
+def _other_slices(name: str, learner: Learner) -> Iterator[_Slice]:
+    for leaf in learner.blueprint.leaves:
+        for group, layer in itertools.product(_GROUPS if leaf.trained else _GROUPS[:1], leaf.layers):
+            yield _Slice(learner, "train_state", f"learners/{name}/{group}/{leaf.name}", group, leaf, layer)
+
+
+def saved_state_of(checkpoint: Checkpoint, name: str) -> dict[Group, Source]:
+    """The sources from which a learner that is not served continues."""
+    tree = checkpoint.train_state
+    if not any(path.startswith(f"learners/{name}/") for path in tree.paths):
+        raise CheckpointError(f"{checkpoint.folder} has no learner {name!r}. Resume with the run's own algorithm.")
+
+    def source(group: Group) -> Source:
+        return lambda leaf: tree.slices(f"learners/{name}/{group}/{leaf.name}", leaf)
+
+    return {group: source(group) for group in _GROUPS}
 
 
 def saved_state(checkpoint: Checkpoint, leaves: Sequence[Leaf], *, with_ema: bool) -> dict[Group, Source]:
-    """The sources from which a learner continues. An EMA that was off starts at the live weights."""
+    """The sources from which the served learner continues. An EMA that was off starts at the live weights."""
     tree = checkpoint.train_state
     paths = set(tree.paths)
     misfits = checkpoint.misfits(leaves)
@@ -158,8 +183,7 @@ def saved_state(checkpoint: Checkpoint, leaves: Sequence[Leaf], *, with_ema: boo
             tree.slices(path, leaf) if (path := f"{group}/{leaf.name}") in paths else checkpoint.weights(leaf)
         )
 
-    groups: tuple[Group, ...] = ("params", *_MOMENTS)
-    state = {group: source(group) for group in groups}
+    state = {group: source(group) for group in _GROUPS}
     if with_ema:
         state["ema"] = checkpoint.weights
     return state

@@ -211,6 +211,8 @@ def _spec(folder: Path, keys: Sequence[str], *, ocdbt: bool, zarr3: bool) -> dic
 
 def _chunks(leaf: Leaf) -> list[int]:
     """A slice a chunk, cut along its first axis only if it is very large. It depends on nothing but the shape."""
+    if not math.prod(leaf.shape) or not leaf.shape:  # empty, or a scalar
+        return [max(1, length) for length in leaf.shape]
     rows, *rest = leaf.slice_shape
     rows = math.ceil(rows / math.ceil(math.prod(leaf.slice_shape) / _MAX_CHUNK_ELEMENTS))
     return [rows, *rest] if leaf.num_layers is None else [1, rows, *rest]

@@ -16,6 +16,7 @@ def main(request: Request, *, max_frames: Limit = None, plot: Path | None = None
     """
     from robots.norm_stats.ranges import is_flat
     from trainers.data import statistics
+    from trainers.data.plots import plot_distributions
     from trainers.runs import plots
 
     if plot:
@@ -37,6 +38,4 @@ def main(request: Request, *, max_frames: Limit = None, plot: Path | None = None
         ],
     )
     if plot:
-        plots.plot_distributions(
-            statistics.sample_values(computed), computed.statistics.values, computed.data.robot, plot
-        )
+        plot_distributions(statistics.sample_values(computed), computed.statistics.values, computed.data.robot, plot)

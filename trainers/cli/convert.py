@@ -26,7 +26,7 @@ def main(
         norm_stats: A file of statistics to write in place of the checkpoint's.
         asset_id: The name under which the statistics are kept.
     """
-    from trainers.models.conversion.convert import convert
+    from trainers.models.convert import convert
     from trainers.system import assets, console
 
     with console.transcript():

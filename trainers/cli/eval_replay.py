@@ -35,6 +35,7 @@ class ReplayOptions:
 
 def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str, Any], format: Format) -> int:
     """Report the policy's error in each joint. The exit status is 1 if it could decode no chunk at all."""
+    from trainers.inference.plots import plot_replays
     from trainers.inference.serving import replay
     from trainers.runs import plots
     from trainers.system import console
@@ -47,7 +48,7 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         replays = replay.replay(policy, episodes)
     report: dict[str, Any] = {
         "checkpoint": str(checkpoint.folder),
-        "dataset": str(episodes.dataset.metadata.root),
+        "dataset": str(episodes.dataset.root),
         "episodes": [episode.episode for episode in replays],
         "trained_on": episodes.trained_on,
         "chunks": sum(episode.chunks for episode in replays),
@@ -56,7 +57,7 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         "plot": str(plot),
     }
     print_json(report) if format == "json" else _print(report)
-    plots.plot_replays(replays, report["joints"], plot)
+    plot_replays(replays, report["joints"], plot)
     return int(report["failed_chunks"] == report["chunks"])
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import attrs
 
 from registry.lookup import load_user_configs
-from registry.schema.simulation import SIMULATOR_SECONDS
+from registry.schema.algorithms.interface import SIMULATOR_SECONDS
 from robots import suites
 from robots.errors import UserError, printable
 from trainers.cli.output import print_json, print_table
@@ -92,7 +92,7 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
             trials=options.trials,
             videos=options.videos,
             seed=options.seed,
-            actions_per_call=options.actions_per_call or usual_actions_per_call(suite, config.model),
+            actions_per_call=options.actions_per_call or usual_actions_per_call(suite, policy.spec),
         )
     write_json(folder / _RESULTS, report)
     print_json(report) if format == "json" else _print(report, folder)

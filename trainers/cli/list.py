@@ -54,15 +54,9 @@ def _list_robots(format: str) -> None:
 
 def _row(config: registry.TrainConfig) -> dict[str, str | None]:
     model, robot = config.model, getattr(config.data, "robot", None)
-    if isinstance(model, registry.CausalLM):
-        kind, lora = "language", bool(model.lora_rank)
-    elif isinstance(model, registry.OpenVLAOFTConfig):
-        kind, lora = model.title, bool(model.lora_rank)
-    else:
-        kind, lora = model.title, "lora" in model.paligemma_variant + getattr(model, "action_expert_variant", "")
     return {
         "name": config.name,
-        "model": kind + " LoRA" * lora,
+        "model": model.title + " LoRA" * model.has_adapters,
         "robot": robot.name if robot else "-" if config.trains_language else None,
         "backend": config.backend,
         "description": config.description,

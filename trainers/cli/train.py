@@ -14,7 +14,7 @@ def main(request: Request, *, dry_run: bool = False) -> None:
     from trainers.runs import wandb_agent
 
     findings = Findings(ConfigError)
-    config = request.config(overrides.read_values(wandb_agent.swept_values(), findings, request.switches))
+    config = request.config(overrides.read_values(wandb_agent.swept_values(), findings, request.switches, request.base))
     findings.raise_if_any()
     from trainers import launch
 

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from robots.randomness import generator
+from trainers.system import watchdog
 from trainers.system.threads import map_ahead
 
 T = TypeVar("T")
@@ -31,18 +32,29 @@ class Leaf:
 
     Attributes:
         slice_shape: The shape without the layer axis.
+        init: How fresh values are drawn. None leaves that to the module's own constructor.
         num_layers: Length of the leading layer axis, or None for a leaf that has none.
         part: The part of the model to which it belongs, by the name under which that can be frozen.
         adapter: Whether it is a LoRA factor, which trains in a frozen part too.
+        buffer: Whether it is untrained state that the module's forward pass may change, such as a running mean.
+        dtype: The type in which a leaf that is not trained is held. None is the type of the model's arithmetic.
+        halved: Whether its float32 weights may be held as two halves of 16 bits. See `Blueprint.halved`.
+        paired: Whether its first axis has two members that are only ever used apart.
+        input_axis: The axis that a product with it runs over, where that is not the first.
     """
 
     name: str
     slice_shape: tuple[int, ...]
-    init: Init
+    init: Init | None = None
     num_layers: int | None = None
     part: str = "projections"
     adapter: bool = False
     trained: bool = True
+    buffer: bool = False
+    dtype: str | None = None
+    halved: bool = False
+    paired: bool = False
+    input_axis: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,6 +63,21 @@ class Leaf:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether the leaf counts towards the metric `param_norm`, by openpi's rule."""
+        is_other = self.buffer or self.name.endswith(("/bias", "/scale", "/pos_embedding", "/input_embedding"))
+        return len(self.shape) > 1 and not is_other
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every device of a mesh holds all of it."""
+        return self.buffer or not self.slice_shape
+
+    def held_type(self, arithmetic: str) -> str:
+        """The name of the type in which a device and a checkpoint hold the leaf."""
+        return "float32" if self.trained else self.dtype or arithmetic
 
     @property
     def layers(self) -> list[int | None]:
@@ -71,6 +98,22 @@ Source = Callable[[Leaf], Iterable[np.ndarray]]
 
 def count(leaves: Sequence[Leaf]) -> str:
     return f"{len(leaves)} tensors, {sum(leaf.size for leaf in leaves):,} parameters"
+
+
+def misfits(leaves: Iterable[Leaf], shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """What is wrong with each of `leaves` that stored arrays of those `shapes` lack, or hold in another shape."""
+    return [
+        f"{leaf.name} is {list(shapes[leaf.name])}, not {list(leaf.shape)}"
+        if leaf.name in shapes
+        else f"{leaf.name} is missing"
+        for leaf in leaves
+        if shapes.get(leaf.name) != leaf.shape
+    ]
+
+
+def paced_source(source: Source) -> Source:
+    """The same source. Each slice that it gives counts as progress for the watchdog."""
+    return lambda leaf: watchdog.paced(source(leaf))
 
 
 def assemble(leaf: Leaf, slices: Iterable[np.ndarray]) -> np.ndarray:
@@ -95,6 +138,7 @@ def fresh_weights(seed: int, *, noise_for_zeros: bool = False) -> Source:
 
     def slices(leaf: Leaf) -> Iterator[np.ndarray]:
         init = leaf.init
+        assert init is not None
         if init == Init("constant", 0.0) and (noise_for_zeros or not leaf.trained):
             init = Init("normal", 0.02)
         return map_ahead(

@@ -1,10 +1,8 @@
 """How a run is spread over processes and devices. Both backends follow the same plan."""
 
-from collections.abc import Iterator
-
 import attrs
 
-from registry.schema import GRPO, RobotGRPO, TrainConfig
+from registry.schema import TrainConfig
 from trainers.core.leaves import Leaf
 
 
@@ -49,29 +47,5 @@ class Mesh:
 
 def shard_axis(leaf: Leaf, shards: int) -> int | None:
     """The first axis of a slice that the shards divide. Never the layer axis: layers are gathered one by one."""
-    return next((axis for axis, length in enumerate(leaf.slice_shape) if length % shards == 0), None)
-
-
-def misfits(config: TrainConfig, devices: int) -> Iterator[str]:
-    """Why the config cannot run on so many devices."""
-    if devices % config.fsdp_devices:
-        yield (
-            f"fsdp_devices={config.fsdp_devices} does not divide the number of devices, {devices}. Pass "
-            f"--fsdp-devices {devices}, or --cluster.workers with a multiple of {config.fsdp_devices}."
-        )
-    if isinstance(config.algorithm, GRPO):  # whose shares need not be equal
-        if (prompts := config.algorithm.update_prompts) < devices:
-            yield f"An update has {prompts} prompts for {devices} workers. Raise --algorithm.prompts-per-update."
-    elif isinstance(config.algorithm, RobotGRPO):
-        if (slots := config.algorithm.parallel_episodes) < devices:
-            yield f"There are {slots} simulators for {devices} workers. Raise --algorithm.parallel-episodes."
-    elif config.batch_size % devices:
-        nearest = max(1, round(config.batch_size / devices)) * devices
-        yield f"batch_size={config.batch_size} does not split over {devices} devices. Pass --batch-size {nearest}."
-    elif config.micro_batch_size and (share := config.batch_size // devices) % config.micro_batch_size:
-        nearest = max(size for size in range(1, min(share, config.micro_batch_size) + 1) if share % size == 0)
-        whole = f"batch_size={share}" if devices == 1 else f"each device's {share} samples"
-        yield (
-            f"micro_batch_size={config.micro_batch_size} does not divide {whole}. "
-            f"Pass a divisor, such as --micro-batch-size {nearest}."
-        )
+    axes = () if leaf.is_replicated else enumerate(leaf.slice_shape)
+    return next((axis for axis, length in axes if length % shards == 0), None)

@@ -28,9 +28,10 @@ def cache_folder(config: RobotConfig) -> Path | None:
     return Path(config.frame_cache_dir or default).expanduser().absolute() if config.frame_cache_gb else None
 
 
-def frame_caches(config: RobotConfig, data: Mixture) -> list[FrameCache]:
+def frame_caches(config: RobotConfig, data: Mixture, size: int | None) -> list[FrameCache]:
+    """A cache for each dataset, of pictures that are fitted into a square of that `size`, or else as recorded."""
     # The user's own transforms come before the resizing, and must see what a robot's request would hold.
-    size = None if config.data.transforms else config.model.image_size
+    size = None if config.data.transforms else size
     return [FrameCache(dataset, cache_folder(config), size) for dataset in data.datasets]
 
 

@@ -4,9 +4,8 @@ import itertools
 from concurrent.futures import Future
 
 from registry.schema import RobotConfig
-from trainers.backends.interface import TrainingBatch
+from trainers.core.batch import Arrays, join
 from trainers.data.batches import Batches
-from trainers.models.pi0.inputs import join
 from trainers.system.workers import Workers
 
 _STEPS_AHEAD = 3
@@ -21,10 +20,10 @@ class Loader:
         self._workers = Workers(batches.training, count) if count else None
         bounds = [places.start + len(places) * index // max(1, count) for index in range(max(1, count) + 1)]
         self._shares = list(itertools.starmap(range, itertools.pairwise(bounds)))
-        self._ordered: dict[int, list[Future[TrainingBatch]]] = {}
+        self._ordered: dict[int, list[Future[Arrays]]] = {}
         self._order_from(first_step)
 
-    def get(self, step: int) -> TrainingBatch:
+    def get(self, step: int) -> Arrays:
         if self._workers is None:
             return self._batches.training(step, self._shares[0])
         self._order_from(step)

@@ -9,17 +9,17 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from registry.schema import ConfigError, LeRobotData, RobotConfig, TrainConfig, for_robots
+from registry.schema import ConfigError, EpisodeData, RobotConfig, TrainConfig, for_robots
 from robots import Robot, norm_stats
-from robots.datasets import Mixture
+from robots.datasets import Mixture, compute
 from robots.errors import DataError, Findings
 from robots.files import read_json, write_bytes, write_json
-from robots.norm_stats import compute, ranges
+from robots.norm_stats import ranges
 from robots.norm_stats.summary import Measured
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.data.chain import action_space
-from trainers.data.sources.lerobot import dataset_name, open_data, with_layout
+from trainers.data.recordings import dataset_name, open_or_raise, written_out
 from trainers.system import assets, console
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,11 @@ class Computed:
     data: Mixture
 
 
-def is_borrowed(data: LeRobotData) -> bool:
+def is_borrowed(data: EpisodeData) -> bool:
     return data.statistics == "borrowed" or (data.statistics == "auto" and data.assets.assets_dir is not None)
 
 
-def asset_id(data: LeRobotData) -> str:
+def asset_id(data: EpisodeData) -> str:
     if not is_borrowed(data):
         return (None if data.assets.assets_dir else data.assets.asset_id) or dataset_name(data)
     return data.assets.asset_id or (data.robot.asset_id if data.robot else None) or dataset_name(data)
@@ -66,10 +66,7 @@ def compute_norm_stats(config: TrainConfig, *, max_frames: int | None = None) ->
 def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
     config = for_robots(config)
     with console.transcript():
-        data = open_data(config, findings := Findings(DataError), fetch=True, check_videos=False)
-        findings.raise_if_any()
-        assert data is not None
-        config = with_layout(config, data)
+        config = written_out(config, data := open_or_raise(config, needs_pictures=False))
         computed = _compute(config, data, max_frames)
         if is_borrowed(config.data):
             source = f"{_borrowed_from(config)}/{asset_id(config.data)}/{norm_stats.FILE_NAME}"

@@ -10,13 +10,10 @@ from typing import Any
 
 import attrs
 
-from registry.schema import RobotGRPO, TrainConfig, for_imitation, for_language, for_robot_grpo
-from trainers.algorithms import checks
-from trainers.algorithms.grpo import preflight as grpo_preflight
-from trainers.algorithms.ingredients import Ingredients, Search
-from trainers.algorithms.robot_grpo import preflight as robot_grpo_preflight
-from trainers.algorithms.supervised import preflight as supervised_preflight
-from trainers.backends import interface as backends
+from registry.schema import TrainConfig
+from trainers.algorithms.interface import Ingredients, algorithm_of
+from trainers.core.search import Search
+from trainers.launch import checks
 from trainers.runs import resuming
 from trainers.runs.run import Run
 
@@ -38,11 +35,9 @@ class Preflight:
         findings = search.findings
         if config.resume_or_start and (config.exp_name or config.run_dir):
             config = attrs.evolve(config, resume=Run.of(config).exists)
-        findings.problems += checks.settings(config)
-        with findings.check():
-            findings.problems += checks.devices(config)
-        with findings.check():
-            backends.require(config.backend)
+        for check in (checks.placeholders, checks.devices, checks.backend, checks.transforms):
+            with findings.check():
+                findings.problems += check(config)
         resumed = None
         with findings.check():
             run = Run.of(config)
@@ -53,12 +48,7 @@ class Preflight:
 
         found: Ingredients | None = None
         with findings.check():
-            if config.trains_language:
-                found = grpo_preflight.gather(search, for_language(config), resumed)
-            elif isinstance(config.algorithm, RobotGRPO):
-                found = robot_grpo_preflight.gather(search, for_robot_grpo(config), resumed)
-            else:
-                found = supervised_preflight.gather(search, for_imitation(config), resumed)
+            found = algorithm_of(config).prepare(search, config, resumed)
         findings.raise_if_any()
         self.ingredients = found and attrs.evolve(found, damaged=damaged)
         self.data, self.pending = search.data, search.pending

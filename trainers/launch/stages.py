@@ -1,4 +1,4 @@
-"""The way of a run: preflight, algorithm, run folder, loop."""
+"""The way of a run: preflight, loading the model, run folder, loop."""
 
 import contextlib
 import functools
@@ -7,25 +7,24 @@ import logging
 from pathlib import Path
 
 import attrs
+from filelock import FileLock
 
-from registry.schema import Supervised, TrainConfig, for_robots
-from registry.schema.data import GENERATED
+from registry.schema import TrainConfig
 from robots.errors import UserError
-from trainers.algorithms.ingredients import Ingredients
-from trainers.algorithms.robot_grpo import weak_start
-from trainers.algorithms.supervised.preflight import SupervisedIngredients
+from trainers.algorithms.interface import Ingredients, PolicyIngredients, algorithm_of
 from trainers.backends import interface as backends
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import DamagedError
 from trainers.core import cluster as request
+from trainers.core.batch import BatchShape
 from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
 from trainers.launch.cluster import rendezvous
 from trainers.launch.preflight import Preflight
 from trainers.launch.starter import Starter
 from trainers.models import memory
-from trainers.models.pi0.inputs import BatchShape
+from trainers.models.interface import family_of
 from trainers.runs import provenance, resuming, wandb_agent
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Training
 from trainers.runs.lock import RunLock
 from trainers.runs.loop import Loop
 from trainers.runs.run import LOG, Run, as_stored
@@ -48,11 +47,8 @@ def train(config: TrainConfig) -> Run:
     """
     config = wandb_agent.named_for_trial(config)
     nodes = request.nodes(config)
-    if weak_start.is_wanted(config) and not nodes:
-        with console.transcript():
-            is_missing = Preflight(config, fetch=False).ingredients is None
-        if is_missing:
-            weak_start.make(config, train)
+    if not nodes:
+        _train_prerequisites(config)
     with console.transcript() as transcript:
         if nodes and nodes.rank:
             return rendezvous.follow(config, nodes)
@@ -61,9 +57,16 @@ def train(config: TrainConfig) -> Run:
             Watchdog(config.stall_seconds) as watchdog,
             Starter(door) as starter,
         ):
-            ingredients, algorithm = _prepare(config, starter)
+            ingredients, training = _prepare(config, starter)
             config, run = ingredients.config, Run.of(ingredients.config)
-            launch = provenance.describe_launch(ingredients, algorithm.devices)
+            launch = provenance.describe_launch(
+                config,
+                training.devices,
+                ingredients.identify(),
+                resumed=ingredients.resumed,
+                changes=ingredients.changes,
+                damaged=ingredients.damaged,
+            )
             digests.remember()
             with run.locked() as lock:
                 resuming.check_unchanged(run, config, ingredients.first_step, ingredients.damaged)
@@ -71,7 +74,7 @@ def train(config: TrainConfig) -> Run:
                 transcript.write_to(run.path / LOG)
                 provenance.record(run, launch)
                 watchdog.before_exit = functools.partial(_record_early_end, run)
-                _run(algorithm, ingredients, starter, lock)
+                _run(training, ingredients, starter, lock)
     return run
 
 
@@ -79,13 +82,29 @@ def dry_run(config: TrainConfig) -> None:
     """The checks that need neither the network nor a framework. Nothing is written."""
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
-        if isinstance(checked.ingredients, SupervisedIngredients):
+        if isinstance(checked.ingredients, PolicyIngredients):
             log.info("Statistics: %s.", checked.ingredients.statistics.file)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
 
 
-def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algorithm]:
+def _train_prerequisites(config: TrainConfig) -> None:
+    """Only for a run that has passed its first checks and still lacks something. A stopped one goes on where it was."""
+    algorithm = algorithm_of(config)
+    for earlier in algorithm.prerequisites(config):
+        with console.transcript():
+            if Preflight(config, fetch=False).ingredients:
+                return
+        folder = Run.of(earlier).path
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.making"):
+            if earlier in algorithm.prerequisites(config):  # unless another launch has finished it meanwhile
+                with console.transcript(keep=False):
+                    log.info("First training the starting weights, in %s.", folder)
+                train(earlier)
+
+
+def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Training]:
     """Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the one before."""
     damaged: list[Path] = []
     while True:
@@ -101,13 +120,11 @@ def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Algori
 
 
 def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
-    if isinstance(config.algorithm, Supervised) and for_robots(config).data.repo_id == GENERATED:
-        log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
     local = Preflight(config, fetch=False, damaged=damaged)
     if (ingredients := local.ingredients) is None:
-        if not (request.is_wanted(config) or config.trains_language):
+        if not request.is_wanted(config) and (outline := family_of(config.model).outline(config)):
             # A device that cannot hold even the state should not cost the user a download first.
-            memory.fit(for_robots(config), BatchShape((), 8, 1), backends.load(config.backend).device())
+            memory.fit(attrs.evolve(outline, shape=BatchShape((), 8, 1)), backends.load(config.backend).device())
         ingredients = Preflight(config, fetch=True, data=local.data, damaged=damaged).ingredients
         assert ingredients is not None
     for change in ingredients.changes:
@@ -115,7 +132,7 @@ def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
     return ingredients
 
 
-def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock: RunLock) -> None:
+def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: RunLock) -> None:
     config, run = ingredients.config, Run.of(ingredients.config)
     with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
         try:
@@ -124,7 +141,7 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock:
                 while True:
                     try:
                         Loop(
-                            algorithm=algorithm,
+                            training=training,
                             config=config,
                             run=run,
                             tracker=tracker,
@@ -132,12 +149,12 @@ def _run(algorithm: Algorithm, ingredients: Ingredients, starter: Starter, lock:
                             step=ingredients.first_step,
                             tally=resuming.saved_tally(ingredients.resumed),
                         ).run_to_the_end(stop)
-                        algorithm.finish(run)
+                        training.finish(run)
                         break
                     except WorkersLostError as cause:
                         ingredients = _rewound(ingredients, run)
                         log.warning("%s All start again from step %d.", cause, ingredients.first_step)
-                    algorithm = starter.start(ingredients)
+                    training = starter.start(ingredients)
                     lock.check()
                     run.begin(as_stored(config), ingredients.first_step)
                     tracker.rewind(ingredients.first_step)

@@ -2,22 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from robots.transforms import Transform, custom
-from trainers.algorithms.grpo.preflight import LanguageIngredients
-from trainers.algorithms.grpo.training import GRPOTraining
-from trainers.algorithms.ingredients import Ingredients
-from trainers.algorithms.robot_grpo.preflight import RobotGRPOIngredients
-from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
-from trainers.algorithms.supervised.preflight import SupervisedIngredients
-from trainers.algorithms.supervised.training import SupervisedTraining
+from registry.extensions import Extensions, extensions_of
+from trainers.algorithms.interface import Ingredients, algorithm_of
 from trainers.backends.placement import Placement
+from trainers.core import cluster
 from trainers.core.sharding import Team
-from trainers.launch import cluster
+from trainers.launch.checks import misfits
 from trainers.launch.cluster.rendezvous import Door
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Training
 
 if TYPE_CHECKING:
     from trainers.launch.cluster.remote import WorkerGroup
@@ -31,11 +25,11 @@ class Starter(contextlib.ExitStack):
         self._door = door
         self._group: WorkerGroup | None = None
 
-    def start(self, ingredients: Ingredients) -> Algorithm:
+    def start(self, ingredients: Ingredients) -> Training:
         """May be called again, after an attempt that failed or when the workers have been restarted."""
         config = ingredients.config
         if not cluster.is_wanted(config):
-            return self.enter_context(contextlib.closing(_build(ingredients, {}, None)))
+            return self.enter_context(contextlib.closing(_build(ingredients, None)))
         if self._group is None:
             from trainers.launch.cluster.connection import connect
 
@@ -43,17 +37,14 @@ class Starter(contextlib.ExitStack):
             from trainers.launch.cluster.remote import WorkerGroup  # only now: Ray reads its switches as it is imported
 
             self._group = self.enter_context(contextlib.closing(WorkerGroup(config, capacity, ingredients.folders)))
-        transforms = {name: custom.registered(name) for name in getattr(config.data, "transforms", ())}
-        self._group.start(functools.partial(_build, ingredients, transforms))
+        self._group.start(functools.partial(_build_on_worker, ingredients, extensions_of(config)))
         return self._group
 
 
-def _build(ingredients: Ingredients, transforms: Mapping[str, type[Transform]], team: Team | None) -> Algorithm:
-    custom.adopt(transforms)
-    placement = Placement.of(ingredients.config, team)
-    if isinstance(ingredients, LanguageIngredients):
-        return GRPOTraining(ingredients, placement)
-    if isinstance(ingredients, RobotGRPOIngredients):
-        return RobotGRPOTraining(ingredients, placement)
-    assert isinstance(ingredients, SupervisedIngredients)
-    return SupervisedTraining(ingredients, placement)
+def _build(ingredients: Ingredients, team: Team | None) -> Training:
+    return algorithm_of(ingredients.config).start(ingredients, Placement.of(ingredients.config, misfits, team))
+
+
+def _build_on_worker(ingredients: Ingredients, extensions: Extensions, team: Team) -> Training:
+    extensions.adopt()
+    return _build(ingredients, team)

@@ -1,18 +1,32 @@
 """What the loop needs of a way of training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trainers.backends.interface import Device
 from trainers.checkpoint.state import Attachments
 from trainers.checkpoint.store import Written
+from trainers.core.batch import Metrics
 from trainers.runs.run import Run
-from trainers.runs.tally import Metrics
 
 
-class Algorithm(Protocol):
+class Saving(NamedTuple):
+    """A save that has begun.
+
+    Attributes:
+        arrays: Gives the slices once all are on disk.
+        progress: JSON values that the step number cannot tell, such as a position in the data. A resume gets them back.
+    """
+
+    arrays: Future[list[Written]]
+    progress: Mapping[str, Any]
+
+
+class Training(Protocol):
+    """A run in progress, with its weights on the device. This is all that the loop sees of an algorithm."""
+
     @property
     def devices(self) -> Sequence[Device]: ...
 
@@ -33,12 +47,12 @@ class Algorithm(Protocol):
         """The metrics that are taken only for a row, after `step` steps."""
 
     def evaluate(self) -> Metrics:
-        """May raise `StepAbandoned` too."""
+        """The validation metrics of the present weights. It may raise `StepAbandoned`, as a step may."""
 
     def take_samples(self) -> list[dict[str, Any]]:
         """What the model has produced lately, for people to read."""
 
-    def save(self, folder: Path) -> Future[list[Written]]:
+    def save(self, folder: Path) -> Saving:
         """Copy the state out of the next step's way, and go on writing its arrays into `folder`."""
 
     def finish(self, run: Run) -> None:

@@ -10,6 +10,8 @@ import attrs
 from rich.progress import MofNCompleteColumn, TextColumn
 
 from registry.schema import TrainConfig
+from trainers.checkpoint.manifest import Facts
+from trainers.core.batch import Metrics
 from trainers.errors import (
     DivergedError,
     NoBatchError,
@@ -19,11 +21,11 @@ from trainers.errors import (
     Stopped,
     WorkersLostError,
 )
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Training
 from trainers.runs.retention import best_step
 from trainers.runs.run import Run
 from trainers.runs.saver import Saver
-from trainers.runs.tally import Metrics, Tally
+from trainers.runs.tally import Tally
 from trainers.runs.tracking import Tracker
 from trainers.system import compile_cache, console, watchdog
 from trainers.system.signals import StopRequest
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 class Loop:
     """`step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours."""
 
-    algorithm: Algorithm
+    training: Training
     config: TrainConfig
     run: Run
     tracker: Tracker
@@ -96,7 +98,7 @@ class Loop:
         self.tally.owes_row = False
         if validation or self._is_due(config.log_interval):
             with watchdog.phase("taking the metrics"):
-                self._log(self.tally.take_row() | self.algorithm.inspect(self.step) | validation)
+                self._log(self.tally.take_row() | self.training.inspect(self.step) | validation)
         is_best = validation and config.keep_best and best_step(self.run.metrics) == self.step
         if is_best or self._is_due(config.save_interval):
             self._save()
@@ -109,7 +111,7 @@ class Loop:
         start, metrics = time.perf_counter(), {}
         try:
             with watchdog.phase(f"taking step {self.step + 1}"):
-                metrics = self.algorithm.step(self.step)
+                metrics = self.training.step(self.step)
         except SkippedUpdate as skipped:
             log.warning("Step %d was skipped. %s", self.step + 1, skipped)
             self.tally.skip()
@@ -126,18 +128,18 @@ class Loop:
 
     def _evaluate(self) -> Metrics:
         with watchdog.phase("evaluating"):
-            return self.algorithm.evaluate()
+            return self.training.evaluate()
 
     def _log(self, metrics: Metrics) -> None:
         self.check_lock()
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
             log.warning("Not finite at step %d, and left out of its row: %s.", self.step, ", ".join(broken))
         row = {name: value for name, value in metrics.items() if name not in broken}
-        self.tracker.log(self.step, row, self.algorithm.take_samples())
+        self.tracker.log(self.step, row, self.training.take_samples())
 
     def _save(self) -> None:
         if self.step != self._saved_step:
             # Weights whose last step was skipped may be past saving, so they replace no older ones.
-            facts = {"tally": self.tally.to_json()}
-            self._saver.save(self.algorithm, self.step, facts, prune=not self.tally.skipped_in_a_row)
+            facts: Facts = {"tally": self.tally.to_json()}
+            self._saver.save(self.training, self.step, facts, prune=not self.tally.skipped_in_a_row)
             self._saved_step = self.step

@@ -2,23 +2,26 @@
 
 import contextlib
 import datetime
+import hashlib
 import importlib.metadata
+import inspect
 import logging
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 import registry
+from registry.diff import Change
+from registry.schema.kinds import Kind
 from registry.user_code import config_modules
 from robots.errors import UserError
 from robots.files import read_json, write_json
-from trainers.algorithms.ingredients import Ingredients
 from trainers.backends.interface import Device
+from trainers.checkpoint.folder import Checkpoint
+from trainers.core.pointers import resolve
 from trainers.runs.run import PROVENANCE, Run
 from trainers.system import git
 from trainers.system.assets import digests
@@ -27,26 +30,37 @@ from trainers.system.redaction import SECRET_FILES, redact, redact_command
 log = logging.getLogger(__name__)
 
 _MAX_DIFF_CHARACTERS = 1_000_000
+_KEYS_OF_A_CHANGE = ("path", "old", "new", "absent", "affects_results")
+_KEYS_OF_A_DEVICE = ("name", "memory_bytes", "is_accelerator", "has_compiler")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict[str, Any]:
-    resumed = ingredients.resumed
+def describe_launch(
+    config: registry.TrainConfig,
+    devices: Sequence[Device],
+    inputs: Mapping[str, Any],
+    *,
+    resumed: Checkpoint | None,
+    changes: Sequence[Change],
+    damaged: Sequence[Path],
+) -> dict[str, Any]:
+    """One entry of `launches`. `inputs` are the `weights`, `datasets` and `data` that the algorithm has found."""
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "step": ingredients.first_step,
+        "step": resumed.step if resumed else 0,
         "command": redact_command(sys.argv),
         "directory": str(Path.cwd()),
-        "fingerprint": registry.fingerprint(ingredients.config),
-        "changes": [attrs.asdict(change) for change in ingredients.changes],
-        "damaged": [folder.name for folder in ingredients.damaged],
-        **ingredients.identify(),
+        "fingerprint": registry.fingerprint(config),
+        "code": _code_digests(config),
+        "changes": [{key: getattr(change, key) for key in _KEYS_OF_A_CHANGE} for change in changes],
+        "damaged": [folder.name for folder in damaged],
+        **inputs,
         "resumed": resumed and {"path": str(resumed.folder), "manifest_sha256": digests.of_file(resumed.manifest_file)},
         "git": _repository(),
         "host": platform.node(),
         "platform": platform.platform(),
         "device": devices[0].name,
-        "devices": [attrs.asdict(device) for device in devices],
+        "devices": [{key: getattr(device, key) for key in _KEYS_OF_A_DEVICE} for device in devices],
         "nvidia_driver": _nvidia_driver(),
         "python": platform.python_version(),
         "packages": _packages(),
@@ -54,13 +68,34 @@ def describe_launch(ingredients: Ingredients, devices: Sequence[Device]) -> dict
 
 
 def record(run: Run, launch: dict[str, Any]) -> None:
+    """Add a launch to the run's file, and warn if the code of a user's kind is not what it was at the last one."""
     file, earlier = run.path / PROVENANCE, []
     if file.exists():
         try:
             earlier = list(read_json(file)["launches"])
         except (UserError, KeyError, TypeError):
             log.warning("%s cannot be read. It is kept as %s.", file, file.rename(f"{file}.damaged").name)
+    before = earlier[-1].get("code", {}) if earlier and isinstance(earlier[-1], dict) and launch["step"] else {}
+    if edited := [tag for tag, digest in launch["code"].items() if digest and before.get(tag) not in (None, digest)]:
+        log.warning(
+            "The code of %s has changed since this run's last launch. It goes on with the new.", ", ".join(edited)
+        )
     write_json(file, {"launches": [*earlier, launch]})
+
+
+def _code_digests(config: registry.TrainConfig) -> dict[str, str | None]:
+    """For each kind of the user's, a digest of its class and of what that points to. None without their source."""
+
+    def digest(kind: type[Kind]) -> str | None:
+        pointers = filter(None, (kind.code_on(config.backend), getattr(kind, "implementation", None)))
+        parts = [part if callable(part) else type(part) for part in (kind, *map(resolve, pointers))]
+        own = [part for part in parts if not part.__module__.startswith("trainers.")]
+        try:
+            return hashlib.sha256("".join(map(inspect.getsource, own)).encode()).hexdigest()
+        except (OSError, TypeError):  # typed at a prompt
+            return None
+
+    return {tag: digest(kind) for tag, kind in registry.extensions_of(config).kinds.items()}
 
 
 def _repository() -> dict[str, Any] | None:

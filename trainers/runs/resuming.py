@@ -51,7 +51,7 @@ def find_checkpoint(
             "start again."
         )
 
-    source = config.resume_from or (config.resume and (run.path / CONFIG).is_file() and run.config.resume_from)
+    source = config.resume_from or (config.resume and (run.path / CONFIG).is_file() and run.values.get("resume_from"))
     if not source:
         return None, []
     checkpoint = Checkpoint(source)
@@ -74,7 +74,7 @@ def check_unchanged(run: Run, config: registry.TrainConfig, step: int, damaged: 
 
 
 def saved_tally(checkpoint: Checkpoint | None) -> Tally:
-    return Tally(**(checkpoint.manifest or {}).get("tally", {})) if checkpoint else Tally()
+    return Tally(**checkpoint.facts["tally"]) if checkpoint and "tally" in checkpoint.facts else Tally()
 
 
 def _opened(checkpoint: Checkpoint, config: registry.TrainConfig, steps_left: int = 0) -> Checkpoint:

@@ -11,9 +11,11 @@ from typing import Any, Literal
 import attrs
 
 import registry
+from registry.flat import flatten_stored
 from robots.errors import UserError, did_you_mean
 from robots.files import read_json, remove_drafts, remove_folder, write_bytes, write_json
 from trainers.checkpoint.folder import CONFIG, MANIFEST, saved_steps
+from trainers.checkpoint.manifest import FORMAT
 from trainers.runs.lock import RunLock
 from trainers.runs.retention import best_step, expired
 
@@ -49,12 +51,17 @@ class Run:
     def exists(self) -> bool:
         """Whether the folder holds a run of trainbook's. A launcher may keep a `status.json` of its own."""
         return {"state", "step", "updated"} <= _json_object(self.path / STATUS).keys() or any(
-            _json_object(self.path / str(step) / MANIFEST).get("format") == "trainbook" for step in self.steps
+            _json_object(self.path / str(step) / MANIFEST).get("format") == FORMAT for step in self.steps
         )
 
     @property
     def config(self) -> registry.TrainConfig:
         return registry.from_dict(read_json(self.path / CONFIG))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The config's values by dotted path. Unlike `config`, they can be read without the code of a user's kind."""
+        return flatten_stored(read_json(self.path / CONFIG))
 
     @property
     def status(self) -> dict[str, Any]:
@@ -143,6 +150,11 @@ class Run:
     def prune(self, config: registry.TrainConfig) -> None:
         for step in expired(self.steps, self.metrics, config):
             remove_folder(self.path / str(step))
+
+
+def folder_flag(config: registry.TrainConfig) -> str:
+    """The flag that moves the run's folder."""
+    return "--run-dir" if config.run_dir else "--checkpoint-base-dir"
 
 
 def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:

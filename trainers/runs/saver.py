@@ -1,18 +1,19 @@
 """Takes a run's checkpoints to disk while it trains on, one at a time."""
 
+import copy
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 from registry.schema import TrainConfig
 from robots.files import draft_of, publish_folder, sync
 from trainers.checkpoint import state
+from trainers.checkpoint.manifest import Facts
 from trainers.errors import RunFailedError
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Training
 from trainers.runs.run import METRICS, Run, as_stored
 from trainers.system import watchdog
 from trainers.system.threads import in_background
@@ -31,23 +32,25 @@ class Saver:
         self._run, self._config, self._check_lock = run, config, check_lock
         self._pending: Future[None] | None = None
 
-    def save(self, algorithm: Algorithm, step: int, facts: Mapping[str, Any], *, prune: bool) -> None:
+    def save(self, training: Training, step: int, facts: Facts, *, prune: bool) -> None:
         """Returns when the state has been copied, and training can go on."""
         self.wait()
         self._check_lock()
         start, destination = time.perf_counter(), self._run.path / str(step)
         draft = draft_of(destination)
         try:
-            written = algorithm.save(draft)
+            saving = training.save(draft)
         except BaseException as error:
             raise _given_up(draft, step, error) from error.__cause__
+        if saving.progress:
+            facts = facts | {"progress": copy.deepcopy(saving.progress)}
         stall = time.perf_counter() - start
 
         def publish() -> None:
             try:
-                slices = written.result()
+                slices = saving.arrays.result()
                 with watchdog.phase("finishing a checkpoint"):
-                    state.seal(draft, step, as_stored(self._config), algorithm.attachments, slices, facts)
+                    state.seal(draft, step, as_stored(self._config), training.attachments, slices, facts)
                     sync(self._run.path / METRICS)  # a checkpoint must not outlive the rows that lead up to it
                     self._check_lock()
                     publish_folder(draft, destination)

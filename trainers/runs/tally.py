@@ -1,11 +1,11 @@
 """What the loop counts between steps. Checkpoints hold it, so that a stop leaves no mark on the metrics."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import attrs
 
-Metrics = dict[str, float]
+from trainers.checkpoint.manifest import StoredTally, stored
+from trainers.core.batch import Metrics
 
 
 @attrs.define
@@ -32,7 +32,7 @@ class Tally:
         self.sums.clear()
         return means | ({"skipped_steps": self.skipped} if self.skipped else {})
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> StoredTally:
         """Without the timings, so that equal runs write equal checkpoints."""
-        sums = {name: list(pair) for name, pair in self.sums.items() if not name.endswith(("_seconds", "_per_second"))}
-        return attrs.asdict(self) | {"sums": sums}
+        sums = {name: pair for name, pair in self.sums.items() if not name.endswith(("_seconds", "_per_second"))}
+        return stored(StoredTally, attrs.evolve(self, sums=sums))

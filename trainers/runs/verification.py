@@ -53,8 +53,8 @@ def _checkpoint_problems(folder: Path) -> list[str]:
 
 def _run_problems(run: Run) -> Iterator[str]:
     try:
-        config, status, logged = run.config, run.status, [row["step"] for row in run.metrics]
-        state, target = run.state, config.num_train_steps
+        values, status, logged = run.values, run.status, [row["step"] for row in run.metrics]
+        state, target = run.state, values["num_train_steps"]
     except UserError as error:
         yield from error.problems
         return

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import registry
-from registry.flat import Flat, affects_results
+from registry.flat import Flat, affects_results, flat_fingerprint
 from robots.errors import Findings, UserError, did_you_mean
 from trainers.runs.run import STATUS, Run
 
@@ -45,10 +44,10 @@ def _describe(label: str, run: Run) -> tuple[dict[str, Any], Flat]:
     """One damaged run does not hide the others."""
     row: dict[str, Any] = {"name": label, "path": str(run.path)}
     try:
-        config, metrics = run.config, run.latest
+        flat, metrics = run.values, run.latest
         step = max(metrics.pop("step", 0), run.status["step"])
-        row |= {"state": run.state, "step": step, "num_train_steps": config.num_train_steps}
-        return row | {"fingerprint": registry.fingerprint(config), "metrics": metrics}, registry.flatten(config)
+        row |= {"state": run.state, "step": step, "num_train_steps": flat["num_train_steps"]}
+        return row | {"fingerprint": flat_fingerprint(flat), "metrics": metrics}, flat
     except (UserError, AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         return row | {
             "state": "unreadable",

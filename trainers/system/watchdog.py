@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import attrs
 
-from trainers.core.leaves import Source
 from trainers.errors import StalledError
 
 log = logging.getLogger(__name__)
@@ -60,10 +59,6 @@ def paced(items: Iterable[T]) -> Iterator[T]:
     for item in items:
         progress()
         yield item
-
-
-def paced_source(source: Source) -> Source:
-    return lambda leaf: paced(source(leaf))
 
 
 class Watchdog:

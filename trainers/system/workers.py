@@ -77,6 +77,12 @@ class Workers(Generic[Result]):
             self._idle.put(worker)
 
 
+def call_apart(function: Callable[[], Result], *, role: str, seconds: float | None = None) -> Result:
+    """The result of one call in a process of its own. After so many `seconds` it raises `TimeoutError`."""
+    with contextlib.closing(Workers(function, 1, role=role)) as worker:
+        return worker.submit().result(seconds)
+
+
 def pickled(value: object) -> bytes:
     """Pickle `value` for a worker. Classes from the user's own files go by value, as a worker cannot import them."""
     for module in config_modules:
@@ -130,7 +136,7 @@ def serve() -> None:
     with contextlib.suppress(BrokenPipeError, EOFError, pickle.UnpicklingError), replies:
         function = pickle.load(requests)
         while True:
-            pickle.dump(_outcome(function, pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
+            cloudpickle.dump(_outcome(function, pickle.load(requests)), replies, pickle.HIGHEST_PROTOCOL)
             replies.flush()
 
 

@@ -2,34 +2,25 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from robots.randomness import generator
-from trainers.algorithms.grpo.preflight import LanguageIngredients, PromptSet
+from trainers.algorithms.grpo.ingredients import LanguageIngredients, PromptSet
 from trainers.algorithms.grpo.sizes import describe_sizes
 from trainers.algorithms.grpo.updates import Rollout, Updater
 from trainers.algorithms.rl.advantages import group_advantages, is_flat, whitened
 from trainers.algorithms.rl.scoring import Outcome, Scorer
-from trainers.backends.interface import Group
+from trainers.algorithms.training import LearnerTraining
 from trainers.backends.placement import Placement
-from trainers.checkpoint.folder import MODEL_FILES
-from trainers.checkpoint.state import Attachments, saved_state, write_arrays
-from trainers.checkpoint.store import Written
-from trainers.core.leaves import Source, count
+from trainers.checkpoint.manifest import Facts, StoredPlan, stored
+from trainers.core.batch import Metrics
+from trainers.core.leaves import count
 from trainers.data.order import Order
 from trainers.errors import StepAbandoned
-from trainers.models.causal_lm import backend as backends
-from trainers.models.causal_lm import memory
-from trainers.models.causal_lm.backend import Completion, LanguageBlueprint, Sampling
-from trainers.models.memory import report_peak
-from trainers.runs.run import Run
-from trainers.runs.tally import Metrics
+from trainers.models.generation import Completion, Plan, Sampling
 from trainers.system import signals, watchdog
 
 log = logging.getLogger(__name__)
@@ -47,58 +38,37 @@ class _Answers(NamedTuple):
     sampling_seconds: float
 
 
-class GRPOTraining:
-    def __init__(self, ingredients: LanguageIngredients, placement: Placement) -> None:
-        config, algorithm = ingredients.config, ingredients.config.algorithm
-        self._config, self._ingredients, self._team = config, ingredients, placement.team
-        self._total = placement.total
-        self._backend, self.devices = backends.load(), [placement.device]
+class GRPOTraining(LearnerTraining):
+    """GRPO on a language model in progress. Sampling and updating take turns with the device's memory."""
 
-        longest = max(map(len, (*ingredients.training.tokens, *ingredients.validation.tokens)))
-        blueprint = LanguageBlueprint(
-            architecture=ingredients.architecture,
-            model=config.model,
-            max_length=longest + algorithm.max_response_tokens,
-            deterministic=config.deterministic,
-            mesh=placement.mesh,
-        )
-        self._plan = self._as_before(memory.plan(blueprint, algorithm, placement.device))
-        self._leaves = blueprint.leaves
+    _ingredients: LanguageIngredients
+
+    def __init__(self, ingredients: LanguageIngredients, placement: Placement) -> None:
+        config, algorithm, model = ingredients.config, ingredients.config.algorithm, ingredients.model
+        self._plan = _as_before(model.plan(placement.device, placement.mesh, algorithm), ingredients)
+        facts: Facts = {"reference_sha256": ingredients.reference_digest, "plan": stored(StoredPlan, self._plan)}
+        super().__init__(ingredients, placement, facts)
         self._order = Order([np.arange(len(ingredients.training.examples))], np.ones(1), config.seed)
         self._samples: list[dict[str, Any]] = []
-        self.attachments = self._attachments()
-        self._describe(placement)
+        self._describe()
 
-        pretrained = ingredients.pretrained
+        self.load(recompute=self._plan.recompute, updates_per_step=algorithm.updates_per_step)
+        self.sampler = model.sampler(self.learner)
         with watchdog.phase("loading the weights"):
-            self.learner = self._backend.learner(
-                attrs.evolve(blueprint, recompute=self._plan.recompute),
-                config.optimizer,
-                algorithm,
-                self._starting_state(),
-                ingredients.first_step * algorithm.updates_per_step,
-                pretrained.source if pretrained and algorithm.kl_coef else None,
-            )
-        log.debug("Holding %d bytes of weights.", self.learner.weight_bytes())
+            reference = model.reference(self.learner.blueprint) if algorithm.needs_reference else None
         self._scorer = Scorer(ingredients.reward, algorithm, config.num_workers)
-        self._updater = Updater(
-            learner=self.learner,
-            trained=[leaf for leaf in self._leaves if leaf.trained],
-            config=config,
-            team=self._team,
-            micro_batch_tokens=self._plan.micro_batch_tokens,
-            total=self._total,
-        )
+        self.resources.callback(self._scorer.close)
+        self._updater = Updater(training=self, reference=reference, micro_batch_tokens=self._plan.micro_batch_tokens)
 
     def step(self, step: int) -> Metrics:
-        algorithm, start = self._config.algorithm, time.perf_counter()
+        algorithm, start = self.config.algorithm, time.perf_counter()
         rows = [
             self._order.row(step * algorithm.prompts_per_step + place) for place in range(algorithm.prompts_per_step)
         ]
         training = self._ingredients.training
         prompts = PromptSet([training.examples[row] for row in rows], [training.tokens[row] for row in rows])
         own = [place for share in self._updater.own_prompts() for place in share]
-        rng = generator(self._config.seed, "responses", step)
+        rng = generator(self.config.seed, "responses", step)
         answers = self._answer(prompts, own, rng, algorithm.responses_per_prompt, algorithm.temperature, may_stop=True)
         self._samples = [{"split": "training", **sample} for sample in answers.shown]
         scored = time.perf_counter()
@@ -119,22 +89,16 @@ class GRPOTraining:
             "response_tokens": float(answers.lengths.mean()),
             "truncated_share": float(answers.truncated.mean()),
             "flat_group_share": float(is_flat(rewards).mean()),
-            **self._updater.run(rollout, self._config.lr_schedule.learning_rate(step)),
+            **self._updater.run(rollout, step),
             "sampling_seconds": answers.sampling_seconds,
             "scoring_seconds": scored - start - answers.sampling_seconds,
         }
 
-    def inspect(self, step: int) -> Metrics:
-        return {
-            "learning_rate": self._config.lr_schedule.learning_rate(step - 1),
-            "param_norm": self.learner.norm("params", [leaf for leaf in self._leaves if len(leaf.shape) > 1]),
-        }
-
     def evaluate(self) -> Metrics:
-        prompts, algorithm = self._ingredients.validation, self._config.algorithm
+        prompts, algorithm = self._ingredients.validation, self.config.algorithm
         if not prompts.examples:
             return {}
-        own, rng = self._team.share(len(prompts.examples)), generator(self._config.seed, "validation responses")
+        own, rng = self.placement.team.share(len(prompts.examples)), generator(self.config.seed, "validation responses")
         greedy = self._answer(prompts, own, rng, 1, temperature=0)
         self._samples += [{"split": "validation", **sample} for sample in greedy.shown]
         metrics = {"val_reward": greedy.rewards.mean(), "val_accuracy": np.mean(greedy.outcomes == Outcome.RIGHT)}
@@ -147,15 +111,6 @@ class GRPOTraining:
         samples, self._samples = self._samples, []
         return samples
 
-    def save(self, folder: Path) -> Future[list[Written]]:
-        return write_arrays(folder, self.learner, self._leaves, self._config, self._team)
-
-    def finish(self, run: Run) -> None:
-        report_peak(self.learner)
-
-    def close(self) -> None:
-        self._scorer.close()
-
     def _answer(
         self,
         prompts: PromptSet,
@@ -167,7 +122,8 @@ class GRPOTraining:
         may_stop: bool = False,
     ) -> _Answers:
         """Sample and score a group for each of the `own` prompts, and exchange the results with the team."""
-        algorithm, tokenizer, start = self._config.algorithm, self._ingredients.tokenizer, time.perf_counter()
+        algorithm, tokenizer, start = self.config.algorithm, self._ingredients.model.tokenizer, time.perf_counter()
+        assert tokenizer is not None
         keys = rng.integers(0, 2**32, (len(prompts.tokens), group))
         length = max(map(len, prompts.tokens)) + algorithm.max_response_tokens
         settings = Sampling(
@@ -183,10 +139,8 @@ class GRPOTraining:
             return not (may_stop and signals.stopping.is_set())
 
         with watchdog.phase("sampling"):
-            groups = self.learner.sampler.sample(
-                [prompts.tokens[place] for place in own], keys[list(own)], settings, go_on
-            )
-            if self._total(np.array([groups is None], float))[0] or groups is None:
+            groups = self.sampler.sample([prompts.tokens[place] for place in own], keys[list(own)], settings, go_on)
+            if self.placement.total(np.array([groups is None], float))[0] or groups is None:
                 raise StepAbandoned
         seconds = time.perf_counter() - start
 
@@ -218,56 +172,36 @@ class GRPOTraining:
             }
             for index in range(0, len(flat), group)[: algorithm.logged_responses]
         ]
-        rewards, outcomes, lengths, truncated = np.moveaxis(self._total(table), -1, 0)
+        rewards, outcomes, lengths, truncated = np.moveaxis(self.placement.total(table), -1, 0)
         return _Answers(
             rewards, outcomes, lengths.astype(int), truncated, dict(zip(own, groups, strict=True)), shown, seconds
         )
 
-    def _as_before(self, plan: memory.Plan) -> memory.Plan:
-        """A resumed run keeps its sizes if they still fit: others would round in another way."""
-        resumed = self._ingredients.resumed
-        if not (resumed and resumed.manifest) or self._config.algorithm.micro_batch_tokens:
-            return plan
-        before = memory.Plan(**resumed.manifest["plan"])
-        fits = (
-            before.cache_tokens <= 1.02 * plan.cache_tokens
-            and before.micro_batch_tokens <= 1.02 * plan.micro_batch_tokens
-        )
-        return before if fits and before.recompute == plan.recompute else plan
-
-    def _starting_state(self) -> Mapping[Group, Source]:
-        resumed, pretrained = self._ingredients.resumed, self._ingredients.pretrained
-        if resumed:
-            log.info("Resuming from %s.", resumed.folder)
-            return saved_state(resumed, self._leaves, with_ema=False)
-        assert pretrained is not None
-        log.info("Weights: %s.", pretrained.describe())
-        return {"params": pretrained.source}
-
-    def _attachments(self) -> Attachments:
-        found = self._ingredients
-        files = {**found.tokenizer.files, "config.json": found.architecture.config_json.encode()}
-        facts = {
-            "data_fingerprint": found.fingerprint,
-            "reference_sha256": found.reference_digest,
-            "plan": attrs.asdict(self._plan),
-        }
-        return Attachments(files={f"{MODEL_FILES}/{name}": content for name, content in files.items()}, facts=facts)
-
-    def _describe(self, placement: Placement) -> None:
-        config, found = self._config, self._ingredients
+    def _describe(self) -> None:
+        config, found = self.config, self._ingredients
         log.info(
             "Data: %d prompts to train on, %d for validation.", len(found.training.tokens), len(found.validation.tokens)
         )
         log.info("A step: %s.", describe_sizes(config.algorithm))
         log.info(
             "%s on %s in %s; at most %d tokens a micro-batch; activations %s. Training %s.",
-            found.architecture.family,
-            placement.describe(),
+            found.model.title,
+            self.placement.describe(),
             config.model.dtype,
             self._plan.micro_batch_tokens,
             "recomputed" if self._plan.recompute else "kept",
-            count([leaf for leaf in self._leaves if leaf.trained]),
+            count([leaf for leaf in found.model.leaves if leaf.trained]),
         )
         if config.algorithm.reward_noise:
             log.info("Seeded noise of deviation %g is added to the rewards.", config.algorithm.reward_noise)
+
+
+def _as_before(plan: Plan, ingredients: LanguageIngredients) -> Plan:
+    """A resumed run keeps its plan if that still fits: another would round in another way."""
+    if "plan" not in ingredients.earlier or ingredients.config.algorithm.micro_batch_tokens:
+        return plan
+    before = Plan(**ingredients.earlier["plan"])
+    fits = (
+        before.cache_tokens <= 1.02 * plan.cache_tokens and before.micro_batch_tokens <= 1.02 * plan.micro_batch_tokens
+    )
+    return before if fits and before.recompute == plan.recompute else plan

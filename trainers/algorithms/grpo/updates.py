@@ -2,20 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from registry.schema import LanguageConfig
 from robots.errors import abridged
+from trainers.algorithms.grpo.targets import STATISTICS, Targets
 from trainers.algorithms.rl.advantages import token_weights
-from trainers.backends.update import apply_if_finite
-from trainers.core.leaves import Leaf
+from trainers.algorithms.rl.updates import summarize
+from trainers.algorithms.training import LearnerTraining
+from trainers.core.batch import Metrics
 from trainers.core.sharding import Team
-from trainers.errors import SkippedUpdate
-from trainers.models.causal_lm.backend import STATISTICS, Completion, LanguageLearner, Packed, Targets
-from trainers.runs.tally import Metrics
+from trainers.models.generation import Completion, Packed, Reference
 from trainers.system import watchdog
 
 log = logging.getLogger(__name__)
@@ -47,14 +47,19 @@ class _MicroBatch:
 
 @attrs.frozen(kw_only=True)
 class Updater:
-    """`total` sums an array over the team."""
+    """Turns a rollout into the updates of a training's learner."""
 
-    learner: LanguageLearner
-    trained: Sequence[Leaf]
-    config: LanguageConfig
-    team: Team
+    training: LearnerTraining
+    reference: Reference | None
     micro_batch_tokens: int
-    total: Callable[[np.ndarray], np.ndarray]
+
+    @property
+    def config(self) -> LanguageConfig:
+        return self.training.config
+
+    @property
+    def team(self) -> Team:
+        return self.training.placement.team
 
     def own_prompts(self, rank: int | None = None) -> list[list[int]]:
         """A process's share of each update's prompts."""
@@ -62,34 +67,33 @@ class Updater:
         starts = range(0, algorithm.prompts_per_step, algorithm.update_prompts)
         return [[start + index for index in team.share(algorithm.update_prompts)] for start in starts]
 
-    def run(self, rollout: Rollout, learning_rate: float) -> Metrics:
-        algorithm, start = self.config.algorithm, time.perf_counter()
+    def run(self, rollout: Rollout, step: int) -> Metrics:
+        algorithm, start, training = self.config.algorithm, time.perf_counter(), self.training
         updates = [self._micro_batches(rollout, number) for number in range(len(self.own_prompts()))]
         # In the very first update the weights are still those that sampled, so it is its own old policy.
         for batch in watchdog.paced(_all(updates[algorithm.passes_per_rollout == 1 :])):
-            batch.targets = batch.targets._replace(old_log_prob=self.learner.log_probs(batch.packed))
+            old = training.learner.served.call("log_probs", batch.packed, temperature=algorithm.temperature)
+            batch.targets = batch.targets._replace(old_log_prob=old)
         scored = time.perf_counter()
-        if algorithm.kl_coef:
-            found = self.learner.reference_log_probs([batch.packed for batch in _all(updates)])
+        if self.reference:
+            found = self.reference.log_probs([batch.packed for batch in _all(updates)], algorithm.temperature)
             for batch, log_prob in zip(_all(updates), found, strict=True):
                 batch.targets = batch.targets._replace(reference_log_prob=log_prob)
         referred = time.perf_counter()
 
-        results = [self._update(batches, learning_rate) for batches in updates * algorithm.passes_per_rollout]
-        good = [result for result in results if result is not None]
-        if failed := [number % len(updates) for number, result in enumerate(results) if result is None]:
+        # The tokens' weights make the team's losses add up to an update's, and a learner takes their mean.
+        results = [
+            training.update(step, [(batch.packed, batch.targets) for batch in batches], training.placement.devices)
+            for batches in updates * algorithm.passes_per_rollout
+        ]
+        names: Sequence[str] = ()
+        if failed := [number % len(updates) for number, result in enumerate(results) if not result.was_applied]:
             names = rollout.names[failed[0] * algorithm.update_prompts :][: algorithm.update_prompts]
             log.debug("Prompts: %s.", "; ".join(names))
-            cause = (
-                f"The loss or the gradient was not finite in {len(failed)} update(s), first with {abridged(names, 3)}."
-            )
-            if not good:
-                raise SkippedUpdate(cause)
-            log.warning("%s Those were skipped.", cause)
-
-        loss, tokens, *sums, grad_norm = np.sum(good, axis=0).tolist()
-        metrics = {"loss": loss / len(good), "grad_norm": grad_norm / len(good), "trained_tokens": tokens}
-        metrics |= {name: value / max(1, tokens) for name, value in zip(STATISTICS, sums, strict=True)}
+        metrics, sums = summarize(results, f", first with {abridged(names, 3)}")
+        metrics |= {"trained_tokens": sums["tokens"]} | {
+            name: sums[name] / max(1, sums["tokens"]) for name in STATISTICS
+        }
         if not algorithm.kl_coef:
             del metrics["kl"]
         return metrics | {
@@ -97,14 +101,6 @@ class Updater:
             "reference_seconds": referred - scored,
             "update_seconds": time.perf_counter() - referred,
         }
-
-    def _update(self, batches: Sequence[_MicroBatch], learning_rate: float) -> np.ndarray | None:
-        """The loss, the token count, the statistics and the gradient's norm. None if it was not finite."""
-        pending = [self.learner.accumulate(batch.packed, batch.targets) for batch in watchdog.paced(batches)]
-        sums = self.total(sum((np.array(own.tolist()) for own in pending), np.zeros(2 + len(STATISTICS))))
-        grad_norm, max_norm = self.learner.norm("gradient", self.trained), self.config.optimizer.clip_gradient_norm
-        applied = apply_if_finite(self.learner, sums[0], grad_norm, learning_rate, max_norm)
-        return np.append(sums, grad_norm) if applied else None
 
     def _micro_batches(self, rollout: Rollout, number: int) -> list[_MicroBatch]:
         """Every process has as many as the one with most, since each is a turn of gathering the weights."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from registry.schema.algorithm import Aggregation
+from registry.schema.algorithms.grpo import Aggregation
 
 
 def group_advantages(rewards: np.ndarray, *, divide_by_std: bool = True) -> np.ndarray:

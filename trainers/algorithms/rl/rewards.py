@@ -7,8 +7,10 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from robots.errors import UserError, did_you_mean
-from trainers.data.sources.prompts.files import Example
+from registry import lookup
+from robots.errors import UserError
+from robots.named import LIST_THE_FILE, Named
+from trainers.data.interface import Example
 
 Reward = Callable[[str, Example], bool | float | None]
 """From a response and its example to right or wrong, to None if it gives no answer, or to the reward itself."""
@@ -62,34 +64,35 @@ def last_box(text: str) -> str | None:
 
 
 BUILT_IN: dict[str, Reward] = {"gsm8k": gsm8k, "boxed_math": boxed_math, "leading_integer": leading_integer}
-_registered: dict[str, Reward] = {}
+
+
+def by_format(response: str, example: Example) -> bool | float | None:
+    """The built-in reward that suits the example's format."""
+    return BUILT_IN[example.reward](response, example)
+
+
+_REWARDS: Named[Reward] = Named("reward", {"auto": by_format, **BUILT_IN})
 
 
 def register_reward(name: str) -> Callable[[Function], Function]:
-    """Decorates a `Reward`, so that `algorithm.reward` can name it."""
+    """Decorates a function `(response, example)` that scores a language model, so that `algorithm.reward` can name it.
+
+    The function returns right or wrong as a bool, None for a response that gives no answer, or the reward itself.
+    """
     if not isinstance(name, str):
         raise UserError('A reward is registered under a name: @trainers.register_reward("my_reward").')
 
     def add(function: Function) -> Function:
-        if name in ("auto", *BUILT_IN, *_registered):
-            raise UserError(f"A reward named {name!r} exists already. Give this one another name.")
-        _registered[name] = function
+        _REWARDS.add(name, function, function)
         return function
 
     return add
 
 
-def by_format(response: str, example: Example) -> bool | float | None:
-    return BUILT_IN[example.reward](response, example)
-
-
 def named(name: str) -> Reward:
-    if name not in (known := {"auto": by_format, **BUILT_IN, **_registered}):
-        raise UserError(
-            f"No reward is named {name!r}.{did_you_mean(name, known)} Name the file that registers it in "
-            "TRAINBOOK_CONFIGS, or in configs under [tool.trainbook] in pyproject.toml."
-        )
-    return known[name]
+    if name not in _REWARDS:
+        lookup.load_user_configs()
+    return _REWARDS.find(name, LIST_THE_FILE)
 
 
 def gold_response(example: Example) -> str:

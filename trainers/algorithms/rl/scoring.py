@@ -13,7 +13,7 @@ import numpy as np
 
 from registry.schema import GRPO
 from trainers.algorithms.rl import rewards
-from trainers.data.sources.prompts.files import Example
+from trainers.data.interface import Example
 from trainers.system import watchdog
 from trainers.system.workers import WorkerError, Workers
 

@@ -1,1 +1,1 @@
-"""GRPO for robot policies, on success in a simulator."""
+"""GRPO for robot policies, on the reward of a simulator."""

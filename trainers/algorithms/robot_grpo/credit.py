@@ -1,9 +1,20 @@
 """From how the episodes ended to what each action's loss is multiplied by."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from registry.schema import RobotGRPO
 from trainers.algorithms.rl.advantages import group_advantages
+from trainers.core.batch import Array
+
+
+class Targets(NamedTuple):
+    """What the objective is given for chunks of C actions of D numbers. An action of weight 0 counts in nothing."""
+
+    old_log_prob: Array  # float32 [B, C, D]
+    advantage: Array  # float32 [B]
+    weight: Array  # float32 [B, C]
 
 
 def advantages(returns: np.ndarray, settings: RobotGRPO) -> np.ndarray:

@@ -11,21 +11,19 @@ import numpy as np
 from registry.schema import RobotGRPOConfig
 from robots.randomness import generator
 from trainers.algorithms.robot_grpo import credit
-from trainers.algorithms.robot_grpo.backend import Decisions
-from trainers.algorithms.robot_grpo.explorers import Explorer
+from trainers.core.batch import Arrays, Batch, Metrics, copy_of_row
 from trainers.data.order import Order
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena, Turn
 from trainers.inference.simulation.evaluation import requests_of, usable_actions
 from trainers.inference.simulation.pool import Start
-from trainers.models.pi0.inputs import copy_of_row
-from trainers.runs.tally import Metrics
+from trainers.models.interface import Attempts
 
 
 class Chunk(NamedTuple):
     """One call of the policy, as a batch of one. Its pictures are uint8."""
 
-    decisions: Decisions
+    decisions: Arrays
     log_probs: np.ndarray
 
 
@@ -46,12 +44,12 @@ class Rollout:
 
 @attrs.frozen(kw_only=True)
 class Collector:
-    """`total` sums an array over the team."""
+    """Plays a step's episodes. `explorer` gives each row a generator of its own, and `total` sums over the team."""
 
     config: RobotGRPOConfig
     arena: Arena
     policy: Policy
-    explorer: Explorer
+    explorer: Callable[[Batch, Sequence[np.random.Generator]], Attempts]
     total: Callable[[np.ndarray], np.ndarray]
 
     def starts(self, step: int) -> list[Start]:
@@ -91,14 +89,14 @@ class Collector:
             ]
             return usable_actions(self.policy, turns, outputs, settings.actions_per_call)
 
-        table = np.zeros((3, settings.episodes_per_step))
-        ended, successes, lengths = table  # a lost episode has ended with a length of 0
+        table = np.zeros((4, settings.episodes_per_step))
+        ended, successes, lengths, rewards = table  # a lost episode has ended with a length of 0
         noise = settings.reward_noise * generator(self.config.seed, "reward noise", step).standard_normal(len(ended))
 
         def judge(group: int) -> np.ndarray:
             """Frees the memory of the episodes that have nothing to teach."""
             members = np.arange(group * size, (group + 1) * size)
-            returns = np.where(lengths[members] > 0, settings.reward_coef * successes[members] + noise[members], np.nan)
+            returns = np.where(lengths[members] > 0, settings.reward_coef * rewards[members] + noise[members], np.nan)
             advantages = credit.advantages(returns, settings)
             for number in members[advantages == 0]:
                 chunks.pop(number, None)
@@ -106,7 +104,7 @@ class Collector:
 
         for episode in arena.play(self.starts(step), act, may_stop=True):
             length = 0 if episode.ending == "lost" else max(1, episode.steps)
-            table[:, episode.number] = 1, episode.ending == "success", length
+            table[:, episode.number] = 1, episode.ending == "success", length, episode.reward
             if ended.reshape(-1, size)[episode.number // size].all():
                 judge(episode.number // size)
         table[...] = self.total(table)
@@ -114,7 +112,7 @@ class Collector:
 
         played, simulating = lengths > 0, arena.waited - waited
         metrics = {
-            "reward": (settings.reward_coef * successes)[played].mean(),
+            "reward": (settings.reward_coef * rewards)[played].mean(),
             "rollout_success_rate": successes[played].mean(),
             "episode_steps": lengths[played].mean(),
             "flat_group_share": 1 - advantages.any(axis=1).mean(),

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from registry.schema import RobotGRPOConfig
-from trainers.inference.simulation.setup import setup_of
+from trainers.data.batches import BLANK_SIDE
+from trainers.inference.simulation.setup import Setup
 from trainers.models import memory
-from trainers.models.pi0.inputs import BatchShape
+from trainers.models.interface import PolicySpec
 from trainers.system import host
 
 _BESIDES_PICTURES = 2**14  # of a chunk: tokens, masks, the noisy step, and Python's own
@@ -26,17 +27,15 @@ def describe(config: RobotGRPOConfig) -> str:
     return f"{episodes // group} groups x {group} = {episodes} episodes, at most {chunks:,} chunks, {updates} update(s)"
 
 
-def rollout_bytes(config: RobotGRPOConfig, shape: BatchShape) -> int:
-    """If every episode runs to its limit, and no group is flat."""
-    chunk = len(shape.cameras) * 3 * config.model.image_size**2 + _BESIDES_PICTURES
+def rollout_bytes(config: RobotGRPOConfig, model: PolicySpec) -> int:
+    """The host memory of a rollout in which every episode runs to its limit, and no group is flat."""
+    chunk = len(model.shape.cameras) * 3 * (model.picture_size or BLANK_SIDE) ** 2 + _BESIDES_PICTURES
     return sizes(config)["most_chunks_per_step"] * chunk
 
 
-def host_memory(config: RobotGRPOConfig, shape: BatchShape, share: float = 1.0) -> Iterator[str]:
-    """`share` is this machine's part of the episodes."""
-    setup = setup_of(config)
-    assert setup is not None
-    rollout, simulators = share * rollout_bytes(config, shape), share * setup.memory_bytes
+def host_memory(config: RobotGRPOConfig, model: PolicySpec, setup: Setup, share: float = 1.0) -> Iterator[str]:
+    """Why this machine cannot hold its `share` of the episodes."""
+    rollout, simulators = share * rollout_bytes(config, model), share * setup.memory_bytes
     if rollout + simulators > (available := host.available_memory()):
         yield (
             f"A rollout may take {rollout / memory.GIB:.1f} GiB of host memory and its simulators "

@@ -1,4 +1,4 @@
-"""pi0 in flax nnx, and its update in optax."""
+"""The JAX backend, and the layers that families of models are made of."""
 
 from jax import local_device_count
 

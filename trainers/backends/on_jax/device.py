@@ -49,7 +49,7 @@ def keep_compiled_code() -> None:
 def copy_to_host(array: jax.Array) -> np.ndarray:
     """Through pinned memory, which unlike `np.asarray` lets several threads copy at once. JAX never frees that."""
     (owner,) = array.devices()
-    if owner.platform != "gpu":
+    if owner.platform != "gpu" or not (array.ndim and array.size):
         return np.array(array)
     pinned = jax.sharding.SingleDeviceSharding(owner, memory_kind="pinned_host")
     copy, rows = np.empty(array.shape, array.dtype), max(1, len(array) * _PINNED_BYTES // array.nbytes)
@@ -75,6 +75,6 @@ def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: A
     with_precision.__name__ = function.__name__
     defaults, users = _COMPILER_OPTIONS.get(jax.default_backend(), {}), os.environ.get("XLA_FLAGS", "")
     compiler_options = {name: value for name, value in defaults.items() if name not in users}
-    if blueprint.deterministic and jax.default_backend() == "gpu":
+    if blueprint.options.deterministic and jax.default_backend() == "gpu":
         compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
     return jax.jit(with_precision, compiler_options=compiler_options, **options)

@@ -1,4 +1,4 @@
-"""The small modules that both transformers are made of. Weights are cast to their input's type where they are used."""
+"""The small modules that transformers are made of. Weights are cast to their input's type where they are used."""
 
 import functools
 
@@ -10,7 +10,6 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax.sharded import gathered
 from trainers.backends.on_jax.stack import finished_together
 from trainers.backends.on_jax.weights import Weight, Weights
-from trainers.models.pi0.projections import Projection
 
 
 class Dense(nnx.Module):
@@ -28,27 +27,6 @@ class Dense(nnx.Module):
         return finished_together((y.reshape(bias.shape) + bias).reshape(y.shape))
 
 
-class Einsum(nnx.Module):
-    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
-
-    def __init__(self, weights: Weights, projection: Projection) -> None:
-        self.projection = nnx.static(projection)
-        self.weight = weights[projection.weight]
-        self.lora_a = weights.get(projection.lora_a)
-        self.lora_b = weights.get(projection.lora_b)
-
-    def __call__(self, x: jax.Array, member: int | None = None) -> jax.Array:
-        projection = self.projection
-        if projection.axes:
-            y = self.weight.applied_to(x, projection.axes, member)
-        else:
-            y = jnp.einsum(projection.equation, x, self.weight.like(x, member))
-        if self.lora_a is None or self.lora_b is None:
-            return y
-        low_rank = projection.lora_scale * jnp.einsum(projection.down, x, self.lora_a.like(x, member))
-        return y + jnp.einsum(projection.up, low_rank, self.lora_b.like(x, member))
-
-
 class LayerNorm(nnx.Module):
     def __init__(self, weights: Weights) -> None:
         self.scale = weights["scale"]
@@ -61,22 +39,6 @@ class LayerNorm(nnx.Module):
         return (normed * scale + bias).astype(x.dtype)
 
 
-class RMSNorm(nnx.Module):
-    """Gemma's norm. In pi0.5's expert, a modulation [B or 1, 3 * width] has its scale and shift, and a gate."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.scale = weights.get("scale")
-
-    def __call__(self, x: jax.Array, modulation: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
-        if self.scale is not None:
-            return (normed * (1 + self.scale.like(wide))).astype(x.dtype), 1.0
-        assert modulation is not None
-        scale, shift, gate = jnp.split(modulation[:, None], 3, axis=-1)
-        return (normed * (1 + scale.astype(jnp.float32)) + shift).astype(x.dtype), gate
-
-
 def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
     """As [tokens, width]. Its gradient is summed in float32, and by sample first: one long sum uses few cores."""
     row = gathered(weight.read()).ravel()
@@ -87,7 +49,7 @@ def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
 class Attention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
-        self.may_fuse = not blueprint.deterministic
+        self.may_fuse = not blueprint.options.deterministic
 
     def __call__(
         self,

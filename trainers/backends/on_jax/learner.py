@@ -4,31 +4,38 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from registry.schema import AdamW
-from trainers.backends.interface import Blueprint, Group, TrainingBatch
+from trainers.backends.interface import Blueprint, Group, Objective, Pending
 from trainers.backends.on_jax import optimizer as adamw
+from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, copy_to_host
-from trainers.backends.on_jax.network import Arrays, JaxNetwork, build_model, load_slices
-from trainers.backends.on_jax.sharded import OwnRows, by_rows, by_shards, spread, whole
+from trainers.backends.on_jax.network import HeldSlices, JaxNetwork, load_slices
+from trainers.backends.on_jax.sharded import OwnRows, by_rows, by_shards, gathered, spread, whole
 from trainers.backends.on_jax.weights import Held, Weight
+from trainers.core.batch import Arrays, map_arrays
 from trainers.core.leaves import Leaf, SliceKey, Source
+from trainers.core.pointers import resolve
 
 _LAYERS_IN_A_RUN = 3
 _compiled = functools.cache(compile_for)
 
 
 class JaxLearner:
+    """JAX's `Learner`."""
+
     def __init__(
         self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
     ) -> None:
-        self._blueprint, self._optimizer, self._ema_decay, self._step = blueprint, optimizer, ema_decay, step
+        self.blueprint, self._optimizer, self._ema_decay, self._step = blueprint, optimizer, ema_decay, step
         load, halved = functools.partial(load_slices, blueprint), blueprint.halved
-        trained = [leaf for leaf in blueprint.leaves if leaf.trained]
+        trained, self._micro_step = blueprint.trained, 0
+        self._buffers: HeldSlices = {}  # as the step so far has left them
         self._frozen = dict(load([leaf for leaf in blueprint.leaves if not leaf.trained], state["params"]))
         self._state: dict[SliceKey, dict[str, Held]] = {}
         for key, held in load(trained, state["params"]):
@@ -42,15 +49,21 @@ class JaxLearner:
 
     @property
     def served(self) -> JaxNetwork:
-        return JaxNetwork(self._blueprint, self._frozen | self._group("params") | self._group("ema"))
+        return JaxNetwork(self.blueprint, self._frozen | self._group("params") | self._group("ema"))
 
-    def accumulate(self, batch: TrainingBatch, weight: float) -> OwnRows:
-        weights, batch = self._frozen | self._group("params"), spread(batch, self._blueprint.mesh)
-        accumulate = _compiled(self._blueprint, _accumulate, donate_argnums=0)
-        totals, losses = accumulate(self._group("gradient"), weights, batch, np.float32(weight))
+    def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
+        blueprint, self._micro_step = self.blueprint, self._micro_step + 1
+        weights, seed = (
+            self._frozen | self._buffers | self._group("params"),
+            plain.seed_for(blueprint, self._step, self._micro_step),
+        )
+        accumulate = _compiled(blueprint, _accumulate, static_argnums=0, donate_argnums=1)
+        totals, self._buffers, results = accumulate(
+            objective, self._group("gradient"), weights, spread(batch, blueprint.mesh), np.float32(weight), seed
+        )
         for key, total in totals.items():
             self._state[key]["gradient"] = total
-        return OwnRows(losses)
+        return map_arrays(OwnRows, results)
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         return math.sqrt(self._squares(group, (key for leaf in leaves for key in leaf.keys)))
@@ -63,12 +76,15 @@ class JaxLearner:
 
     def apply(self, learning_rate: float, gradient_scale: float | jax.Array) -> None:
         scalars = np.int32(self._step), np.float32(learning_rate), jnp.float32(gradient_scale)
-        scalars = scalars if self._blueprint.mesh else jax.device_put(scalars)  # once, not for each program
-        step = _compiled(self._blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
+        scalars = scalars if self.blueprint.mesh else jax.device_put(scalars)  # once, not for each program
+        step = _compiled(self.blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
         for keys in _in_runs(self._state):
             new = step(self._optimizer, self._ema_decay, {at: self._state[key] for at, key in keys.items()}, *scalars)
             self._state |= {key: new[at] for at, key in keys.items()}
-        self._step += 1
+        if self._buffers:
+            kept = {key: self._frozen[key] for key in self._buffers}
+            self._frozen |= _compiled(self.blueprint, _if_finite)(scalars[-1], self._buffers, kept)
+        self._step, self._micro_step, self._buffers = self._step + 1, 0, {}
 
     def discard(self) -> None:
         self.apply(0, math.nan)
@@ -78,7 +94,7 @@ class JaxLearner:
         held = parts[group]
         if group == "params" and "low_bits" in parts:
             held = jax.tree.map(adamw.joined, held, parts["low_bits"])
-        return functools.partial(copy_to_host, whole(jnp.asarray(held), self._blueprint.mesh))
+        return functools.partial(copy_to_host, whole(jnp.asarray(held), self.blueprint.mesh))
 
     def weight_bytes(self) -> int:
         arrays = jax.tree.leaves([self._frozen, self._group("params"), self._group("low_bits")])
@@ -88,11 +104,11 @@ class JaxLearner:
         jax.block_until_ready([self._state[run.popitem()[1]] for run in _in_runs(self._state)])
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
-    def _group(self, group: str) -> Arrays:
+    def _group(self, group: str) -> HeldSlices:
         return {key: parts[group] for key, parts in self._state.items() if group in parts}
 
     def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
-        held, add_squares = self._frozen | self._group(group), _compiled(self._blueprint, adamw.add_squares)
+        held, add_squares = self._frozen | self._group(group), _compiled(self.blueprint, adamw.add_squares)
         runs = ([held[key] for key in run.values()] for run in _in_runs(keys))
         return functools.reduce(add_squares, runs, jnp.float32(0))
 
@@ -118,14 +134,37 @@ def _zeros(held: Held) -> Held:
     return jax.tree.map(lambda array: jnp.zeros_like(array, device=array.sharding if array.committed else None), held)
 
 
-def _accumulate(
-    blueprint: Blueprint, totals: Arrays, weights: Arrays, batch: TrainingBatch, weight: jax.Array
-) -> tuple[Arrays, jax.Array]:
-    def forward(totals: Arrays) -> tuple[jax.Array, Arrays]:
-        slices = {key: Weight(held, totals.get(key)) for key, held in weights.items()}
-        losses = build_model(slices, blueprint).loss(batch).mean(axis=1)
-        return losses, {key: read.total.get_value() for key, read in slices.items() if read.total is not None}
+def _if_finite(_: Blueprint, scale: jax.Array, new: HeldSlices, old: HeldSlices) -> HeldSlices:
+    return {key: gathered(jnp.where(jnp.isfinite(scale), new[key], old[key])) for key in new}
 
-    (losses, _), backward = jax.vjp(forward, totals)  # `trainers.backends.on_jax.weights` explains this
+
+def _accumulate(
+    blueprint: Blueprint,
+    objective: Objective,
+    totals: HeldSlices,
+    weights: HeldSlices,
+    batch: Arrays,
+    weight: jax.Array,
+    seed: jax.Array,
+) -> tuple[HeldSlices, HeldSlices, Pending]:
+    """The new gradient sums, the buffers after the pass, and what the objective has returned."""
+
+    def forward(totals: HeldSlices) -> tuple[tuple[jax.Array, HeldSlices], tuple[Any, HeldSlices]]:
+        slices = {key: Weight(held, totals.get(key)) for key, held in weights.items()}
+        if blueprint.plain:
+            module = plain.binder(blueprint)({key: gathered(own.read()) for key, own in slices.items()}, seed)
+            module.train()
+        else:
+            module = resolve(blueprint.builder)(slices, blueprint)
+        losses, sums = objective(module, batch)
+        values = plain.values_of(module) if blueprint.plain else {}
+        buffers: HeldSlices = {
+            (leaf.name, None): values[leaf.name].astype(leaf.dtype) for leaf in blueprint.leaves if leaf.buffer
+        }
+        totals = {key: own.total.get_value() for key, own in slices.items() if own.total is not None}
+        return (losses.astype(jnp.float32), totals), (sums, buffers)
+
+    (losses, _), backward, (sums, buffers) = jax.vjp(forward, totals, has_aux=True)  # `weights` explains this
     (totals,) = backward((jnp.where(jnp.isfinite(losses), weight / len(losses), jnp.nan), totals))
-    return {key: by_shards(total, key[0], blueprint) for key, total in totals.items()}, by_rows(losses)
+    totals = {key: by_shards(total, key[0], blueprint) for key, total in totals.items()}
+    return totals, buffers, by_rows(Pending(losses, sums))

@@ -1,33 +1,33 @@
 """A model with its weights on the device, for evaluation and serving."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trainers.backends.interface import Blueprint, TrainingBatch
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, keep_compiled_code
 from trainers.backends.on_jax.sharded import OwnRows, by_rows, sharding_of, spread
-from trainers.backends.on_jax.weights import Held, Slices, Weight
+from trainers.backends.on_jax.weights import Held, Weight
+from trainers.core.batch import Arrays
 from trainers.core.leaves import Leaf, SliceKey, Source
-from trainers.models.pi0.fast_inputs import Decoding
-from trainers.models.pi0.inputs import Observation
-from trainers.models.pi0.on_jax.pi0 import Pi0
-from trainers.models.pi0.on_jax.pi0_fast import Pi0Fast
-from trainers.models.pi0.table import is_gate_up
+from trainers.core.pointers import resolve
 
-Arrays = dict[SliceKey, Held]
+HeldSlices = dict[SliceKey, Held]
 
 
 def load_slices(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) -> Iterator[tuple[SliceKey, Held]]:
     keep_compiled_code()
+    if blueprint.plain:
+        plain.binder(blueprint)
     for leaf in leaves:
-        dtype, sharding = jnp.float32 if leaf.trained else jnp.dtype(blueprint.dtype), sharding_of(leaf, blueprint.mesh)
+        dtype, sharding = jnp.dtype(leaf.held_type(blueprint.dtype)), sharding_of(leaf, blueprint.mesh)
         for key, piece in zip(leaf.keys, source(leaf), strict=True):
-            held = list(piece) if sharding is None and is_gate_up(leaf) else piece
+            held = list(piece) if sharding is None and leaf.paired else piece
             yield key, jax.tree.map(functools.partial(_on_device, sharding, dtype), held)
 
 
@@ -39,26 +39,18 @@ def _on_device(sharding: jax.sharding.Sharding | None, dtype: Any, piece: np.nda
     return copy() if sharding is None else jax.make_array_from_callback(piece.shape, sharding, copy)
 
 
-def build_model(slices: Slices, blueprint: Blueprint) -> Any:
-    return (Pi0 if blueprint.architecture.expert else Pi0Fast)(slices, blueprint)
-
-
 class JaxNetwork:
-    def __init__(self, blueprint: Blueprint, weights: Arrays) -> None:
+    """Runs a module's methods without gradients, each as one compiled program."""
+
+    def __init__(self, blueprint: Blueprint, weights: HeldSlices) -> None:
         self._blueprint = blueprint
         self._weights = weights
 
-    def loss(self, batch: TrainingBatch) -> np.ndarray:
-        return self._run("loss", (batch,))
-
-    def sample(self, observation: Observation, noise: np.ndarray, time_embeddings: np.ndarray) -> np.ndarray:
-        return self._run("sample", (observation, noise), time_embeddings)
-
-    def generate(self, plan: Decoding) -> np.ndarray:
-        return self._run("generate", (plan,))
-
-    def _run(self, method: str, rows: tuple, *shared: np.ndarray) -> np.ndarray:
-        result = _compiled(self._blueprint, method)(self._weights, *spread(rows, self._blueprint.mesh), *shared)
+    def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
+        blueprint = self._blueprint
+        arrays = {name: value for name, value in shared.items() if isinstance(value, np.ndarray)}
+        run = _compiled(blueprint, method, tuple(item for item in shared.items() if item[0] not in arrays))
+        result = run(self._weights, plain.seed_for(blueprint, seed), spread(rows, blueprint.mesh), arrays)
         return OwnRows(result).numpy()[: len(jax.tree.leaves(rows)[0])]
 
 
@@ -67,9 +59,15 @@ def load_network(blueprint: Blueprint, weights: Source) -> JaxNetwork:
 
 
 @functools.cache
-def _compiled(blueprint: Blueprint, method: str) -> Callable[..., jax.Array]:
-    def run(blueprint: Blueprint, weights: Arrays, *args: Any) -> jax.Array:
-        model = build_model({key: Weight(array) for key, array in weights.items()}, blueprint)
-        return by_rows(getattr(model, method)(*args))
+def _compiled(
+    blueprint: Blueprint, method: str, constants: tuple[tuple[str, Hashable], ...]
+) -> Callable[..., jax.Array]:
+    def run(blueprint: Blueprint, weights: HeldSlices, seed: jax.Array, rows: Arrays, arrays: Arrays) -> jax.Array:
+        if blueprint.plain:
+            module = plain.binder(blueprint)(weights, seed)
+            module.eval()
+        else:
+            module = resolve(blueprint.builder)({key: Weight(array) for key, array in weights.items()}, blueprint)
+        return by_rows(getattr(module, method)(*rows, **arrays, **dict(constants)))
 
     return compile_for(blueprint, run)

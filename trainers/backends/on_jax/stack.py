@@ -22,7 +22,7 @@ class Stage(nnx.Module):
 
     def __init__(self, layer: nnx.Module, blueprint: Blueprint) -> None:
         self.layer = layer
-        self.recompute = blueprint.recompute
+        self.recompute = blueprint.options.recompute
 
     def __call__(self, x: jax.Array, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
         graph, totals, values = nnx.split(self.layer, Total, ...)  # type: ignore[misc]

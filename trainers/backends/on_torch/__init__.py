@@ -1,4 +1,4 @@
-"""The robot policies in Torch, and their updates."""
+"""The Torch backend, and the layers that several families of models are made of."""
 
 from trainers.backends.on_torch.device import device, local_device_count
 from trainers.backends.on_torch.learner import TorchLearner as learner  # noqa: N813

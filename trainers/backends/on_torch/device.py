@@ -4,14 +4,14 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from trainers.backends.interface import AnyBlueprint, Device
+from trainers.backends.interface import Blueprint, Device
 from trainers.backends.on_torch.compiler import has_compiler
+from trainers.core.batch import Arrays, map_arrays
 from trainers.system import host
 
 
@@ -32,19 +32,20 @@ def device() -> Device:
 
 
 @contextlib.contextmanager
-def precision_for(blueprint: AnyBlueprint) -> Iterator[None]:
+def precision_for(blueprint: Blueprint) -> Iterator[None]:
     """Let the few float32 products of a bfloat16 model use tensor cores, as in JAX. In float32, none do."""
-    if blueprint.deterministic and not torch.are_deterministic_algorithms_enabled():
+    if blueprint.options.deterministic and not torch.are_deterministic_algorithms_enabled():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         with _deterministic(), precision_for(blueprint):
             yield
         return
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "ieee" if blueprint.dtype == "float32" else "tf32"
+    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = matmul.fp32_precision, convolution.fp32_precision
+    matmul.fp32_precision = convolution.fp32_precision = "ieee" if blueprint.dtype == "float32" else "tf32"
     try:
         yield
     finally:
-        matmul.fp32_precision = before
+        matmul.fp32_precision, convolution.fp32_precision = before
 
 
 @contextlib.contextmanager
@@ -62,7 +63,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(np.ascontiguousarray(array))
+        return torch.from_numpy(np.asarray(array, order="C"))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -72,18 +73,23 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def type_name(tensor: torch.Tensor) -> str:
+    """The name that NumPy has for the tensor's type."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def copy_to_host(tensor: torch.Tensor) -> np.ndarray:
     # Filling the array maps its pages on this thread. Left to the copy, all threads would queue for the driver.
-    array = np.full(tensor.shape, 0, ml_dtypes.bfloat16 if tensor.dtype == torch.bfloat16 else np.float32)
+    array = np.full(tensor.shape, 0, type_name(tensor))
     from_numpy(array).copy_(tensor.detach())
     return array
 
 
-def to_device(arrays: Any) -> Any:
-    """Copy an array, or named tuples of them, to the device without waiting for the work that is queued there."""
-    if arrays is None:
-        return None
-    if isinstance(arrays, tuple):
-        return type(arrays)(*map(to_device, arrays))
-    tensor = from_numpy(arrays)
-    return tensor.pin_memory().cuda(non_blocking=True) if torch.cuda.is_available() else tensor
+def to_device(arrays: Arrays) -> Arrays:
+    """Copy arrays to the device without waiting for the work that is queued there."""
+    tensors = map_arrays(from_numpy, arrays)
+    return (
+        map_arrays(lambda own: own.pin_memory().cuda(non_blocking=True), tensors)
+        if torch.cuda.is_available()
+        else tensors
+    )

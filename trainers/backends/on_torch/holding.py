@@ -1,54 +1,64 @@
 """How one process holds a model's weights when it holds all of them. `sharded` has the other way."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
-from trainers.backends.interface import AnyBlueprint
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.runner import Runner
 from trainers.core.leaves import Leaf, SliceKey
 
 Tensors = dict[SliceKey, Tensor]
-Parameters = Mapping[SliceKey, nn.Parameter]
-Model = TypeVar("Model", bound=nn.Module)
+Parameters = Mapping[SliceKey, Any]
+"""What a module is built from: an `nn.Parameter` for each slice, and a plain tensor for a buffer."""
+
+
+def as_parameters(weights: Tensors, blueprint: Blueprint, *, trained: bool = True) -> Parameters:
+    """Parameters that share the tensors' memory. Without `trained`, none of them has a gradient."""
+    return {
+        key: weights[key] if leaf.buffer else nn.Parameter(weights[key], trained and leaf.trained)
+        for leaf in blueprint.leaves
+        for key in leaf.keys
+    }
 
 
 class Holding:
-    def __init__(self, blueprint: AnyBlueprint) -> None:
-        self._leaves = {leaf.name: leaf for leaf in blueprint.leaves}
+    """Holds a model's weights whole, on this process's device."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
         self._parameters: Parameters = {}
 
-    @staticmethod
-    def of(blueprint: AnyBlueprint) -> "Holding":
-        if blueprint.mesh is None:
-            return Holding(blueprint)
-        from trainers.backends.on_torch.sharded import ShardedHolding  # importing FSDP takes seconds
-
-        return ShardedHolding(blueprint)
-
     def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        """This process's shard of a slice."""
         return whole
 
     def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
+        """A slice, from the shards of the team."""
         return own
 
-    def build(self, make: Callable[[Parameters], Model], weights: Tensors) -> tuple[Model, Tensors]:
+    def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
         """The model, and the tensors whose memory its parameters use."""
-        self._parameters = {key: nn.Parameter(tensor, self._leaves[key[0]].trained) for key, tensor in weights.items()}
-        return make(self._parameters), weights
+        self._parameters = as_parameters(weights, self._blueprint)
+        return Runner(self._parameters, self._blueprint), weights
 
     def attach(self, gradients: Tensors) -> None:
         """Have backward passes add to these tensors."""
         is_halved = any(self._parameters[key].dtype != gradient.dtype for key, gradient in gradients.items())
         for key, gradient in gradients.items():
-            parameter: Any = self._parameters[key]
+            parameter = self._parameters[key]
             if parameter.dtype == gradient.dtype:
                 parameter.grad = gradient
             if is_halved:
                 parameter.total = gradient  # see `weights`
 
-    def norm_of_all(self, own: Tensor) -> Tensor:
-        return own
+    def norm_of_all(self, sharded: Tensor, replicated: Tensor) -> Tensor:
+        """The norm over the team, from this process's norms of its shards and of the leaves that all hold whole."""
+        return sharded.hypot(replicated)
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        """Make the team's processes agree on tensors that each holds whole."""
 
     def release(self) -> None:
         """Call after a forward pass that no backward pass follows."""

@@ -1,11 +1,13 @@
-"""The small modules that the transformers are made of. Weights are cast to their input's type where they are used."""
+"""The small modules that transformers are made of. Weights are cast to their input's type where they are used."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.backends.on_torch.weights import Weights, like, product
-from trainers.models.pi0.projections import Projection
+
+Rotation = tuple[Tensor, Tensor]
+"""RoPE's cosines and sines."""
 
 
 class Dense(nn.Module):
@@ -41,28 +43,6 @@ class Linear(nn.Module):
         return y + self.lora_scale * F.linear(F.linear(x, self.lora_a.to(self.dtype)), wanted(self.lora_b))
 
 
-class Einsum(nn.Module):
-    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
-
-    def __init__(self, weights: Weights, projection: Projection) -> None:
-        super().__init__()
-        self.projection = projection
-        self.weight = weights[projection.weight]
-        self.lora_a = weights.get(projection.lora_a)
-        self.lora_b = weights.get(projection.lora_b)
-
-    def forward(self, x: Tensor, member: int | None = None) -> Tensor:
-        projection = self.projection
-        if projection.axes:
-            y = product(x, self.weight, projection.axes, member)
-        else:
-            y = torch.einsum(projection.equation, x, like(x, self.weight, member))
-        if self.lora_a is None or self.lora_b is None:
-            return y
-        low_rank = projection.lora_scale * torch.einsum(projection.down, x, like(x, self.lora_a, member))
-        return y + torch.einsum(projection.up, low_rank, like(x, self.lora_b, member))
-
-
 class LayerNorm(nn.Module):
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -74,24 +54,13 @@ class LayerNorm(nn.Module):
         return F.layer_norm(wide, self.scale.shape, like(wide, self.scale), like(wide, self.bias), eps=1e-6).to(x.dtype)
 
 
-class RMSNorm(nn.Module):
-    """Gemma's norm. In pi0.5's expert, a modulation [B or 1, 3 * width] has its scale and shift, and a gate."""
-
-    def __init__(self, weights: Weights) -> None:
-        super().__init__()
-        self.scale = weights.get("scale")
-
-    def forward(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        wide = x.float()
-        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + 1e-6)
-        if self.scale is not None:
-            return (normed * (1 + like(wide, self.scale))).to(x.dtype), None
-        assert modulation is not None
-        scale, shift, gate = modulation[:, None].chunk(3, dim=-1)
-        return (normed * (1 + scale.float()) + shift).to(x.dtype), gate
-
-
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
     """Llama's norm."""
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + epsilon) * scale).to(x.dtype)
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Apply RoPE to heads [..., H], whose two halves make the pairs."""
+    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

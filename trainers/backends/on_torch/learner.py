@@ -1,76 +1,167 @@
-"""A robot policy in training."""
+"""A model in training on Torch. Its state is updated in place by fused kernels."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from registry.schema import AdamW, RobotGRPO
-from trainers.algorithms.rl.on_torch import robot_policy_loss
-from trainers.algorithms.robot_grpo.backend import Decisions, Targets
-from trainers.backends.interface import Blueprint, Group, TrainingBatch
+from registry.schema import AdamW
+from trainers.backends.interface import Blueprint, Group, Objective, Pending
+from trainers.backends.on_torch import plain
+from trainers.backends.on_torch.adamw import plain_update
+from trainers.backends.on_torch.buffers import Buffers
 from trainers.backends.on_torch.compiler import can_compile
-from trainers.backends.on_torch.device import precision_for, to_device
-from trainers.backends.on_torch.network import TorchNetwork, build_model, frozen_network
+from trainers.backends.on_torch.device import copy_to_host, precision_for, torch_device
+from trainers.backends.on_torch.holding import Holding, Tensors
+from trainers.backends.on_torch.network import TorchNetwork, frozen_network, load_tensors
 from trainers.backends.on_torch.replay import Replayed
-from trainers.backends.on_torch.state import TorchState
-from trainers.backends.update import apply_if_finite
-from trainers.core.leaves import Source
-from trainers.models.openvla.architecture import OpenVLABlueprint
+from trainers.backends.on_torch.runner import Runner
+from trainers.backends.on_torch.weights import claim_memory, free_memory, halves, joined
+from trainers.core.batch import Arrays, map_arrays
+from trainers.core.leaves import Leaf, Source
 
 
-class TorchLearner(TorchState[Any]):
+class TorchLearner:
+    """Torch's `Learner`. Of a halved leaf, the group `params` has the rounded half and `low_bits` the other."""
+
     def __init__(
-        self,
-        blueprint: Blueprint | OpenVLABlueprint,
-        optimizer: AdamW,
-        ema_decay: float | None,
-        state: Mapping[Group, Source],
-        step: int,
+        self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
     ) -> None:
-        make = functools.partial(build_model, blueprint=blueprint)
-        halved = blueprint.halved if isinstance(blueprint, Blueprint) else ()
-        super().__init__(blueprint, make, optimizer, ema_decay, state, step, halved)
-        if blueprint.mesh:
-            self._served = TorchNetwork(blueprint, self._model, self._serving)
-        else:
-            self._served = frozen_network(blueprint, self._frozen | self._state.get("ema", self._state["params"]))
-        records = can_compile(blueprint.compile_mode) and not blueprint.mesh and not blueprint.deterministic
-        self._accumulate = Replayed(functools.partial(_accumulate, self._model), records=records)
+        self.blueprint, self._holding = blueprint, _holding_for(blueprint)
+        self._optimizer, self._ema_decay, self._step, self._micro_step = optimizer, ema_decay, step, 0
+        load, halved = functools.partial(load_tensors, blueprint, part=self._holding.own_part), blueprint.halved
+        weights, low_bits = load(blueprint.leaves, state["params"]), {}
+        for key in (key for key in weights if key[0] in halved):
+            weights[key], low_bits[key] = halves(weights[key])
+        self._runner, weights = self._holding.build(weights)
+        live = {key: weights[key] for leaf in blueprint.trained for key in leaf.keys}
+        self._frozen = {key: tensor for key, tensor in weights.items() if key not in live}
+        kept = {key: weights[key] for leaf in blueprint.leaves if leaf.buffer for key in leaf.keys}
+        self._buffers = Buffers(self._runner.train().module, kept, self._holding)
+        self._state: dict[Group | Literal["low_bits"], Tensors] = {"params": live, "low_bits": low_bits}
+        for group in ("ema", "adam_mu", "adam_nu", "gradient"):
+            if group in state:
+                self._state[group] = load(blueprint.trained, state[group])
+            elif group != "ema":
+                self._state[group] = {key: torch.zeros_like(own, dtype=torch.float32) for key, own in live.items()}
+            elif ema_decay is not None:
+                self._state[group] = {
+                    key: joined(own, low_bits[key]) if key in low_bits else own.clone() for key, own in live.items()
+                }
+
+        # The model works on the tensors of `_state`, and does not copy them. A gradient that is always there also
+        # makes weights that the loss never reaches decay, as in JAX.
+        self._holding.attach(self._state["gradient"])
+        self._has_gradients = True
+        # Large ones first, which keep the device busy while the host queues the small ones.
+        order = sorted((key for key in live if live[key].numel()), key=lambda key: -live[key].numel())
+        self._parts: list[dict[str, Tensor]] = [
+            {group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order
+        ]
+        self._passes: dict[Objective, Replayed] = {}
+        self._served_buffers = {key: tensor.clone() for key, tensor in kept.items()}
 
     @property
     def served(self) -> TorchNetwork:
-        self._accumulate.forget()  # evaluation may need the memory
+        self._passes.clear()  # evaluation may need the memory of their graphs
+        for key, tensor in self._served_buffers.items():
+            tensor.copy_(self._buffers.kept[key])
         return self._served
 
-    def accumulate(self, batch: TrainingBatch, weight: float) -> Tensor:
-        with precision_for(self._blueprint):
-            return self._accumulate(batch, np.array([weight], np.float32))
+    def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
+        self._claim_gradients()
+        if objective not in self._passes:
+            blueprint = self.blueprint
+            may_record = can_compile(blueprint.compile_mode) and not (blueprint.mesh or blueprint.options.deterministic)
+            run = functools.partial(_forward_and_backward, self._runner, blueprint, objective)
+            self._passes[objective] = Replayed(run, records=objective.replayable and may_record)
+        self._micro_step += 1
+        with precision_for(self.blueprint), plain.seeded(self.blueprint, self._step, self._micro_step, _rank()):
+            return self._passes[objective](batch, np.array([weight], np.float32))
 
     def descend(self, learning_rate: float, max_norm: float) -> float:
-        norm = self.norm("gradient", [leaf for leaf in self._blueprint.leaves if leaf.trained])
-        apply_if_finite(self, 0, norm, learning_rate, max_norm)  # the norm tells of the loss too
+        scalars = [leaf for leaf in self.blueprint.trained if leaf.is_replicated]
+        self._holding.average(self._tensor("gradient", leaf, None) for leaf in scalars)
+        norm = self.norm("gradient", self.blueprint.trained)
+        self.apply(learning_rate, max_norm / max(norm, max_norm)) if math.isfinite(norm) else self.discard()
         return norm
 
-    def reinforce(self, decisions: Decisions, targets: Targets, settings: RobotGRPO) -> Tensor:
-        with precision_for(self._blueprint):
-            loss, sums = robot_policy_loss(self._model.log_probs(to_device(decisions)), to_device(targets), settings)
-            self._backward_to_sum(loss)
-        return sums
+    def apply(self, learning_rate: float, gradient_scale: float) -> None:
+        update: Callable[..., None] = plain_update
+        if can_compile(self.blueprint.compile_mode):
+            from trainers.backends.on_torch.adamw_kernel import update
+        self._claim_gradients()
+        self._step, self._micro_step = self._step + 1, 0
+        for parts in self._parts:
+            update(parts, self._optimizer, self._ema_decay, self._step, learning_rate, gradient_scale)
+        self._buffers.commit()
+
+    def discard(self) -> None:
+        self._claim_gradients()
+        torch._foreach_zero_(list(self._state["gradient"].values()))
+        self._step, self._micro_step = self._step + 1, 0
+        self._buffers.restore()
+
+    def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
+        if group == "gradient":
+            self._claim_gradients()
+        sharded, replicated = (
+            _norm(
+                [self._tensor(group, leaf, at) for leaf in leaves if leaf.is_replicated == whole for at in leaf.layers]
+            )
+            for whole in (False, True)
+        )
+        return float(self._holding.norm_of_all(sharded, replicated))
+
+    def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
+        return functools.partial(copy_to_host, self.whole(group, leaf, layer))
+
+    def whole(self, group: Group, leaf: Leaf, layer: int | None = None) -> Tensor:
+        """One slice of the state on the device, gathered from the team. All of a team call it together."""
+        own = self._tensor(group, leaf, layer)
+        if group == "params" and (low_bits := self._state["low_bits"].get((leaf.name, layer))) is not None:
+            own = joined(own, low_bits)
+        return self._holding.whole(leaf, own)
+
+    def free_gradients(self) -> None:
+        """Lend out the memory of the gradient sum between two steps. The next one takes it back."""
+        free_memory(self._state["gradient"].values())
+        self._has_gradients = False
+
+    def weight_bytes(self) -> int:
+        groups = self._frozen, self._state["params"], self._state["low_bits"]
+        return sum(tensor.untyped_storage().nbytes() for tensors in groups for tensor in tensors.values())
+
+    def peak_memory_bytes(self) -> int | None:
+        if not torch.cuda.is_available():
+            return None
+        torch.cuda.synchronize()
+        return torch.cuda.max_memory_allocated()
+
+    @functools.cached_property
+    def _served(self) -> TorchNetwork:
+        if self.blueprint.mesh:
+            return TorchNetwork(self.blueprint, self._runner, self._serving)
+        averaged = self._state.get("ema", self._state["params"])
+        return frozen_network(self.blueprint, self._frozen | self._served_buffers | averaged)
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
         """FSDP gathers from its own tensors, so those hold the moving average for a while."""
         self._swap_with_average()
+        self._runner.eval()
         try:
             yield
         finally:
+            self._runner.train()
             self._holding.release()
             self._swap_with_average()
+            self._buffers.restore()
 
     def _swap_with_average(self) -> None:
         for key, average in self._state.get("ema", {}).items():
@@ -78,8 +169,43 @@ class TorchLearner(TorchState[Any]):
             target.copy_(average)
             average.copy_(live)
 
+    def _claim_gradients(self) -> None:
+        if not self._has_gradients:
+            claim_memory(gradients := list(self._state["gradient"].values()))
+            torch._foreach_zero_(gradients)
+            self._has_gradients = True
 
-def _accumulate(model: Any, batch: TrainingBatch, weight: Tensor) -> Tensor:
-    losses = model.loss(batch).mean(dim=1)
+    def _tensor(self, group: Group, leaf: Leaf, layer: int | None) -> Tensor:
+        return (self._state[group] if leaf.trained else self._frozen)[leaf.name, layer]
+
+
+def _holding_for(blueprint: Blueprint) -> Holding:
+    if blueprint.mesh is None:
+        return Holding(blueprint)
+    from trainers.backends.on_torch.sharded import ShardedHolding  # importing FSDP takes seconds
+
+    return ShardedHolding(blueprint)
+
+
+def _forward_and_backward(
+    runner: Runner, blueprint: Blueprint, objective: Objective, batch: Arrays, weight: Tensor
+) -> Pending:
+    with plain.mixed_precision(blueprint):
+        losses, sums = runner(objective, batch)
     losses.backward((weight / len(losses)).where(losses.isfinite(), math.nan))
-    return losses.detach()
+    return map_arrays(Tensor.detach, Pending(losses, sums))
+
+
+def _rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def _norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The L2 norm of all their values. The fused kernel takes one type at a time."""
+    norms = [
+        norm
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        if (alike := [tensor for tensor in tensors if tensor.dtype == dtype])
+        for norm in torch._foreach_norm(alike, 2, torch.float32)
+    ]
+    return torch.stack(norms).norm() if norms else torch.zeros((), device=torch_device())

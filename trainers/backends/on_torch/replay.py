@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from trainers.backends.on_torch.device import from_numpy, to_device
+from trainers.core.batch import Arrays, map_arrays
 
 _MOST_GRAPHS = 8
 
@@ -17,37 +18,35 @@ _MOST_GRAPHS = 8
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
-    output: Tensor
+    output: Arrays
 
 
 class Replayed:
-    """A function of tensors, called with arrays. It must not read results on the host, nor copy to the device."""
+    """A function of tensors, called with arrays. If it `records`, it must not read results or copy to the device."""
 
-    def __init__(self, function: Callable[..., Tensor], *, records: bool) -> None:
+    def __init__(self, function: Callable[..., Arrays], *, records: bool) -> None:
         self._function, self._records = function, records
         self._recordings: dict[Any, _Recording] = {}
 
-    def __call__(self, *arrays: Any) -> Tensor:
+    def __call__(self, *arrays: Arrays) -> Arrays:
+        if not self._records:
+            return self._function(*to_device(arrays))
         flat: list[np.ndarray] = pytree.tree_leaves(arrays)
         shapes = tuple((array.shape, array.dtype) for array in flat)
         if recording := self._recordings.get(shapes):
             for tensor, array in zip(recording.inputs, flat, strict=True):
                 tensor.copy_(from_numpy(array).pin_memory(), non_blocking=True)
             recording.graph.replay()
-            return recording.output.clone()
+            return map_arrays(Tensor.clone, recording.output)
 
-        inputs = tuple(map(to_device, arrays))
-        if not self._records or len(self._recordings) == _MOST_GRAPHS:
+        inputs = to_device(arrays)
+        if len(self._recordings) == _MOST_GRAPHS:
             return self._function(*inputs)
         # The graphs take turns, and each result is copied at once, so they can share their memory.
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
         result, graph, output = run_and_record(lambda: self._function(*inputs), pool)
         self._recordings[shapes] = _Recording(graph, pytree.tree_leaves(inputs), output)
         return result
-
-    def forget(self) -> None:
-        """Give back the graphs' memory. The next call records again."""
-        self._recordings.clear()
 
 
 def run_and_record(function: Callable[[], Any], pool: Any = None) -> tuple[Any, torch.cuda.CUDAGraph, Any]:

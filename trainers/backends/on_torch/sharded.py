@@ -1,68 +1,91 @@
 """A model's weights over several processes, with FSDP2. The state is each one's shards, updated as on one device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from trainers.backends.interface import AnyBlueprint
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.device import torch_device
-from trainers.backends.on_torch.holding import Holding, Model, Parameters, Tensors
+from trainers.backends.on_torch.holding import Holding, Tensors, as_parameters
+from trainers.backends.on_torch.runner import Runner
 from trainers.backends.on_torch.stack import Stage
 from trainers.core.leaves import Leaf
 from trainers.core.sharding import Mesh, shard_axis
 
 
 class ShardedHolding(Holding):
-    def __init__(self, blueprint: AnyBlueprint) -> None:
+    """Holds this process's shard of each weight. FSDP leaves buffers and scalars alone, so all hold those whole."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        self._mesh = _device_mesh(blueprint.mesh)
+        self._mesh, self._leaves = _device_mesh(blueprint.mesh), {leaf.name: leaf for leaf in blueprint.leaves}
         self._group = self._mesh["shard"]
 
     def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
+        if leaf.is_replicated:
+            return whole
         axis = self._axis(leaf)
         length = -(-whole.shape[axis] // self._group.size())
         start = min(whole.shape[axis], length * self._group.get_local_rank())
         return whole.narrow(axis, start, min(length, whole.shape[axis] - start))
 
     def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
-        return self._spread(leaf, own).full_tensor()
+        return own if leaf.is_replicated else self._spread(leaf, own).full_tensor()
 
-    def build(self, make: Callable[[Parameters], Model], weights: Tensors) -> tuple[Model, Tensors]:
+    def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
         """The model is built without memory. Each layer is gathered on its own, and the rest together."""
-        empty = {
-            key: nn.Parameter(torch.empty(leaf.slice_shape, dtype=shard.dtype, device="meta"), leaf.trained)
-            for key, shard in weights.items()
-            for leaf in [self._leaves[key[0]]]
+        shells = {
+            key: torch.empty(leaf.slice_shape, dtype=weights[key].dtype, device="meta")
+            for leaf in self._blueprint.leaves
+            for key in leaf.keys
+            if not leaf.is_replicated
         }
-        model, keys = make(empty), {id(parameter): key for key, parameter in empty.items()}
-        names = {name: keys[id(parameter)] for name, parameter in model.named_parameters()}
+        empty = as_parameters(weights | shells, self._blueprint)
+        model, keys = Runner(empty, self._blueprint), {id(empty[key]): key for key in shells}
+        names = {name: keys[id(parameter)] for name, parameter in model.named_parameters() if parameter.is_meta}
+        scalars = {parameter for parameter in model.parameters() if not parameter.is_meta}
         groups: list[nn.Module] = [module for module in model.modules() if isinstance(module, Stage)]
         for module in groups + [model]:  # noqa: RUF005
             fully_shard(
-                module, mesh=self._mesh, shard_placement_fn=lambda p: Shard(self._axis(self._leaves[keys[id(p)][0]]))
+                module,
+                mesh=self._mesh,
+                shard_placement_fn=lambda parameter: Shard(self._axis(self._leaves[keys[id(parameter)][0]])),
+                ignored_params=scalars,
             )
-        for method in getattr(model, "entry_points", ()):
-            register_fsdp_forward_method(model, method)
-        self._model: Any = model.to_empty(device=torch_device())
-        self._parameters = {names[name]: parameter for name, parameter in model.named_parameters()}
+        # As `to_empty`, which would wipe what is held whole too.
+        self._model: Any = model._apply(
+            lambda own: torch.empty_like(own, device=torch_device()) if own.is_meta else own
+        )
+        sharded = {names[name]: parameter for name, parameter in model.named_parameters() if name in names}
+        self._parameters = {key: empty[key] for key in empty.keys() - shells.keys()} | sharded
         with torch.no_grad():
-            held = {key: _local(parameter).copy_(weights[key]) for key, parameter in self._parameters.items()}
+            held = {key: _local(parameter).copy_(weights[key]) for key, parameter in sharded.items()}
         return model, weights | held
 
     def attach(self, gradients: Tensors) -> None:
         for key in gradients.keys() & self._parameters.keys():  # a model need not use every leaf
-            self._parameters[key].grad = self._spread(self._leaves[key[0]], gradients[key])
+            leaf = self._leaves[key[0]]
+            self._parameters[key].grad = gradients[key] if leaf.is_replicated else self._spread(leaf, gradients[key])
 
-    def norm_of_all(self, own: Tensor) -> Tensor:
-        dist.all_reduce(squares := own.square(), group=self._group.get_group())
-        return squares.sqrt()
+    def norm_of_all(self, sharded: Tensor, replicated: Tensor) -> Tensor:
+        dist.all_reduce(squares := sharded.square(), group=self._group.get_group())
+        return (squares + replicated.square()).sqrt()
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        """Of whole numbers, such as a count of batches, all take the first process's."""
+        for tensor in tensors:
+            if tensor.is_floating_point():
+                dist.all_reduce(wide := tensor.to(torch.float64, copy=True))
+                tensor.copy_(wide / dist.get_world_size())
+            else:
+                dist.broadcast(tensor, 0)
 
     def release(self) -> None:
         self._model.reshard()

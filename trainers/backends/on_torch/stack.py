@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from trainers.backends.interface import AnyBlueprint, Blueprint
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.compiler import can_compile, compiled
 
 _Keep = Literal["input", "products", "all"]
@@ -28,13 +28,13 @@ _LARGEST_RANK = 64  # an adapter's result is as large as its weight's, and takes
 class Stage(nn.Module):
     """One layer. FSDP's hooks go on this module, and so stay outside of what is compiled."""
 
-    def __init__(self, layer: nn.Module, blueprint: AnyBlueprint) -> None:
+    def __init__(self, layer: nn.Module, blueprint: Blueprint, selective: bool) -> None:
         super().__init__()
         self.layer = layer
         self._trains = any(parameter.requires_grad for parameter in layer.parameters())
         self._run = compiled(_run, blueprint.compile_mode)
-        self._by_policy = isinstance(blueprint, Blueprint) and can_compile(blueprint.compile_mode)
-        self._keep: _Keep = "input" if blueprint.recompute else "products" if self._by_policy else "all"
+        self._by_policy = selective and can_compile(blueprint.compile_mode)
+        self._keep: _Keep = "input" if blueprint.options.recompute else "products" if self._by_policy else "all"
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         # The compiler refuses to recompute what has no backward pass.
@@ -43,10 +43,15 @@ class Stage(nn.Module):
 
 
 class Stack(nn.ModuleList):
-    """Layers of one kind. They share their compiled code, so compiling takes the time of one layer."""
+    """Layers of one kind. They share their compiled code, so compiling takes the time of one layer.
 
-    def __init__(self, layers: Iterable[nn.Module], blueprint: AnyBlueprint) -> None:
-        super().__init__(Stage(layer, blueprint) for layer in layers)
+    Args:
+        selective: Whether a compiled layer keeps only its products and attention. Layers that read their weights
+            through `weights` need that.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module], blueprint: Blueprint, *, selective: bool = False) -> None:
+        super().__init__(Stage(layer, blueprint, selective) for layer in layers)
 
 
 def _run(layer: nn.Module, keep: _Keep, by_policy: bool, *args: Any, **kwargs: Any) -> Any:

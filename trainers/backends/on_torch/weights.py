@@ -5,6 +5,7 @@ would be too. In such a model each weight has a float32 `total`, to which each u
 the kernel that computes it, and not in a pass of its own.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,6 +25,18 @@ def halves(whole: Tensor) -> tuple[Tensor, Tensor]:
 
 def joined(rounded: Tensor, low_bits: Tensor) -> Tensor:
     return rounded.view(torch.int16).int().bitwise_left_shift_(16).add_(low_bits).view(torch.float32)
+
+
+def free_memory(tensors: Iterable[Tensor]) -> None:
+    """Give back the tensors' memory but keep the tensors, to which parameters and the optimizer refer."""
+    for tensor in tensors:
+        tensor.untyped_storage().resize_(0)
+
+
+def claim_memory(tensors: Iterable[Tensor]) -> None:
+    """Undo `free_memory`. The values are arbitrary."""
+    for tensor in tensors:
+        tensor.untyped_storage().resize_(tensor.numel() * tensor.element_size())
 
 
 def like(x: Tensor, weight: Tensor, member: int | None = None) -> Tensor:

@@ -1,24 +1,31 @@
-"""A config's datasets: finding or making them, and checking them."""
+"""LeRobot datasets: finding or making one, and checking it."""
 
 import hashlib
 import logging
 from pathlib import Path
+from typing import Any, cast
 
 import attrs
 from filelock import FileLock
 
 from registry.schema import Cameras, ConfigError, LeRobotData, RobotConfig
-from registry.schema.data import BUILTIN, GENERATED
-from robots import SLOTS, Camera, Robot, sim
+from registry.schema.data.interface import BUILTIN
+from registry.schema.data.lerobot import GENERATED
+from robots import SLOTS
 from robots.datasets import Dataset, Layout, Mixture, read_metadata, resolve_layout
 from robots.datasets.audit import audit
 from robots.datasets.cameras import find_cameras
 from robots.datasets.generated import ANY_ARM, generate_dataset
 from robots.errors import Findings
+from robots.sim import Rules, Simulator
 from robots.sim.record import record_expert
+from robots.suites import suite
+from trainers.core.pointers import class_of
+from trainers.core.search import Search
+from trainers.data.interface import DataSource
+from trainers.data.recordings import dataset_name
 from trainers.system import assets
 from trainers.system.assets import pins
-from trainers.system.assets.sources import looks_like_hub_id
 
 log = logging.getLogger(__name__)
 
@@ -26,59 +33,46 @@ _EXPERT_EPISODES = 6000
 _TINY_EXPERT_EPISODES = 40
 
 
-def open_data(config: RobotConfig, findings: Findings, *, fetch: bool, check_videos: bool = True) -> Mixture | None:
-    """Open and check the config's datasets. If problems go into `findings`, the result is only good for more checks.
+class LeRobotSource(DataSource):
+    """Finds, downloads or generates a LeRobot dataset, and checks it against the config."""
 
-    Returns:
-        None if one cannot be opened, or has yet to be downloaded or made and `fetch` is off.
-    """
-    data = config.data
-    if data.repo_id is None:
-        raise ConfigError(f"{config.name} needs your recording. Pass --data.repo-id with its folder or its Hub id.")
-    repo_ids = (data.repo_id, *data.extra_repo_ids)
-    if data.weights and len(data.weights) != len(repo_ids):
-        findings.add(
-            f"There are {len(repo_ids)} datasets and {len(data.weights)} weights. Pass --data.weights with one each."
+    def open(self, search: Search, config: Any) -> Dataset | None:
+        data: LeRobotData = config.data
+        if data.repo_id is None:
+            raise ConfigError(f"{config.name} needs your recording. Pass --data.repo-id with its folder or its Hub id.")
+        if data.repo_id == GENERATED:
+            data = attrs.evolve(data, state_joints=(), action_joints=())  # it has just the robot's joints
+            if not search.fetch:  # the first pass
+                log.info("Using a small generated dataset. Pass --data.repo-id to train on a real one.")
+        if str(data.repo_id).startswith(BUILTIN):
+            root = _builtin_dataset(config, data, make=search.fetch)
+        elif root := assets.resolve_dataset(str(data.repo_id), data.revision, fetch=search.fetch):
+            with search.findings.check():
+                pins.check([root], data.sha256, data.revision, "--data")
+        return _open_dataset(root.absolute(), data, search, config.model.camera_slots is None) if root else None
+
+    def written_out(self, settings: LeRobotData, data: Mixture) -> LeRobotData:
+        filled = attrs.evolve(settings, robot=data.robot)
+        layout, *others = (cast(Dataset, dataset).layout for dataset in data.datasets)
+        if any(other != layout for other in others):  # each has to be matched again
+            return filled
+        cameras = Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True)))
+        return attrs.evolve(
+            filled, cameras=cameras, state_keys=layout.state_keys, action_sequence_keys=layout.action_keys
         )
 
-    datasets: list[Dataset] = []
-    for number, repo_id in enumerate(repo_ids):
-        with findings.check():
-            own = _settings_for(repo_id, data, is_first=number == 0)
-            if datasets and data.robot is None:
-                own = attrs.evolve(own, robot=_with_every_slot(datasets[0].layout.robot))
-            if repo_id.startswith(BUILTIN):
-                root = _builtin_dataset(attrs.evolve(config, data=own), make=fetch)
-            else:
-                root = assets.resolve_dataset(repo_id, own.revision, fetch=fetch)
-                if root:
-                    with findings.check():
-                        pins.check([root], own.sha256, own.revision, "--data")
-            if root and (dataset := _open_dataset(root.absolute(), own, findings, check_videos=check_videos)):
-                datasets.append(dataset)
-    if len(datasets) < len(repo_ids):
-        return None
-    return Mixture(datasets, data.weights if len(data.weights) == len(datasets) else ())
+    def fetch(self, config: Any, findings: Findings) -> None:
+        if config.data.repo_id is None and "imitate" in config.algorithm.needs:
+            log.info("Dataset: none is named. Pass --data.repo-id to fetch one too.")
+        for own in config.data.recordings:
+            if own.repo_id and not own.repo_id.startswith(BUILTIN):
+                with findings.check():
+                    log.info("Dataset: %s", assets.resolve_dataset(own.repo_id, own.revision, fetch=True))
 
 
-def _settings_for(repo_id: str, data: LeRobotData, *, is_first: bool) -> LeRobotData:
-    if repo_id == GENERATED:  # it has just the robot's joints, so there are none to pick
-        data = attrs.evolve(data, state_joints=(), action_joints=())
-    return (
-        data
-        if is_first
-        else attrs.evolve(data, repo_id=repo_id, revision=None, sha256=(), episodes=(), exclude_episodes=())
-    )
-
-
-def _with_every_slot(robot: Robot) -> Robot:
-    """The first dataset describes the robot, and the others are held to its joints. They may have more cameras."""
-    free = [slot for slot in SLOTS if all(camera.slot != slot for camera in robot.cameras)]
-    return attrs.evolve(robot, cameras=(*robot.cameras, *(Camera(slot, slot, required=False) for slot in free)))
-
-
-def _open_dataset(root: Path, data: LeRobotData, findings: Findings, *, check_videos: bool) -> Dataset | None:
+def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: bool) -> Dataset | None:
     """Go as far as possible: a wrong camera or a broken file does not hide what is wrong with the rest."""
+    findings = search.findings
     metadata, layout = read_metadata(root, findings), None
     if metadata.episodes:
         metadata = metadata.choose(data.episodes, data.exclude_episodes)
@@ -92,10 +86,11 @@ def _open_dataset(root: Path, data: LeRobotData, findings: Findings, *, check_vi
             state_joints=data.state_joints,
             action_joints=data.action_joints,
             joints_by_name=data.joints_by_name,
+            every_camera=every_camera,
             camera_findings=findings,
         )
     cameras = layout.cameras if layout else find_cameras(metadata, data.cameras.by_slot(), data.robot, Findings())
-    shown = list(cameras.values()) if check_videos else []
+    shown = list(cameras.values()) if search.needs_pictures else []
     broken = audit(metadata, shown, findings)
     if layout is None or len(broken) == len(metadata.episodes):
         return None
@@ -116,30 +111,11 @@ def _open_dataset(root: Path, data: LeRobotData, findings: Findings, *, check_vi
     return dataset
 
 
-def with_layout(config: RobotConfig, data: Mixture) -> RobotConfig:
-    """The config with what was read from the data written out, so that a checkpoint stands alone."""
-    filled, layout = attrs.evolve(config.data, robot=data.robot), data.datasets[0].layout
-    if all(dataset.layout == layout for dataset in data.datasets):  # or else each has to be matched again
-        cameras = Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True)))
-        filled = attrs.evolve(
-            filled, cameras=cameras, state_keys=layout.state_keys, action_sequence_keys=layout.action_keys
-        )
-    return attrs.evolve(config, data=filled)
-
-
-def dataset_name(data: LeRobotData) -> str:
-    """A Hub id as it is, and of a path only the last folder, so that the name is safe to use in other paths."""
-    if data.repo_id is None and data.robot:
-        return data.robot.name
-    repo_id = (data.repo_id or "").removeprefix(BUILTIN)
-    return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
-
-
-def _builtin_dataset(config: RobotConfig, *, make: bool) -> Path | None:
+def _builtin_dataset(config: RobotConfig, data: LeRobotData, *, make: bool) -> Path | None:
     """Made once, beside its statistics, in a folder whose name follows what decides its content."""
-    data, name = config.data, dataset_name(config.data)
+    name = dataset_name(data)
     episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES
-    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else sim.demonstrator(name)
+    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else _demonstrator(name)
     recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
     root = Path(config.assets_base_dir).expanduser() / config.name / name / f"dataset-{recipe}"
     if not root.exists():
@@ -153,6 +129,13 @@ def _builtin_dataset(config: RobotConfig, *, make: bool) -> Path | None:
             elif not root.exists():
                 generate_dataset(root, layout)
     return root
+
+
+def _demonstrator(name: str) -> Simulator:
+    kind = class_of((chosen := suite(name)).simulator, Simulator)
+    if kind.expert_action is Simulator.expert_action:
+        raise ConfigError(f"{name} has no scripted expert to record. Pass --data.repo-id with a recording.")
+    return kind(chosen, Rules())
 
 
 def _generated_layout(data: LeRobotData) -> Layout:

@@ -9,15 +9,14 @@ import attrs
 import numpy as np
 
 from registry.schema import RobotConfig
-from robots.datasets import Dataset, Mixture
-from robots.errors import DataError, Findings, UserError
+from robots.datasets import Episodes, Mixture
+from robots.errors import UserError
 from robots.fast_codec import UndecodableError
 from robots.randomness import generator
-from trainers.algorithms.supervised.preflight import data_fingerprint
 from trainers.checkpoint.folder import Checkpoint
 from trainers.data.chain import training_prompt
 from trainers.data.order import held_out_episodes
-from trainers.data.sources.lerobot import open_data
+from trainers.data.recordings import data_fingerprint, open_or_raise
 from trainers.inference.policy import Policy
 from trainers.inference.serving import wire
 from trainers.inference.serving.answer import answer
@@ -27,10 +26,10 @@ log = logging.getLogger(__name__)
 
 
 @attrs.frozen
-class Episodes:
-    """`positions` are in the dataset's list of episodes. `trained_on` is None where that is not known."""
+class Selection:
+    """The episodes to replay, by their `positions` in the dataset. `trained_on` is None where that is not known."""
 
-    dataset: Dataset
+    dataset: Episodes
     positions: Sequence[int]
     trained_on: bool | None
 
@@ -48,10 +47,10 @@ class Replay:
 
 def choose_episodes(
     checkpoint: Checkpoint, config: RobotConfig, source: str | None, named: Sequence[int], most: int
-) -> Episodes:
+) -> Selection:
     """The `named` ones; or else those that the run held out, if this is its dataset; or else any, spread evenly."""
     own = config.data.repo_id
-    if (source := source or own) is None:
+    if (source := source or own) is None and not checkpoint.origin:
         raise UserError(f"{config.name} names no dataset. Pass --data with a recording of its robot.")
     as_trained, selection = None, (config.data.episodes, config.data.exclude_episodes)
     if checkpoint.origin and not config.data.extra_repo_ids:  # by its content, since it may have moved
@@ -63,26 +62,26 @@ def choose_episodes(
 
     trained, held_out = set[int](), list[int]()
     if as_trained:
-        episodes = as_trained.datasets[0].metadata.episodes
+        episodes = as_trained.datasets[0].indices
         held_out = held_out_episodes(len(episodes), config.data.val_fraction, config.seed).tolist()
-        trained = {episode.index for position, episode in enumerate(episodes) if position not in held_out}
+        trained = {index for position, index in enumerate(episodes) if position not in held_out}
     dataset = (as_trained if as_trained and not named else _open(config, source, episodes=tuple(named))).datasets[0]
-    positions = (not named and held_out) or list(range(len(dataset.metadata.episodes)))
+    positions = (not named and held_out) or list(range(len(dataset.indices)))
     if not named and len(positions) > most:
         positions = [positions[place] for place in np.linspace(0, len(positions) - 1, most).round().astype(int)]
-    indices = {dataset.metadata.episodes[position].index for position in positions}
-    return Episodes(dataset, positions, bool(indices & trained) if as_trained else None)
+    indices = {dataset.indices[position] for position in positions}
+    return Selection(dataset, positions, bool(indices & trained) if as_trained else None)
 
 
-def replay(policy: Policy, episodes: Episodes) -> list[Replay]:
+def replay(policy: Policy, episodes: Selection) -> list[Replay]:
     """Each chunk is asked for at the recorded observation, and the next one where it ends."""
     dataset, model, replays = episodes.dataset, policy.config.model, []
     with console.progress_bar() as bar:
         for position in bar.track(episodes.positions, description="Replaying"):
-            index, (first, end) = dataset.metadata.episodes[position].index, dataset.episode_bounds[position:][:2]
+            index, (first, end) = dataset.indices[position], dataset.episode_bounds[position:][:2]
             predicted, failed = np.full(dataset.actions[first:end].shape, np.nan), 0
             for row in (rows := range(first, end, model.action_horizon)):
-                noise = generator(0, "replay", index, row - first).standard_normal((rows.step, model.action_dim))
+                noise = generator(0, "replay", index, row - first).standard_normal(policy.spec.noise_shape)
                 try:
                     reply = answer(policy, wire.pack(request_at(policy, dataset, row)), noise)
                     predicted[row - first :][: rows.step] = wire.unpack(wire.pack(reply))["actions"][: end - row]
@@ -93,9 +92,9 @@ def replay(policy: Policy, episodes: Episodes) -> list[Replay]:
     return replays
 
 
-def request_at(policy: Policy, dataset: Dataset, row: int) -> dict[str, Any]:
+def request_at(policy: Policy, dataset: Episodes, row: int) -> dict[str, Any]:
     """What the robot would have sent, with pictures at their recorded size."""
-    robot, columns = policy.robot, dict[str | None, str](dataset.layout.cameras.items())
+    robot, columns = policy.robot, dict[str | None, str](dataset.cameras.items())
     parts = np.split(dataset.state[row], range(1 - len(robot.state_keys), 0))  # they are only joined again
     return {
         **dict(zip(robot.state_keys, parts, strict=True)),
@@ -129,19 +128,9 @@ def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, An
 
 
 def _open(
-    config: RobotConfig, source: str, episodes: tuple[int, ...] = (), exclude_episodes: tuple[int, ...] = ()
+    config: RobotConfig, source: str | None, episodes: tuple[int, ...] = (), exclude_episodes: tuple[int, ...] = ()
 ) -> Mixture:
-    settings = attrs.evolve(
-        config.data,
-        repo_id=source,
-        revision=config.data.revision if source == config.data.repo_id else None,
-        sha256=(),
-        extra_repo_ids=(),
-        weights=(),
-        episodes=episodes,
-        exclude_episodes=exclude_episodes,
+    settings = config.data.recordings[0] if source == config.data.repo_id else config.data.for_another(source)
+    return open_or_raise(
+        attrs.evolve(config, data=attrs.evolve(settings, episodes=episodes, exclude_episodes=exclude_episodes))
     )
-    data = open_data(attrs.evolve(config, data=settings), findings := Findings(DataError), fetch=True)
-    findings.raise_if_any()
-    assert data is not None
-    return data

@@ -23,10 +23,13 @@ _RUNS_PER_SLOT = 4
 
 @attrs.define
 class Episode:
+    """One episode so far. `reward` is the sum over its steps, and `calls` counts the policy's answers."""
+
     number: int
     start: Start
     ending: Ending | None = None
     steps: int = 0
+    reward: float = 0.0
     calls: int = 0
     frames: list[np.ndarray] = attrs.Factory(list)
 
@@ -50,7 +53,7 @@ class Arena:
     def __init__(self, setup: Setup, team: Team, total: Callable[[np.ndarray], np.ndarray]) -> None:
         self.setup, self._own, self._total = setup, team.share(setup.slots), total
         self.rows = max(1, len(self._own))
-        processes = setup.processes if setup.suite.is_built_in else len(self._own)
+        processes = len(self._own) if setup.suite.heavy else setup.processes
         self._pool = Pool(setup.make, len(self._own), processes, setup.seconds)
         self.waited = 0.0
 
@@ -73,7 +76,7 @@ class Arena:
                     commands[slot] = starts[number]
             began = time.perf_counter()
             self._pool.send(commands)
-            reports = self._pool.receive(wait_for_resets=self.setup.suite.is_built_in)
+            reports = self._pool.receive(wait_for_resets=not self.setup.suite.heavy)
             self.waited += time.perf_counter() - began
             watchdog.progress()
 
@@ -81,6 +84,7 @@ class Arena:
             for slot, report in sorted(reports.items()):
                 episode = playing[slot]
                 episode.ending, episode.steps = report.ending, episode.steps + report.steps
+                episode.reward += report.reward
                 episode.frames += report.frames
                 turns[slot] = Turn(episode, report.request) if report.request else None
             is_busy = any(waiting) or any(episode.ending is None for episode in playing.values())

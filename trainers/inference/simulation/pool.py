@@ -1,17 +1,17 @@
 """Simulators in worker processes. One that crashes or hangs is replaced, and its episodes are replayed."""
 
 import concurrent.futures
-import contextlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import attrs
 import numpy as np
 
-from robots.sim import Outcome, Simulator
-from trainers.errors import RunFailedError
+from robots.errors import DataError, UserError
+from robots.sim import Outcome, Simulator, Transition
+from robots.transforms.request import ReadRequest
 from trainers.system.workers import WorkerError, Workers
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,11 @@ Command = Start | np.ndarray
 
 
 class Report(NamedTuple):
-    """`request` is None once the episode has ended."""
+    """What a command has led to. `steps` and `reward` are its own, and `request` is None once the episode has ended."""
 
     ending: Ending | None
     steps: int = 0
+    reward: float = 0.0
     request: dict[str, Any] | None = None
     frames: Sequence[np.ndarray] = ()
 
@@ -52,6 +53,7 @@ class Host:
         self._make = make
         self._simulators: dict[int, Simulator] = {}
         self._filmed: dict[int, bool] = {}
+        self._steps: dict[int, int] = {}
 
     def __call__(self, commands: Mapping[int, Command]) -> dict[int, Report]:
         return {slot: self._carry_out(slot, command) for slot, command in commands.items()}
@@ -59,15 +61,17 @@ class Host:
     def _carry_out(self, slot: int, command: Command) -> Report:
         if slot not in self._simulators:
             self._simulators[slot] = self._make()
-        simulator, outcome, steps, frames = self._simulators[slot], None, 0, []
+        simulator, outcome, steps, reward, frames = self._simulators[slot], None, 0, 0.0, []
         if isinstance(command, Start):
             simulator.reset(command.task, np.random.default_rng(command.seed), command.state)
-            self._filmed[slot] = command.filmed
-            return Report(None, 0, simulator.observe(), [simulator.render()] if command.filmed else [])
+            self._filmed[slot], self._steps[slot] = command.filmed, 0
+            return Report(None, request=simulator.observe(), frames=[simulator.render()] if command.filmed else [])
         while outcome is None and steps < len(command):
-            outcome, steps = simulator.step(command[steps]), steps + 1
+            transition = _checked_step(simulator, command[steps])
+            steps, reward, self._steps[slot] = steps + 1, reward + transition.reward, self._steps[slot] + 1
+            outcome = transition.ending or ("failure" if self._steps[slot] == simulator.rules.max_steps else None)
             frames += [simulator.render()] if self._filmed[slot] else []
-        return Report(outcome, steps, None if outcome else simulator.observe(), frames)
+        return Report(outcome, steps, reward, None if outcome else simulator.observe(), frames)
 
 
 class _Process:
@@ -164,18 +168,35 @@ def brief(cause: str) -> str:
     return f"{first} {rest[-1].rstrip('.')}." if rest else first
 
 
-def try_out(make: Callable[[], Simulator], seconds: float) -> list[str]:
-    """Play one action in a worker, and give the tasks' instructions. A broken installation may hang."""
+def try_out(make: Callable[[], Simulator]) -> list[str]:
+    """Play one action, check the simulator against its suite, and give the tasks' instructions."""
+    simulator = make()
+    suite, instructions = simulator.suite, list(getattr(simulator, "instructions", ()))
+    if len(instructions) != suite.num_tasks:
+        raise UserError(
+            f"The simulator {suite.name} has {len(instructions)} instructions, and its suite has num_tasks="
+            f"{suite.num_tasks}. Give it a sequence `instructions` with a prompt for each task."
+        )
+    simulator.reset(0, np.random.default_rng(0))
+    try:
+        ReadRequest(suite.robot, [camera.slot for camera in suite.robot.cameras if camera.slot]).forward(
+            simulator.observe()
+        )
+    except DataError as error:
+        raise UserError(
+            f"The simulator {suite.name} does not observe as the robot {suite.robot.name} does. {error}"
+        ) from error
+    _checked_step(simulator, np.zeros(len(suite.robot.actions)))
+    return instructions
 
-    def attempt() -> list[str]:
-        simulator = make()
-        simulator.reset(0, np.random.default_rng(0))
-        simulator.observe()
-        simulator.step(np.zeros(len(simulator.robot.actions)))
-        return list(simulator.instructions)
 
-    with contextlib.closing(Workers(attempt, 1, role="Simulator")) as worker:
-        try:
-            return worker.submit().result(seconds)
-        except TimeoutError:
-            raise RunFailedError(f"The simulator did not start within {seconds:g} s.") from None
+def _checked_step(simulator: Simulator, action: np.ndarray) -> Transition:
+    result = simulator.step(action)
+    if not (
+        isinstance(result, Transition) and np.isfinite(result.reward) and result.outcome in (None, *get_args(Outcome))
+    ):
+        raise UserError(
+            f"A step of the simulator {simulator.suite.name} gave {result!r:.200}. Return a robots.sim.Transition with "
+            'a finite reward, and an outcome of "success", "failure" or None.'
+        )
+    return result

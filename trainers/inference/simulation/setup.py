@@ -1,4 +1,4 @@
-"""Which simulators are wanted, and whether they work here."""
+"""Which simulators are wanted, and whether they work on this machine."""
 
 import functools
 import os
@@ -7,76 +7,90 @@ from typing import Any
 
 import attrs
 
-from registry.schema import RobotConfig, RobotGRPO
-from robots import sim
+from registry import lookup
+from registry.user_code import blaming
+from robots import suites
 from robots.errors import UserError
-from robots.sim import libero
-from robots.suites import Suite, suite
+from robots.sim import Rules, Simulator
+from robots.suites import Suite
+from trainers.core.pointers import class_of
 from trainers.errors import RunFailedError
 from trainers.inference.simulation.pool import brief, try_out
 from trainers.system import host
+from trainers.system.workers import call_apart
 
-_BUILT_IN_SLOTS, _LIBERO_SLOTS = 128, 8
-_BUILT_IN_BYTES, _LIBERO_BYTES = 2**27, 2**31  # of a worker
+_LIGHT_SLOTS, _HEAVY_SLOTS = 128, 8
 
 
 @attrs.frozen(kw_only=True)
 class Setup:
-    """`slots` are those of the whole team. LIBERO's each have a process, and the built-in ones share `processes`."""
+    """The simulators of an evaluation or a run.
+
+    Attributes:
+        slots: How many there are, in the whole team.
+        processes: How many processes light simulators share. A heavy one has its own.
+        seconds: A simulator that takes longer for a reset or a chunk is restarted.
+    """
 
     suite: Suite
-    rules: sim.Rules
+    rules: Rules
     slots: int
     processes: int
     seconds: float
 
     @property
-    def make(self) -> Callable[[], sim.Simulator]:
-        return functools.partial(sim.make, self.suite.name, self.rules)
+    def make(self) -> Callable[[], Simulator]:
+        return functools.partial(class_of(self.suite.simulator, Simulator), self.suite, self.rules)
 
     @property
     def memory_bytes(self) -> int:
-        return self.processes * _BUILT_IN_BYTES if self.suite.is_built_in else self.slots * _LIBERO_BYTES
+        return (self.slots if self.suite.heavy else self.processes) * self.suite.memory_bytes
 
     def instructions(self, *, start: bool) -> Sequence[str] | None:
-        """The tasks' prompts, which for LIBERO are known only if it may `start`. Raises why it cannot be used."""
-        if self.suite.is_built_in:
-            return self.make().instructions
-        if problems := list(libero.problems()):
+        """The tasks' prompts, or None for a heavy simulator that may not `start`. It raises why one cannot be used."""
+        kind, name = class_of(self.suite.simulator, Simulator), self.suite.name
+        if problems := list(kind.problems()):
             raise UserError(*problems)
-        try:
-            return try_out(self.make, self.seconds) if start else None
-        except RunFailedError as error:
-            raise UserError(
-                f"{self.suite.name} does not work here. {brief(str(error))} Check that only one LIBERO package is "
-                "installed, with mujoco 3.3 or older, that it has its assets, and that MUJOCO_GL suits this machine."
-            ) from error
+        if not self.suite.heavy:
+            with blaming(f"The simulator {name}"):
+                return try_out(self.make)
+        try:  # apart, as a broken installation may hang
+            return (
+                call_apart(functools.partial(try_out, self.make), role="Simulator", seconds=self.seconds)
+                if start
+                else None
+            )
+        except (RunFailedError, TimeoutError) as error:
+            cause = brief(str(error) or f"The simulator did not start within {self.seconds:g} s.")
+            raise UserError(f"{name} does not work here. {cause} {kind.advice}".rstrip()) from error
+
+
+def suite_named(name: str) -> Suite:
+    """A built-in simulator, or one that the user's config files register."""
+    if name not in suites.SUITES:
+        lookup.load_user_configs()
+    return suites.suite(name)
 
 
 def usual_slots(suite: Suite, episodes: int) -> int:
     """The same on every machine, as a team must agree on them."""
-    return min(episodes, _BUILT_IN_SLOTS if suite.is_built_in else _LIBERO_SLOTS)
+    return min(episodes, _HEAVY_SLOTS if suite.heavy else _LIGHT_SLOTS)
 
 
 def slots_for_this_machine(suite: Suite, episodes: int) -> int:
-    """One LIBERO for each core, within half of the memory."""
-    if suite.is_built_in:
+    """One heavy simulator for each core, within half of the memory."""
+    if not suite.heavy:
         return usual_slots(suite, episodes)
-    return max(1, min(episodes, len(os.sched_getaffinity(0)), host.available_memory() // (2 * _LIBERO_BYTES)))
+    return max(1, min(episodes, len(os.sched_getaffinity(0)), host.available_memory() // (2 * suite.memory_bytes)))
 
 
-def setup_of(config: RobotConfig) -> Setup | None:
-    """That of a run, if it has a simulator."""
-    algorithm = config.algorithm
-    if algorithm.simulator is None:
-        return None
-    settling: dict[str, Any] = {}
-    if isinstance(algorithm, RobotGRPO):
-        settling = {"settle_steps": algorithm.settle_steps, "settle_gripper": algorithm.settle_gripper}
+def setup_of(config: Any, **rules: Any) -> Setup:
+    """That of a run whose algorithm names a `simulator`. `rules` are those besides the limit of steps."""
+    settings, suite = config.algorithm, suite_named(config.algorithm.simulator)
     return Setup(
-        suite=(chosen := suite(algorithm.simulator)),
-        rules=sim.Rules(max_steps=algorithm.max_episode_steps, **settling),
-        slots=algorithm.parallel_episodes or usual_slots(chosen, algorithm.eval_episodes),
+        suite=suite,
+        rules=Rules(max_steps=settings.max_episode_steps, **rules),
+        slots=settings.parallel_episodes or usual_slots(suite, settings.eval_episodes),
         processes=config.num_workers,
-        seconds=algorithm.simulator_seconds,
+        seconds=settings.simulator_seconds,
     )

@@ -1,9 +1,5 @@
 """Training on Ray. Importing this package does not import Ray.
 
 The process that the user started stays the driver: it holds the lock, runs the loop and hears signals. Only the
-algorithm runs on the workers, which Ray Train places and restarts.
+training runs on the workers, which Ray Train places and restarts.
 """
-
-from trainers.core.cluster import is_wanted, problems, spans_machines
-
-__all__ = ["is_wanted", "problems", "spans_machines"]

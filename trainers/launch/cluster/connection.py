@@ -12,8 +12,8 @@ from typing import NamedTuple
 from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers.core import cluster as request
-from trainers.core import sharding
 from trainers.errors import RunFailedError
+from trainers.launch.checks import misfits
 from trainers.launch.cluster.node import LOOPBACK, Node, among_nodes, new_token, prepare_environment
 from trainers.launch.cluster.rendezvous import Door
 
@@ -116,6 +116,6 @@ def _capacity(config: TrainConfig, *, is_ours: bool) -> Capacity:
         demand.wait(deadline - time.monotonic())
         ray.util.remove_placement_group(demand)
         time.sleep(0.5)
-    if problems := list(sharding.misfits(config, workers)):
+    if problems := list(misfits(config, workers)):
         raise UserError(*problems)
     return Capacity(workers, kind == "GPU", is_ours)

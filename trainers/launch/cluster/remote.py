@@ -1,4 +1,4 @@
-"""An algorithm that runs on Ray Train's workers, as the driver's loop sees it."""
+"""A training that runs on Ray Train's workers, as the driver's loop sees it."""
 
 import concurrent.futures
 import contextlib
@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from registry.schema import TrainConfig
 from robots.files import nearest_existing
 from trainers.checkpoint.store import Written
+from trainers.core.batch import Metrics
 from trainers.core.sharding import Team
 from trainers.errors import NoBatchError, RunFailedError, SkippedUpdate, StepAbandoned, WorkersLostError
 from trainers.launch.cluster.connection import Capacity
 from trainers.launch.cluster.mailbox import Mail, Mailbox
 from trainers.launch.cluster.worker import Briefing, serve
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Saving, Training
 from trainers.runs.run import Run
-from trainers.runs.tally import Metrics
 from trainers.system import host, signals, watchdog
 from trainers.system.threads import in_background
 from trainers.system.workers import pickled
@@ -39,7 +38,7 @@ _TUNING_VARIABLES = ("CUBLAS_", "GLOO_", "JAX_", "NCCL_", "PYTORCH_", "TORCH", "
 
 
 class WorkerGroup:
-    """A group of workers. It is an `Algorithm` once it has been given one to `start`.
+    """A group of workers. It is a `Training` once it has been given one to `start`.
 
     Args:
         inputs: The folders that the workers will read.
@@ -82,7 +81,7 @@ class WorkerGroup:
         logging.getLogger("ray.train").setLevel(logging.ERROR)
         self._fit = in_background(trainer.fit)
 
-    def start(self, factory: Callable[[Team], Algorithm]) -> None:
+    def start(self, factory: Callable[[Team], Training]) -> None:
         """Have each worker build its part of the algorithm. It takes the place of any earlier one."""
         while True:
             with watchdog.phase("waiting for Ray to start the workers"):
@@ -120,14 +119,14 @@ class WorkerGroup:
     def take_samples(self) -> list[dict[str, Any]]:
         return self._call("take_samples")[0]
 
-    def save(self, folder: Path) -> Future[list[Written]]:
-        self._call("save", folder)
+    def save(self, folder: Path) -> Saving:
+        progress = self._call("save", folder)[0]
         generation, key = self._generation, (self._sent, "done")
 
         def collect_written() -> list[Written]:
             return list(itertools.chain(*self._collect(generation, key)))
 
-        return in_background(collect_written)
+        return Saving(in_background(collect_written), progress)
 
     def finish(self, run: Run) -> None:
         self._call("finish", run)

@@ -28,7 +28,7 @@ from trainers.core.sharding import Meeting, Team
 from trainers.errors import RunFailedError, SkippedUpdate, StepAbandoned
 from trainers.launch.cluster.mailbox import Reply
 from trainers.launch.cluster.node import LOOPBACK, REAL_HOME, free_port
-from trainers.runs.interface import Algorithm
+from trainers.runs.interface import Saving, Training
 from trainers.system import compile_cache, signals, watchdog
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def serve(briefing: Briefing) -> None:
 class _Worker:
     def __init__(self, briefing: Briefing, team: Team, generation: int, meeting: Meeting) -> None:
         self._briefing, self._team, self._generation, self._meeting = briefing, team, generation, meeting
-        self._algorithm: Algorithm | None = None
+        self._training: Training | None = None
         self._has_joined = False
 
     def obey(self) -> None:
@@ -100,10 +100,10 @@ class _Worker:
                 return
             name, args = command
             with watchdog.phase(_PHASES.get(name, "waiting for the other workers")):
-                reply = _outcome(getattr(self if name in ("check", "start") else self._algorithm, name), *args)
-            if isinstance(reply.value, Future):
-                reply.value.add_done_callback(functools.partial(self._answer_later, number))
-                reply = Reply()
+                reply = _outcome(getattr(self if name in ("check", "start") else self._training, name), *args)
+            if isinstance(saving := reply.value, Saving):
+                saving.arrays.add_done_callback(functools.partial(self._answer_later, number))
+                reply = Reply(saving.progress)
             self._answer(number, reply)
             if name not in obeyed:  # Ray ends its workers without their exit handlers
                 obeyed.add(name)
@@ -124,13 +124,13 @@ class _Worker:
             backends.load(self._briefing.backend).join(self._meeting, self._team)
             self._has_joined = True
         log.debug("process %d on Ray's node %s.", os.getpid(), ray.get_runtime_context().get_node_id())
-        self._algorithm = algorithm = cloudpickle.loads(pickled_factory)(self._team)
-        return algorithm.devices, algorithm.attachments if self._team.rank == 0 else None
+        self._training = training = cloudpickle.loads(pickled_factory)(self._team)
+        return training.devices, training.attachments if self._team.rank == 0 else None
 
     def close(self) -> None:
-        if self._algorithm:
-            self._algorithm.close()
-        self._algorithm = None
+        if self._training:
+            self._training.close()
+        self._training = None
 
     def _answer_later(self, number: int, done: Future) -> None:
         error = done.exception()

@@ -1,1 +1,1 @@
-"""Causal language models, as far as that needs no framework."""
+"""Causal language models: Qwen2, Qwen3 and Llama. Only `on_torch` needs a framework."""

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import attrs
 
 from registry.schema import CausalLM
-from registry.schema.language import Family
+from registry.schema.models.causal_lm import Family
 from robots.errors import UserError
 from trainers.core.leaves import Init, Leaf
 
@@ -78,6 +78,15 @@ class Architecture:
             "mlp.up_proj": (self.mlp_width, self.width),
             "mlp.down_proj": (self.width, self.mlp_width),
         }
+
+
+@attrs.frozen(kw_only=True)
+class Sized:
+    """What a blueprint tells the modules. `max_length` is the tokens of the longest prompt with its response."""
+
+    size: Architecture
+    lora_scale: float
+    max_length: int
 
 
 def leaf_table(architecture: Architecture, model: CausalLM) -> list[Leaf]:

@@ -4,34 +4,15 @@ import fnmatch
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from robots import tokenizers
 from robots.errors import UserError
 from robots.files import read_json
+from trainers.data.interface import Prompt
 from trainers.models.causal_lm.weights import SMALL_FILES
 
-Prompt = str | Sequence[Mapping[str, str]]
-"""Text that is templated already, or the turns of a chat."""
-
 _NOT_OF_THE_TOKENIZER = ("config.json", "*.index.json", "*results.json", "trainer_state.json")
-
-
-class Tokenizer(Protocol):
-    @property
-    def vocab_size(self) -> int: ...
-
-    @property
-    def end_ids(self) -> Sequence[int]: ...
-
-    @property
-    def files(self) -> Mapping[str, bytes]:
-        """What a checkpoint has to carry, by name."""
-
-    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]: ...
-
-    def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
-        """Without special tokens."""
 
 
 class ByteTokenizer:

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
-import numpy as np
 
 from registry.schema import CausalLM, WeightLoader
 from robots.errors import UserError, abridged
@@ -15,8 +14,9 @@ from robots.files import read_json
 from trainers.checkpoint.folder import MODEL_FILES, Checkpoint, is_checkpoint, saved_steps
 from trainers.checkpoint.plain_tree import PlainTree
 from trainers.checkpoint.tensor_file import TensorFile
-from trainers.core.leaves import Leaf, fresh_weights
+from trainers.core.leaves import Leaf, Source, misfits
 from trainers.models.causal_lm.architecture import HEAD, Architecture, leaf_table
+from trainers.models.starting_weights import Start
 from trainers.system import assets
 from trainers.system.assets import digests, pins
 
@@ -26,21 +26,25 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
 @attrs.frozen(kw_only=True)
-class Pretrained:
-    """`folder` has the config and the tokenizer. `files` gives each tensor's file. What is in neither is fresh."""
+class Pretrained(Start):
+    """A language model's starting weights: one of our checkpoints, transformers' files, or else fresh ones.
+
+    Attributes:
+        folder: Where the config and the tokenizer are.
+        files: The file of each of transformers' tensors.
+    """
 
     architecture: Architecture
-    seed: int
     folder: Path | None = None
     files: Mapping[str, TensorFile] = attrs.Factory(dict)
-    checkpoint: Checkpoint | None = None
 
-    def source(self, leaf: Leaf) -> Iterable[np.ndarray]:
-        if self.checkpoint and leaf.name in self.checkpoint.shapes:
-            return self.checkpoint.weights(leaf)
-        if leaf.name not in self.files:
-            return fresh_weights(self.seed)(leaf)
-        return [self.files[leaf.name].read(leaf.name)]
+    @property
+    def path(self) -> Path | None:
+        return self.folder
+
+    def source(self) -> Source:
+        others = super().source()
+        return lambda leaf: [self.files[leaf.name].read(leaf.name)] if leaf.name in self.files else others(leaf)
 
     def digest(self) -> str:
         """Stands for the weights, wherever they lie."""
@@ -50,9 +54,10 @@ class Pretrained:
             content = sorted(digests.of_files(list({file.path for file in self.files.values()}))) or self.seed
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
-    def describe(self) -> str:
+    def report(self, leaves: Sequence[Leaf]) -> None:
         origin = self.checkpoint.folder if self.checkpoint else self.folder
-        return f"loaded from {origin}" if self.files or self.checkpoint else f"all fresh, from seed {self.seed}"
+        is_loaded = self.files or self.checkpoint
+        log.info("Weights: %s.", f"loaded from {origin}" if is_loaded else f"all fresh, from seed {self.seed}")
 
 
 def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
@@ -71,7 +76,7 @@ def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pret
         files = PlainTree(folder).files
         shapes = {name: file.tensors[name].shape for name, file in files.items()}
     found = Pretrained(
-        architecture=read_architecture(folder), seed=seed, folder=folder.absolute(), files=files, checkpoint=checkpoint
+        architecture=read_architecture(folder), seed=seed, folder=folder.absolute(), files=files, stored=checkpoint
     )
     if not shapes:
         if not loader.allow_random:
@@ -82,18 +87,12 @@ def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pret
         return found
 
     leaves = leaf_table(found.architecture, model)
-    misfits = [
-        f"{leaf.name} is {list(shapes[leaf.name])}, not {list(leaf.shape)}"
-        if leaf.name in shapes
-        else f"{leaf.name} is missing"
-        for leaf in leaves
-        if shapes.get(leaf.name, leaf.shape if leaf.adapter else None) != leaf.shape
-    ]
+    wrong = misfits((leaf for leaf in leaves if not leaf.adapter or leaf.name in shapes), shapes)
     unused = sorted(shapes.keys() - {HEAD, *(leaf.name for leaf in leaves)})
     if any("lora_" in name for name in unused):
-        misfits.append("it has adapters, so pass --model.lora-rank")
-    if misfits:
-        raise UserError(f"The weights in {folder} do not fit their config.json: {abridged(misfits)}. Copy them again.")
+        wrong.append("it has adapters, so pass --model.lora-rank")
+    if wrong:
+        raise UserError(f"The weights in {folder} do not fit their config.json: {abridged(wrong)}. Copy them again.")
     if unused:
         log.warning("The model has no use for these tensors: %s.", abridged(unused))
     return found

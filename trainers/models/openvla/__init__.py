@@ -1,1 +1,1 @@
-"""OpenVLA-OFT without a framework: its sizes, its leaves, its files and its inputs."""
+"""OpenVLA-OFT. Only `on_torch` needs a framework."""

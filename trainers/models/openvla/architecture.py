@@ -6,10 +6,8 @@ from collections.abc import Iterator
 import attrs
 
 from registry.schema import OpenVLAOFTConfig
-from registry.schema.model import CompileMode, Precision
-from registry.schema.sizes import OPENVLA_SIZES, LlamaSize, OpenVLASize, VisionSize
+from registry.schema.models.sizes import OPENVLA_SIZES, LlamaSize, OpenVLASize, VisionSize
 from trainers.core.leaves import Init, Leaf
-from trainers.core.sharding import Mesh
 
 DINO, SIGLIP = "vision_backbone.featurizer", "vision_backbone.fused_featurizer"
 EMBEDDING = "language_model.model.embed_tokens.weight"
@@ -33,15 +31,11 @@ class Constants:
 
 
 @attrs.frozen(kw_only=True)
-class OpenVLABlueprint:
-    """A model, and how to run it. One that is only `served` holds all weights in the type of its arithmetic."""
+class Architecture:
+    """Everything that decides the model's weights and its function."""
 
     model: OpenVLAOFTConfig
     constants: Constants = Constants()
-    served: bool = False
-    recompute: bool = False
-    deterministic: bool = False
-    mesh: Mesh | None = None
 
     @property
     def size(self) -> OpenVLASize:
@@ -50,18 +44,6 @@ class OpenVLABlueprint:
     @property
     def first_action_token(self) -> int:
         return self.size.llama.vocab_size - _SPARE_TOKENS - ACTION_TOKENS
-
-    @property
-    def leaves(self) -> list[Leaf]:
-        return [attrs.evolve(leaf, trained=leaf.trained and not self.served) for leaf in leaf_table(self.model)]
-
-    @property
-    def dtype(self) -> Precision:
-        return self.model.dtype
-
-    @property
-    def compile_mode(self) -> CompileMode | None:
-        return None if self.served else self.model.pytorch_compile_mode
 
 
 def patches(size: OpenVLASize) -> int:

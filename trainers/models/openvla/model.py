@@ -1,14 +1,16 @@
 """OpenVLA-OFT with NumPy in and out: its inputs, and its actions from its logits."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from robots.errors import DataError
 from robots.spec import SLOTS
-from trainers.models.openvla.architecture import ACTION_TOKENS, OpenVLABlueprint
-from trainers.models.pi0.inputs import Array, Batch, BatchShape
+from trainers.backends.interface import Network
+from trainers.core.batch import Array, Batch, BatchShape
+from trainers.models.interface import PolicySpec
+from trainers.models.openvla.architecture import ACTION_TOKENS, Architecture
 
 
 class Scene(NamedTuple):
@@ -26,20 +28,15 @@ class Choices(NamedTuple):
     chosen: Array  # int64 [B, C, A]
 
 
-class ActionLogits(Protocol):
-    def action_logits(self, scene: Scene) -> np.ndarray:
-        """Float32 [B, T, A, action tokens], in the order of their ids."""
-
-
 class OpenVLAModel:
     """OpenVLA-OFT at the level of tokenised batches. `Policy` takes raw requests."""
 
-    def __init__(self, network: ActionLogits, blueprint: OpenVLABlueprint) -> None:
-        self.blueprint, self._network = blueprint, network
+    def __init__(self, network: Network, blueprint: Architecture, spec: PolicySpec | None = None) -> None:
+        self.blueprint, self.network, self.spec = blueprint, network, spec
 
     def logits(self, batch: Batch) -> np.ndarray:
         """Float32 [B, T, A, 256], before the temperature."""
-        return self._network.action_logits(self._scene(batch, None))
+        return self.network.call("action_logits", self._scene(batch, None))
 
     def sample_actions(
         self, batch: Batch, *, noise: np.ndarray | None = None, shape: BatchShape | None = None
@@ -50,7 +47,7 @@ class OpenVLAModel:
     def choose(self, batch: Batch, noise: np.ndarray | None, shape: BatchShape | None) -> tuple[Choices, np.ndarray]:
         """With the log-probability of each token."""
         scene, temperature = self._scene(batch, shape), self.blueprint.model.temperature
-        logits = self._network.action_logits(scene).astype(np.float64)
+        logits = self.network.call("action_logits", scene).astype(np.float64)
         if not np.isfinite(logits).all():
             raise DataError("The model's logits are not finite. Check the checkpoint.")
         if not temperature:

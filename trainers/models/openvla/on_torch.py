@@ -4,22 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from registry.schema.sizes import VisionSize
+from registry.schema.models.sizes import VisionSize
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.holding import Parameters
-from trainers.backends.on_torch.layers import Linear, rms_norm
+from trainers.backends.on_torch.layers import Linear, Rotation, rms_norm, rotate
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights
 from trainers.core.leaves import Scope
-from trainers.models.openvla.architecture import ACTION_TOKENS, DINO, EMBEDDING, SIGLIP, OpenVLABlueprint
+from trainers.models.openvla.architecture import ACTION_TOKENS, DINO, EMBEDDING, SIGLIP, Architecture
 from trainers.models.openvla.model import Choices, Scene
-from trainers.models.pi0.on_torch.gemma import Rotation, rotate
 
 
-def _linear(weights: Weights, name: str, blueprint: OpenVLABlueprint) -> Linear:
+def _linear(weights: Weights, name: str, blueprint: Blueprint[Architecture]) -> Linear:
     scope = Scope(weights.tensors, f"{weights.prefix}{name}.")
-    return Linear(scope, getattr(torch, blueprint.dtype), blueprint.model.lora_scale)
+    return Linear(scope, getattr(torch, blueprint.dtype), blueprint.architecture.model.lora_scale)
 
 
 class Branch(nn.Module):
@@ -38,7 +38,7 @@ class Branch(nn.Module):
 
 
 class VisionBlock(nn.Module):
-    def __init__(self, weights: Weights, heads: int, blueprint: OpenVLABlueprint) -> None:
+    def __init__(self, weights: Weights, heads: int, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.heads, self.first, self.second = heads, Branch(weights, 1), Branch(weights, 2)
         self.qkv, self.output, self.up, self.down = (
@@ -54,12 +54,12 @@ class VisionBlock(nn.Module):
 class Tower(nn.Module):
     """Its features are those before its last block, without a norm."""
 
-    def __init__(self, weights: Weights, size: VisionSize, blueprint: OpenVLABlueprint, number: int) -> None:
+    def __init__(self, weights: Weights, size: VisionSize, blueprint: Blueprint[Architecture], number: int) -> None:
         super().__init__()
         self.patch, self.embedding = size.patch, _linear(weights, "patch_embed.proj", blueprint)
         self.mean, self.deviation = (
             torch.tensor(colours[number], device=torch_device())
-            for colours in (blueprint.constants.means, blueprint.constants.deviations)
+            for colours in (blueprint.architecture.constants.means, blueprint.architecture.constants.deviations)
         )
         self.positions = weights["pos_embed"]
         self.class_token, self.registers = weights.get("cls_token"), weights.get("reg_token")
@@ -82,9 +82,12 @@ class Tower(nn.Module):
 
 
 class LlamaLayer(nn.Module):
-    def __init__(self, weights: Weights, blueprint: OpenVLABlueprint) -> None:
+    def __init__(self, weights: Weights, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
-        self.heads, self.epsilon = blueprint.size.llama.num_heads, blueprint.constants.norm_epsilon
+        self.heads, self.epsilon = (
+            blueprint.architecture.size.llama.num_heads,
+            blueprint.architecture.constants.norm_epsilon,
+        )
         self.attention_norm, self.mlp_norm = (
             weights["input_layernorm.weight"],
             weights["post_attention_layernorm.weight"],
@@ -105,12 +108,10 @@ class LlamaLayer(nn.Module):
 
 
 class OpenVLA(nn.Module):
-    entry_points = ("action_logits", "log_probs")  # which FSDP must treat as `forward`
-
-    def __init__(self, parameters: Parameters, blueprint: OpenVLABlueprint) -> None:
+    def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
-        named, size = {name: parameter for (name, _), parameter in parameters.items()}, blueprint.size
-        self.blueprint, weights = blueprint, Scope(named)
+        named, size = {name: parameter for (name, _), parameter in parameters.items()}, blueprint.architecture.size
+        self.architecture, weights = blueprint.architecture, Scope(named)
         self.dino = Tower(Scope(named, f"{DINO}."), size.dino, blueprint, 0)
         self.siglip = Tower(Scope(named, f"{SIGLIP}."), size.siglip, blueprint, 1)
         first, second, third = (_linear(weights, f"projector.fc{number}", blueprint) for number in (1, 2, 3))
@@ -121,19 +122,16 @@ class OpenVLA(nn.Module):
         self.head = _linear(weights, "language_model.lm_head", blueprint)
         head_dim = size.llama.width // size.llama.num_heads
         exponents = torch.arange(0, head_dim, 2, device=torch_device()) / head_dim
-        self.frequencies = 1 / blueprint.constants.rope_base**exponents
-
-    def action_logits(self, scene: Scene) -> Tensor:
-        return self._logits(scene)
+        self.frequencies = 1 / blueprint.architecture.constants.rope_base**exponents
 
     def log_probs(self, choices: Choices) -> Tensor:
-        logits = self._logits(choices.scene)[:, : choices.chosen.shape[1]] / self.blueprint.model.temperature
+        logits = self.action_logits(choices.scene)[:, : choices.chosen.shape[1]] / self.architecture.model.temperature
         is_chosen = torch.arange(ACTION_TOKENS, device=logits.device) == choices.chosen[..., None]
         return (logits.log_softmax(dim=-1) * is_chosen).sum(dim=-1)
 
-    def _logits(self, scene: Scene) -> Tensor:
+    def action_logits(self, scene: Scene) -> Tensor:
         """The sequence is the first token, the patches, the rest of the prompt, and a zero vector for each number."""
-        model, first = self.blueprint.model, self.blueprint.first_action_token
+        model, first = self.architecture.model, self.architecture.first_action_token
         seen = self.projector(torch.cat([self.dino(scene.image), self.siglip(scene.image)], dim=-1))
         text, numbers = (
             F.embedding(scene.tokens, self.embedding).to(seen.dtype),
@@ -146,5 +144,5 @@ class OpenVLA(nn.Module):
         for layer in self.layers:
             x = layer(x, rotation, valid)
         # As in a causal model, a token is read one place early.
-        x = rms_norm(x[:, -numbers - 1 : -1], self.norm, self.blueprint.constants.norm_epsilon)
+        x = rms_norm(x[:, -numbers - 1 : -1], self.norm, self.architecture.constants.norm_epsilon)
         return self.head(x, slice(first, first + ACTION_TOKENS)).float().unflatten(1, (model.action_horizon, -1))

@@ -1,1 +1,1 @@
-"""What both backends share of the pi0 family: sizes, the table of weights, inputs and memory. NumPy only."""
+"""The pi0 family: pi0, pi0.5 and pi0-FAST. Only `on_torch` and `on_jax` need a framework."""

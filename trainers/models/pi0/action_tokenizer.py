@@ -1,19 +1,18 @@
 """pi0-FAST's action tokenizer: finding or fitting it, and checking it against the data."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
-from registry.schema import Pi0FASTConfig, RobotConfig
-from registry.schema.model import FITTED
+from registry.schema import Pi0FASTConfig
+from registry.schema.models.pi0 import FITTED
 from robots import transforms
-from robots.datasets import Mixture
 from robots.errors import UserError
 from robots.fast_codec import FILES, VOCABULARY, FastCodec, UndecodableError
-from robots.norm_stats import NormStats, compute
 from robots.tokenizers import Tokenizer
 from robots.transforms.fast import RESERVED_IDS, FastTokenizer
-from trainers.data.chain import action_space, prompt_step, training_prompt
+from trainers.data.interface import Drawn
 from trainers.models.pi0.architecture import Architecture
 from trainers.system import assets
 
@@ -32,8 +31,8 @@ def open_codec(model: Pi0FASTConfig, *, fetch: bool) -> FastCodec | None:
     return FastCodec.read(folder) if folder else None
 
 
-def fit_codec(config: RobotConfig, data: Mixture, stats: NormStats) -> FastCodec:
-    return FastCodec.fit(_samples(config, data, stats, _CHUNKS_TO_FIT)[1]["actions"])
+def fit_codec(draw: Callable[[int], Drawn]) -> FastCodec:
+    return FastCodec.fit(draw(_CHUNKS_TO_FIT)[1]["actions"])
 
 
 def with_codec(text: Tokenizer, codec: FastCodec, model: Pi0FASTConfig) -> FastTokenizer:
@@ -48,13 +47,12 @@ def with_codec(text: Tokenizer, codec: FastCodec, model: Pi0FASTConfig) -> FastT
     return FastTokenizer(text, codec, vocab_size)
 
 
-def compare_with_data(tokenizer: FastTokenizer, config: RobotConfig, data: Mixture, stats: NormStats) -> None:
+def compare_with_data(tokenizer: FastTokenizer, step: transforms.TokenizePrompt, draw: Callable[[int], Drawn]) -> None:
     """Warn of chunks from which the model would learn an answer that cannot be decoded."""
-    tasks, samples = _samples(config, data, stats, _CHUNKS_TO_CHECK)
-    step, lengths, lost = prompt_step(config.model, tokenizer), [], 0
-    for task, state, chunk in zip(tasks, samples["state"], samples["actions"], strict=True):
+    (prompts, samples), lengths, lost = draw(_CHUNKS_TO_CHECK), [], 0
+    for prompt, state, chunk in zip(prompts, samples["state"], samples["actions"], strict=True):
         ids = tokenizer.encode_actions(chunk)
-        lengths.append(len(step.encode(training_prompt(config.data, task), state)) + len(ids))
+        lengths.append(len(step.encode(prompt, state)) + len(ids))
         try:
             # Rounding moves a value by less than this, at any usual scale.
             lost += bool(np.abs(tokenizer.decode_actions(ids, chunk.shape) - chunk).max() > 1)
@@ -72,17 +70,3 @@ def compare_with_data(tokenizer: FastTokenizer, config: RobotConfig, data: Mixtu
             "pass --model.action-tokenizer %s.",
             *(lost, len(lengths), FITTED),
         )
-
-
-def _samples(
-    config: RobotConfig, data: Mixture, stats: NormStats, count: int
-) -> tuple[list[str], dict[str, np.ndarray]]:
-    """The tasks, normalised states and chunks of about `count` rows, the same each time."""
-    steps = transforms.Chain(action_space(config.data), transforms.Normalize(stats, quantiles=True))
-    tasks, parts = list[str](), []
-    for dataset, weight in zip(data.datasets, data.weights, strict=True):
-        rows = compute.chosen_rows(dataset, weight, count)
-        tasks += map(dataset.task, rows)
-        chunks = dataset.action_chunks(rows, config.model.action_horizon)
-        parts.append(steps.forward({"state": dataset.state[rows], "actions": chunks}))
-    return tasks, {key: np.concatenate([part[key] for part in parts]) for key in ("state", "actions")}

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import attrs
 
 from registry.schema import Pi0Config, Pi0Family
-from registry.schema.model import BYTE_TOKENIZER
-from registry.schema.sizes import (
+from registry.schema.models.interface import BYTE_TOKENIZER
+from registry.schema.models.sizes import (
     BYTE_FAST_VOCAB_SIZE,
     BYTE_VOCAB_SIZE,
     GEMMA_SIZES,
@@ -16,6 +16,8 @@ from registry.schema.sizes import (
     GemmaSize,
     VisionSize,
 )
+from robots.spec import SLOTS
+from trainers.core.batch import BatchShape
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +47,16 @@ class Architecture:
     @property
     def tokens_per_image(self) -> int:
         return (self.image_size // self.vision.patch) ** 2
+
+    def picture_tokens(self, shape: BatchShape) -> int:
+        """pi0-FAST also looks at the cameras that have no picture."""
+        return len(shape.cameras if self.expert else SLOTS) * self.tokens_per_image
+
+    def prefix_length(self, shape: BatchShape) -> int:
+        return self.picture_tokens(shape) + shape.prompt_length
+
+    def suffix_length(self, shape: BatchShape) -> int:
+        return shape.action_horizon + (not self.pi05) if self.expert else shape.action_tokens
 
     @classmethod
     def from_config(cls, model: Pi0Family) -> "Architecture":

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainers.core.batch import Array, Batch, BatchShape, padded_length
 from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.inputs import Array, Batch, BatchShape, Prefix, padded_length, prefix_of
+from trainers.models.pi0.inputs import Prefix, prefix_of
 
 
 class TokenBatch(NamedTuple):

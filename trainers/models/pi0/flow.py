@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainers.models.pi0.inputs import Array, Observation, sampler_times
+from trainers.core.batch import Array
+from trainers.models.pi0.inputs import Observation, sampler_times
 
 
 class Steps(NamedTuple):

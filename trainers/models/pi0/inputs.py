@@ -7,20 +7,13 @@ Axes: B batch, C cameras, L prompt tokens, S prefix tokens (pictures, then promp
 U suffix tokens (T, and for pi0 one more, the state), E width of the action expert.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import attrs
 import numpy as np
 
-from robots.spec import SLOTS
+from trainers.core.batch import Array, Batch, BatchShape
 from trainers.models.pi0.architecture import Architecture
-
-Batch = Mapping[str, Any]
-"""`image` and `image_mask` (dicts by camera), `state`, `tokenized_prompt`, `tokenized_prompt_mask`, `actions`."""
-
-Array = Any
-"""A NumPy array, or the same on a backend's device."""
 
 
 class Prefix(NamedTuple):
@@ -52,68 +45,6 @@ class FlowBatch(NamedTuple):
     time_embedding: Array  # float32 [B, E]
     velocity: Array  # float32 [B, T, A]
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
-
-
-def split(batch: Any, size: int) -> list[Any]:
-    """Micro-batches of `size` samples, as views, of an array or of named tuples of them."""
-    if isinstance(batch, np.ndarray):
-        return [batch[start : start + size] for start in range(0, len(batch), size)]
-    return [type(batch)(*parts) for parts in zip(*(split(field, size) for field in batch), strict=True)]
-
-
-def join(parts: Sequence[Any]) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    return type(parts[0])(*map(join, zip(*parts, strict=True)))
-
-
-def copy_of_row(batch: Any, row: int) -> Any:
-    """As a batch of one, which keeps none of the others in memory."""
-    if isinstance(batch, np.ndarray):
-        return batch[row : row + 1].copy()
-    return type(batch)(*(copy_of_row(field, row) for field in batch))
-
-
-@attrs.frozen
-class BatchShape:
-    """The part of a batch that is computed. One shape means one compilation.
-
-    Attributes:
-        cameras: Those that have pictures. pi0-FAST also looks at the others.
-        action_tokens: Room for pi0-FAST's actions.
-    """
-
-    cameras: tuple[str, ...]
-    prompt_length: int
-    action_horizon: int
-    action_tokens: int = 0
-
-    @classmethod
-    def covering(cls, batch: Batch, action_horizon: int) -> "BatchShape":
-        """The smallest shape that loses nothing of `batch`."""
-        masks = batch.get("image_mask", {})
-        cameras = [slot for slot in SLOTS if slot in batch["image"]]
-        cameras += [name for name in batch["image"] if name not in SLOTS]
-        used = np.flatnonzero(np.any(batch["tokenized_prompt_mask"], axis=0))
-        return cls(
-            cameras=tuple(name for name in cameras if np.any(masks.get(name, True))),
-            prompt_length=padded_length(int(used.max(initial=0)) + 1),
-            action_horizon=action_horizon,
-        )
-
-    def picture_tokens(self, architecture: Architecture) -> int:
-        return len(self.cameras if architecture.expert else SLOTS) * architecture.tokens_per_image
-
-    def prefix_length(self, architecture: Architecture) -> int:
-        return self.picture_tokens(architecture) + self.prompt_length
-
-    def suffix_length(self, architecture: Architecture) -> int:
-        return self.action_horizon + (not architecture.pi05) if architecture.expert else self.action_tokens
-
-
-def padded_length(num_tokens: int) -> int:
-    """Round up to a multiple of 8, which attention and matrix kernels want."""
-    return -(-num_tokens // 8) * 8
 
 
 def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:
@@ -189,7 +120,7 @@ def _fit(array: np.ndarray, length: int) -> np.ndarray:
 
 
 def _suffix_mask(length: np.ndarray, shape: BatchShape, architecture: Architecture) -> np.ndarray:
-    prefix, suffix = shape.prefix_length(architecture), shape.suffix_length(architecture)
+    prefix, suffix = architecture.prefix_length(shape), architecture.suffix_length(shape)
     mask = np.ones((len(length), suffix, prefix + suffix), bool)
     mask[:, :, :prefix] = np.arange(prefix) < length[:, None, None]
     if not architecture.pi05:

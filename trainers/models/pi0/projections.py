@@ -7,7 +7,7 @@ c key and value.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from registry.schema.sizes import GemmaSize
+from registry.schema.models.sizes import GemmaSize
 from trainers.core.leaves import Scope, T
 
 

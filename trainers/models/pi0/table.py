@@ -1,11 +1,12 @@
 """The leaves of pi0, pi0.5 and pi0-FAST, under openpi's names and in its layouts."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 
 import attrs
 
-from registry.schema.sizes import GemmaSize
+from registry.schema.models.sizes import GemmaSize
 from trainers.core.leaves import Init, Leaf
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.projections import gemma_projections
@@ -27,17 +28,17 @@ def leaf_table(architecture: Architecture, freeze: Collection[str] = ()) -> list
     if architecture.expert:
         leaves += _gemma(architecture.expert, "action_expert", suffix="_1", adaptive=architecture.pi05)
         leaves += _leaves(_projections(architecture, architecture.expert.width), "", "projections")
-    leaves = [attrs.evolve(leaf, trained=leaf.adapter or leaf.part not in freeze) for leaf in leaves]
-    return sorted(leaves, key=lambda leaf: leaf.name)
+    return sorted((_with_handling(leaf, freeze) for leaf in leaves), key=lambda leaf: leaf.name)
 
 
-def is_kernel(leaf: Leaf) -> bool:
-    """Whether the leaf counts towards `param_norm`, by openpi's rule."""
-    return len(leaf.shape) > 1 and not leaf.name.endswith(("/bias", "/scale", "/pos_embedding", "/input_embedding"))
-
-
-def is_gate_up(leaf: Leaf) -> bool:
-    return leaf.name.endswith("/gating_einsum")
+def _with_handling(leaf: Leaf, freeze: Collection[str]) -> Leaf:
+    return attrs.evolve(
+        leaf,
+        trained=leaf.adapter or leaf.part not in freeze,
+        halved=bool(leaf.num_layers) and len(leaf.slice_shape) > 1 and leaf.is_kernel,
+        paired=leaf.name.endswith("/gating_einsum"),
+        input_axis=-2 if re.search(r"/(q|kv)_einsum(_1)?/w$", leaf.name) else None,
+    )
 
 
 def _leaves(entries: Iterator[_Entry], prefix: str, part: str, num_layers: int | None = None) -> Iterator[Leaf]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainers.core.leaves import Leaf
 
-Layout = Literal["openpi-torch", "rlinf"]
+TorchLayout = Literal["openpi-torch", "rlinf"]
 
 _BOTH = "paligemma_with_expert."
 _VISION = f"{_BOTH}paligemma.model.vision_tower.vision_model."
@@ -64,7 +64,7 @@ _FROM_HEADS = Form((2, 0, 1), rows=1)  # [heads, head size, width]
 _TO_HEADS = Form((0, 2, 1), rows=2)  # [heads, width, head size]
 
 
-def places(leaf: Leaf, layer: int | None, layout: Layout) -> list[Place]:
+def places(leaf: Leaf, layer: int | None, layout: TorchLayout) -> list[Place]:
     """In the order of their `entry`."""
     old = layout == "openpi-torch"
     if (name := leaf.name.removeprefix("PaliGemma/img/")) != leaf.name:

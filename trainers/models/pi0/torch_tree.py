@@ -7,18 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from registry.schema.sizes import VISION_SIZES, GemmaSize, VisionSize
+from registry.schema.models.sizes import VISION_SIZES, GemmaSize, VisionSize
 from robots.errors import abridged
 from robots.files import read_json
+from trainers.checkpoint.folder import TENSORS
 from trainers.checkpoint.store import CheckpointError
 from trainers.checkpoint.tensor_file import TensorFile
-from trainers.core.leaves import Init, Leaf, assemble
+from trainers.core.leaves import Leaf, assemble
 from trainers.models.pi0 import torch_names
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.table import leaf_table
-from trainers.models.pi0.torch_names import Layout, Place, places
-
-FILE = "model.safetensors"
+from trainers.models.pi0.torch_names import Place, TorchLayout, places
 
 # LeRobot's pi0.5 files may carry these from pi0, and its loader drops them too.
 _LEFT_OVER = re.compile(r"state_proj\..*|.*gemma_expert\.model\..*norm\.weight")
@@ -28,11 +27,11 @@ class TorchTree:
     """openpi's layout, LeRobot's variant of it, or RLinf's, told apart by the tensors' names. Each must have a use."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = TensorFile(folder / FILE)
+        self._file = TensorFile(folder / TENSORS)
         self._names = {name.removeprefix("model."): name for name in self._file.tensors}
         if tied := self._names.pop(torch_names.TIED_EMBEDDING, None):
             self._names.setdefault(torch_names.EMBEDDING, tied)
-        self.layout: Layout = "rlinf" if "img.stem.weight" in self._names else "openpi-torch"
+        self.layout: TorchLayout = "rlinf" if "img.stem.weight" in self._names else "openpi-torch"
         pi05 = any(name.endswith(("norm.dense.weight", "ada_modulation.weight")) for name in self._names)
         if pi05:
             self._names = {name.replace("action_time_mlp", "time_mlp"): own for name, own in self._names.items()}
@@ -95,7 +94,7 @@ class TorchTree:
 
     def _architecture(self, *, pi05: bool) -> Architecture:
         def tensor(leaf: str, layer: int = 0) -> str:
-            return places(Leaf(name=leaf, slice_shape=(), init=Init("constant", 0)), layer, self.layout)[0].tensor
+            return places(Leaf(name=leaf, slice_shape=()), layer, self.layout)[0].tensor
 
         def depth(leaf: str) -> int:
             return next(layer for layer in range(len(self._names) + 1) if tensor(leaf, layer) not in self._names)

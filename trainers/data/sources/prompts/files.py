@@ -1,21 +1,23 @@
 """Prompts with their answers, read from the files that users of verl and RLinf have."""
 
 import json
+import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from registry.schema import ConfigError, Prompts
-from registry.schema.data import BUILTIN
+from registry.schema import ConfigError, LanguageConfig, Prompts
+from registry.schema.data.interface import BUILTIN
 from robots.errors import DataError, Findings, abridged
 from robots.files import is_lfs_pointer, read_text
+from trainers.core.search import Search
+from trainers.data.interface import DataSource, Example, Examples, Prompt
 from trainers.data.sources.prompts import sums
-from trainers.models.causal_lm.tokenizer import Prompt
 from trainers.system import assets
 from trainers.system.assets import pins
+
+log = logging.getLogger(__name__)
 
 GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 MAX_FILE_BYTES = 4 * 2**30
@@ -23,29 +25,18 @@ MAX_FILE_BYTES = 4 * 2**30
 _SHAPES = "question and answer (GSM8K), prompt and reward_model (verl), or prompt and solutions (AReaL-boba)"
 
 
-@attrs.frozen(kw_only=True)
-class Example:
-    """One row of the data, as a reward function gets it.
+class PromptFiles(DataSource):
+    """Reads verl's parquet, AReaL-boba's JSON lines, raw GSM8K, and the built-in sums."""
 
-    Attributes:
-        answers: Any of them is right.
-        reward: The built-in reward that suits its format.
-        row: All of its fields, as they are in the file.
-        place: Its file and line.
-    """
+    def open(self, search: Search, config: LanguageConfig) -> Examples | None:
+        return open_examples(config.data, search.findings, fetch=search.fetch)
 
-    prompt: Prompt
-    answers: tuple[str, ...]
-    reward: str
-    row: Mapping[str, Any]
-    place: str
-
-
-@attrs.frozen
-class Examples:
-    training: Sequence[Example]
-    validation: Sequence[Example]
-    files: Sequence[Path]
+    def fetch(self, config: LanguageConfig, findings: Findings) -> None:
+        for source in (*config.data.train_files, *config.data.val_files):
+            with findings.check():
+                log.info(
+                    "Prompts: %s", source if source.startswith(BUILTIN) else locate(source, config.data, fetch=True)
+                )
 
 
 def open_examples(data: Prompts, findings: Findings, *, fetch: bool) -> Examples | None:

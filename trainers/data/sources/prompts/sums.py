@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from registry.schema.data import BUILTIN
+from registry.schema.data.interface import BUILTIN
 from robots.errors import DataError
 from robots.randomness import generator
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.compiler import compiled, varying
 from trainers.backends.on_torch.layers import rms_norm
 from trainers.core.leaves import Leaf
-from trainers.models.causal_lm.architecture import EMBEDDING, HEAD
-from trainers.models.causal_lm.backend import LanguageBlueprint
+from trainers.models.causal_lm.architecture import EMBEDDING, HEAD, Sized
 from trainers.models.causal_lm.on_torch.model import rotations
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
@@ -33,15 +33,15 @@ class Layer(NamedTuple):
 class Decoder:
     """`whole` gives a leaf's present values."""
 
-    def __init__(self, blueprint: LanguageBlueprint, whole: Callable[[Leaf], Tensor]) -> None:
-        leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture
+    def __init__(self, blueprint: Blueprint[Sized], whole: Callable[[Leaf], Tensor]) -> None:
+        leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture.size
         self.dtype = getattr(torch, blueprint.dtype)
 
         def merged(name: str) -> Tensor:
             weight, module = whole(leaves[name]), name.removesuffix(".weight")
             if f"{module}.lora_A.weight" in leaves:
                 down, up = (whole(leaves[f"{module}.lora_{factor}.weight"]) for factor in "AB")
-                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.model.lora_scale)
+                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.architecture.lora_scale)
             return weight.to(self.dtype)
 
         def fused(prefix: str, modules: Sequence[str], kind: str = "weight") -> Tensor:

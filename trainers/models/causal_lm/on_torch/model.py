@@ -12,22 +12,23 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.compiler import compiled, varying
 from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.holding import Parameters
 from trainers.backends.on_torch.layers import Linear
 from trainers.backends.on_torch.stack import Stack
 from trainers.core.leaves import Scope
-from trainers.models.causal_lm.architecture import EMBEDDING, HEAD
-from trainers.models.causal_lm.backend import LanguageBlueprint, Packed
+from trainers.models.causal_lm.architecture import EMBEDDING, HEAD, Sized
 from trainers.models.causal_lm.memory import HEAD_TOKENS
+from trainers.models.generation import Packed
 
 # Not cuDNN's, which builds a plan for each new shape.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, parameters: Parameters, blueprint: LanguageBlueprint) -> None:
+    def __init__(self, parameters: Parameters, blueprint: Blueprint[Sized]) -> None:
         super().__init__()
         weights = {name: parameter for (name, _), parameter in parameters.items()}
         self.dtype, self.rotations = getattr(torch, blueprint.dtype), rotations(blueprint)
@@ -35,7 +36,7 @@ class LanguageModel(nn.Module):
         for name, module in list(decoder.named_modules()):
             if isinstance(module, nn.Linear):
                 decoder.set_submodule(
-                    name, Linear(Scope(weights, f"model.{name}."), self.dtype, blueprint.model.lora_scale)
+                    name, Linear(Scope(weights, f"model.{name}."), self.dtype, blueprint.architecture.lora_scale)
                 )
             elif hasattr(module, "weight"):
                 module.weight = weights[f"model.{name}.weight"]
@@ -43,7 +44,10 @@ class LanguageModel(nn.Module):
         self.layers, self.norm = Stack(decoder.layers, blueprint), decoder.norm
         self._score = compiled(_score_again, blueprint.compile_mode)
 
-    def forward(self, batch: Packed, temperature: float) -> tuple[Tensor, Tensor]:
+    def log_probs(self, batch: Packed, temperature: float) -> Tensor:
+        return self.scores(batch, temperature)[0]
+
+    def scores(self, batch: Packed, temperature: float) -> tuple[Tensor, Tensor]:
         """The log-probability of each target, and the entropy where it is predicted."""
         x = F.embedding(batch.tokens, self.embedding).to(self.dtype)[None]
         rotation = tuple(varying(table[batch.positions][None], 1) for table in self.rotations)
@@ -82,10 +86,12 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, places: Tensor, 
 
 
 @functools.lru_cache(1)
-def rotations(blueprint: LanguageBlueprint) -> tuple[Tensor, Tensor]:
+def rotations(blueprint: Blueprint[Sized]) -> tuple[Tensor, Tensor]:
     """RoPE's cosines and sines at every position, with any scaling that the model's config asks for."""
     decoder = _empty_decoder(blueprint)
-    cos, sin = type(decoder.rotary_emb)(decoder.config)(torch.zeros(1), torch.arange(blueprint.max_length + 1)[None])
+    cos, sin = type(decoder.rotary_emb)(decoder.config)(
+        torch.zeros(1), torch.arange(blueprint.architecture.max_length + 1)[None]
+    )
     return cos[0].to(torch_device()), sin[0].to(torch_device())
 
 
@@ -102,10 +108,10 @@ def _score_again(*args: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-def _empty_decoder(blueprint: LanguageBlueprint) -> Any:
+def _empty_decoder(blueprint: Blueprint[Sized]) -> Any:
     register: Callable[..., None] = transformers.AttentionInterface.register
     register("trainbook", _attend)
-    settings = json.loads(blueprint.architecture.config_json) | {"attention_dropout": 0.0}
+    settings = json.loads(blueprint.architecture.size.config_json) | {"attention_dropout": 0.0}
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**settings)
         return transformers.AutoModel.from_config(config, attn_implementation="trainbook", trust_remote_code=False)

@@ -6,6 +6,7 @@ responses and to give their slots to new prompts. A prompt is read once, and its
 """
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,32 +14,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.compiler import can_compile, compiled, varying
 from trainers.backends.on_torch.device import precision_for, to_device, to_numpy, torch_device
+from trainers.backends.on_torch.learner import TorchLearner
 from trainers.backends.on_torch.replay import run_and_record
-from trainers.core.leaves import Leaf
-from trainers.models.causal_lm.backend import Completion, LanguageBlueprint, Packed, Sampling
+from trainers.models.causal_lm.architecture import Sized
 from trainers.models.causal_lm.memory import PREFILL_TOKENS
 from trainers.models.causal_lm.on_torch.decoder import Decoder
 from trainers.models.causal_lm.on_torch.model import causal_attention
+from trainers.models.generation import Completion, Packed, Sampling
 
 _STEPS_BETWEEN_LOOKS = 16
 _REFILL_SHARE = 8  # prompts are read once one slot in so many is free, as reading few is slow
 
 
 class TorchSampler:
-    """`whole` gives a leaf's present values, and `make_room` frees what sampling does not need."""
+    """Samples with a learner's present weights, in the memory that its gradients have between two steps."""
 
-    def __init__(
-        self, blueprint: LanguageBlueprint, whole: Callable[[Leaf], Tensor], make_room: Callable[[], None]
-    ) -> None:
-        self._blueprint, self._whole, self._make_room = blueprint, whole, make_room
+    def __init__(self, learner: TorchLearner) -> None:
+        self._learner, self._blueprint = learner, learner.blueprint
+        learner.free_gradients()
 
     def sample(
         self, prompts: Sequence[np.ndarray], keys: np.ndarray, settings: Sampling, go_on: Callable[[], bool]
     ) -> list[list[Completion]] | None:
-        self._make_room()
-        size, slots = self._blueprint.architecture, min(settings.slots, keys.size)
+        self._learner.free_gradients()
+        size, slots = self._blueprint.architecture.size, min(settings.slots, keys.size)
         capacity = max(map(len, prompts), default=0) + settings.max_tokens
         values = (
             sum(leaf.size for leaf in self._blueprint.leaves)
@@ -49,7 +51,9 @@ class TorchSampler:
         if is_tight:
             torch.cuda.empty_cache()
         with torch.no_grad(), precision_for(self._blueprint):
-            decoder = Decoder(self._blueprint, self._whole)  # even without prompts: the others gather with us
+            decoder = Decoder(
+                self._blueprint, functools.partial(self._learner.whole, "params")
+            )  # even without prompts: the others gather with us
             groups = (
                 _run(_Slots(decoder, self._blueprint, settings, slots, capacity), prompts, keys, go_on) if slots else []
             )
@@ -86,7 +90,7 @@ class _Slots:
     """An idle slot decodes too, at position 0, and nothing of that is kept."""
 
     def __init__(
-        self, decoder: Decoder, blueprint: LanguageBlueprint, settings: Sampling, count: int, capacity: int
+        self, decoder: Decoder, blueprint: Blueprint[Sized], settings: Sampling, count: int, capacity: int
     ) -> None:
         self.count, self._decoder, self._settings = count, decoder, settings
         size, self._is_fast = decoder.size, can_compile(blueprint.compile_mode)

@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from registry.schema.sizes import GemmaSize
+from registry.schema.models.sizes import GemmaSize
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_jax.layers import Attention, Dense, Einsum, RMSNorm
+from trainers.backends.on_jax.layers import Attention, Dense
 from trainers.backends.on_jax.stack import Stage, costly, stack
 from trainers.backends.on_jax.weights import Weights
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import rope_frequencies
+from trainers.models.pi0.on_jax.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
 KeyValue = tuple[jax.Array, jax.Array]
@@ -34,7 +36,7 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 
 
 class GemmaLayer(nnx.Module):
-    def __init__(self, weights: Weights, size: GemmaSize, suffix: str, blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, size: GemmaSize, suffix: str, blueprint: Blueprint[Architecture]) -> None:
         projections = gemma_projections(size, suffix)
         self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
         self.query = Einsum(weights, projections.query)
@@ -76,7 +78,7 @@ class GemmaLayer(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         self.size = blueprint.architecture.language
         self.dtype = jnp.dtype(blueprint.dtype)
         self.embedding = weights["embedder/input_embedding"]
@@ -114,7 +116,7 @@ def read_on(
 
 
 class ActionExpert(nnx.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert
         self.layers = stack((GemmaLayer(layer, self.size, "_1", blueprint) for layer in layers), blueprint)

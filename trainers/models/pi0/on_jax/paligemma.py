@@ -7,13 +7,14 @@ from flax import nnx
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import Prefix
 from trainers.models.pi0.on_jax.gemma import KeyValue, LanguageModel
 from trainers.models.pi0.on_jax.siglip import SigLIP
 
 
 class PaliGemma(nnx.Module):
-    def __init__(self, slices: Slices, blueprint: Blueprint) -> None:
+    def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         weights, blocks = unstacked(slices), layers_of(slices, "PaliGemma/img/Transformer/encoderblock")
         self.dtype = jnp.dtype(blueprint.dtype)
         self.vision = SigLIP(weights / "PaliGemma/img", blocks, blueprint)

@@ -7,13 +7,14 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax.layers import Dense
 from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import FlowBatch, Observation
 from trainers.models.pi0.on_jax.gemma import ActionExpert, KeyValue
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 
 class Pi0(PaliGemma):
-    def __init__(self, slices: Slices, blueprint: Blueprint) -> None:
+    def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(slices, blueprint)
         weights = unstacked(slices)
         self.pi05 = blueprint.architecture.pi05

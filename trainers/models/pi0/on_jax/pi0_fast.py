@@ -6,18 +6,19 @@ import optax
 
 from robots.tokenizers import EOS
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_jax.layers import RMSNorm
 from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
 from trainers.models.pi0.on_jax.gemma import KeyValue, read_on
+from trainers.models.pi0.on_jax.layers import RMSNorm
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 _Progress = tuple[jax.Array, jax.Array, jax.Array, list[KeyValue]]
 
 
 class Pi0Fast(PaliGemma):
-    def __init__(self, slices: Slices, blueprint: Blueprint) -> None:
+    def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(slices, blueprint)
         self.norm = RMSNorm(unstacked(slices) / "PaliGemma/llm/final_norm")
 

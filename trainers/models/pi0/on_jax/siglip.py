@@ -10,10 +10,11 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax.layers import Attention, Dense, LayerNorm
 from trainers.backends.on_jax.stack import costly, stack
 from trainers.backends.on_jax.weights import Weights
+from trainers.models.pi0.architecture import Architecture
 
 
 class EncoderBlock(nnx.Module):
-    def __init__(self, weights: Weights, blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, blueprint: Blueprint[Architecture]) -> None:
         heads = weights / "MultiHeadDotProductAttention_0"
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
         self.query = Dense(heads / "query")
@@ -33,7 +34,7 @@ class EncoderBlock(nnx.Module):
 
 
 class SigLIP(nnx.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         self.size = blueprint.architecture.vision
         self.dtype = jnp.dtype(blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)

@@ -11,18 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from registry.schema.sizes import GemmaSize
+from registry.schema.models.sizes import GemmaSize
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
 from trainers.backends.on_torch.device import to_device
-from trainers.backends.on_torch.layers import Dense, Einsum, RMSNorm
+from trainers.backends.on_torch.layers import Dense, Rotation, rotate
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import rope_frequencies
+from trainers.models.pi0.on_torch.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
 KeyValue = tuple[Tensor, Tensor]
-Rotation = tuple[Tensor, Tensor]
 
 
 def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
@@ -34,11 +35,6 @@ def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
 @functools.cache
 def _frequencies(head_dim: int) -> Tensor:
     return to_device(rope_frequencies(head_dim))
-
-
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    (cos, sin), (first, second) = rotation, x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 class GemmaLayer(nn.Module):
@@ -86,12 +82,12 @@ def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.size = blueprint.architecture.language
         self.dtype = getattr(torch, blueprint.dtype)
         self.embedding = weights["embedder/input_embedding"]
-        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint)
+        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint, selective=True)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return (rows_of(self.embedding, tokens).float() * self.size.width**0.5).to(self.dtype)
@@ -126,11 +122,11 @@ def read_on(
 
 
 class ActionExpert(nn.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert
-        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint)
+        self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint, selective=True)
         self.norm = RMSNorm(weights / "final_norm_1")
         self.modulators = nn.ModuleList(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
 

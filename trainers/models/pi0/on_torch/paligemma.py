@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.holding import Parameters
 from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import Prefix
 from trainers.models.pi0.on_torch.gemma import KeyValue, LanguageModel
 from trainers.models.pi0.on_torch.siglip import SigLIP
 
 
 class PaliGemma(nn.Module):
-    def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
+    def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         weights, blocks = unstacked(parameters), layers_of(parameters, "PaliGemma/img/Transformer/encoderblock")
         self.dtype = getattr(torch, blueprint.dtype)

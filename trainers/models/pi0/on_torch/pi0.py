@@ -10,6 +10,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.holding import Parameters
 from trainers.backends.on_torch.layers import Dense
 from trainers.core.leaves import layers_of, unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.flow import NoisyStep, Steps, log_density
 from trainers.models.pi0.inputs import FlowBatch, Observation
 from trainers.models.pi0.on_torch.gemma import ActionExpert, KeyValue
@@ -17,9 +18,9 @@ from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
 class Pi0(PaliGemma):
-    entry_points = ("loss", "sample", "trace", "log_probs")  # which FSDP must treat as `forward`
+    replayable = ("sample",)
 
-    def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
+    def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(parameters, blueprint)
         weights = unstacked(parameters)
         self.pi05 = blueprint.architecture.pi05

@@ -7,17 +7,16 @@ from torch import Tensor
 from robots.tokenizers import EOS
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.holding import Parameters
-from trainers.backends.on_torch.layers import RMSNorm
 from trainers.core.leaves import unstacked
+from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
 from trainers.models.pi0.on_torch.gemma import KeyValue, read_on
+from trainers.models.pi0.on_torch.layers import RMSNorm
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
 class Pi0Fast(PaliGemma):
-    entry_points = ("loss", "generate")  # which FSDP must treat as `forward`
-
-    def __init__(self, parameters: Parameters, blueprint: Blueprint) -> None:
+    def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(parameters, blueprint)
         self.norm = RMSNorm(unstacked(parameters) / "PaliGemma/llm/final_norm")
 

@@ -11,6 +11,7 @@ from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.layers import Dense, LayerNorm
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.models.pi0.architecture import Architecture
 
 
 class EncoderBlock(nn.Module):
@@ -35,13 +36,13 @@ class EncoderBlock(nn.Module):
 
 
 class SigLIP(nn.Module):
-    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint) -> None:
+    def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.size = blueprint.architecture.vision
         self.dtype = getattr(torch, blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)
         self.position_embedding = weights["pos_embedding"]
-        self.blocks = Stack(map(EncoderBlock, layers), blueprint)
+        self.blocks = Stack(map(EncoderBlock, layers), blueprint, selective=True)
         self.norm = LayerNorm(weights / "Transformer/encoder_norm")
         self.head = Dense(weights / "head")
 

@@ -1,0 +1,104 @@
+"""GRPO for language models."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import attrs
+
+from registry.schema.algorithms.interface import AlgorithmConfig
+from registry.schema.fields import ABOVE_ONE, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_most, operational, setting
+from registry.schema.kinds import kind
+from registry.schema.optimization import ConstantSchedule
+
+KLEstimator = Literal["k1", "abs", "k2", "k3"]
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+
+
+@kind("grpo")
+class GRPO(AlgorithmConfig):
+    """Group relative policy optimization: a step is one rollout with all of its updates."""
+
+    implementation = "trainers.algorithms.grpo.algorithm:LanguageGRPO"
+    needs = ("generate",)
+    title = "GRPO"
+    on_torch = "trainers.algorithms.grpo.on_torch:objective"
+
+    prompts_per_step: int = setting(128, "Prompts in one rollout, on all workers.", POSITIVE, at_most(1_000_000))
+    responses_per_prompt: int = setting(8, "The size of a group.", POSITIVE, at_most(4096))
+    prompts_per_update: int | None = setting(
+        None, "Prompts whose responses make one optimizer update. None, or more than a rollout has, is all.", POSITIVE
+    )
+    passes_per_rollout: int = setting(1, "How often the updates go over a rollout.", POSITIVE, at_most(1000))
+    max_epochs: int | None = operational(
+        None, "End after so many passes over the prompts, if that is before num_train_steps.", POSITIVE
+    )
+
+    max_response_tokens: int = setting(1024, "A response is cut off there.", POSITIVE, at_most(1_000_000))
+    min_response_tokens: int = setting(0, "So many tokens come before an end token may.", NOT_NEGATIVE)
+    temperature: float = setting(1.0, "Divides the logits, in sampling and in the loss alike.", POSITIVE)
+
+    reward: str = setting(
+        "auto", "gsm8k, boxed_math, leading_integer, or the name of your own. auto goes by the data.", NOT_EMPTY
+    )
+    reward_right: float = setting(1.0, "The reward for a right answer.")
+    reward_wrong: float = setting(0.0, "The reward for a wrong one, for none, and when scoring crashes.")
+    reward_noise: float = setting(
+        0.0,
+        "Deviation of seeded noise on the rewards, so that a model which is never right still trains.",
+        NOT_NEGATIVE,
+    )
+    reward_seconds: float = operational(10.0, "Scoring a response counts as crashed after so long.", POSITIVE)
+
+    divide_by_std: bool = setting(True, "Divide a group's advantages by its standard deviation.")
+    whiten_advantages: bool = setting(False, "Then standardise them over all response tokens of the rollout.")
+    clip_low: float = setting(0.2, "The probability ratio is clipped at 1 minus this.", NOT_NEGATIVE)
+    clip_high: float = setting(0.2, "The probability ratio is clipped at 1 plus this.", NOT_NEGATIVE)
+    dual_clip: float | None = setting(3.0, "Caps the ratio where the advantage is negative.", ABOVE_ONE)
+    kl_coef: float = setting(0.0, "Weight in the loss of the KL divergence from the starting weights.", NOT_NEGATIVE)
+    kl_estimator: KLEstimator = setting("k3", "How that is estimated for a token.")
+    entropy_coef: float = setting(0.0, "Weight of the entropy bonus.")
+    aggregation: Aggregation = setting("token-mean", "How tokens' losses become an update's, over all its responses.")
+
+    val_prompts: int = operational(2048, "The most validation prompts, spread evenly, that are answered.", POSITIVE)
+    val_responses_per_prompt: int = operational(
+        0, "Besides the greedy answer, sample so many for val_sampled_accuracy.", NOT_NEGATIVE, at_most(4096)
+    )
+    logged_responses: int = operational(4, "Responses that are written out with each row of metrics.", NOT_NEGATIVE)
+    micro_batch_tokens: int | None = operational(
+        None, "Tokens on a device at once in an update. None picks what fits.", POSITIVE
+    )
+    responses_at_once: int | None = operational(
+        None, "Responses that a device samples side by side. None picks what fits.", POSITIVE
+    )
+
+    @property
+    def update_prompts(self) -> int:
+        return min(self.prompts_per_update or self.prompts_per_step, self.prompts_per_step)
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.passes_per_rollout * (self.prompts_per_step // self.update_prompts)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl_coef)
+
+    def tiny(self) -> Self:
+        """A random model is never right, so noise on the rewards gives it something to follow."""
+        return attrs.evolve(
+            self,
+            prompts_per_step=12,
+            prompts_per_update=12 if self.update_prompts == self.prompts_per_step else 6,
+            max_epochs=None,
+            max_response_tokens=min(16, self.max_response_tokens),
+            reward_noise=0.5,
+            val_prompts=24,
+        )
+
+    def tiny_run(self) -> Mapping[str, Any]:
+        return {"lr_schedule": ConstantSchedule(peak_lr=1e-3), "num_train_steps": 3}
+
+    def read_overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """For a language model the batch is the prompts, and a group the responses."""
+        renamed = {"batch_size": "algorithm.prompts_per_step", "algorithm.group_size": "algorithm.responses_per_prompt"}
+        return {renamed.get(path, path): value for path, value in values.items()}

@@ -1,0 +1,79 @@
+"""What all recordings of a robot share, whatever their format."""
+
+from typing import Literal, Self
+
+import attrs
+
+from registry.schema.data.interface import DataConfig
+from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, setting
+from registry.schema.kinds import section
+from robots.spec import Robot
+
+
+@attrs.frozen(kw_only=True)
+class Assets:
+    """Where the normalisation statistics are: <assets_dir>/<asset_id>/norm_stats.json."""
+
+    assets_dir: str | None = setting(
+        None,
+        "Borrow statistics from this path, gs:// URL or Hub id. None stands for the starting weights' assets.",
+        NOT_EMPTY,
+    )
+    asset_id: str | None = setting(
+        None, "Name of the statistics. None takes the robot's if borrowed, or the dataset's.", RELATIVE_PATH
+    )
+
+
+@section
+class EpisodeData(DataConfig):
+    """The base of the kinds of data that are recorded episodes of a robot.
+
+    Its source opens the one recording that `repo_id` names. Mixing, choosing episodes, prompts, transforms,
+    statistics and the validation split are done for it.
+    """
+
+    gives = "episodes"
+
+    repo_id: str | None = setting(None, "Where the recording is.", NOT_EMPTY)
+    extra_repo_ids: tuple[str, ...] = setting((), "Further datasets of the same robot to mix in.")
+    weights: tuple[float, ...] = setting(
+        (), "Share of the samples for repo_id and each of extra_repo_ids. Empty goes by their frames.", ALL_POSITIVE
+    )
+    episodes: tuple[int, ...] = setting((), "The episodes of repo_id to use. Empty uses all.")
+    exclude_episodes: tuple[int, ...] = setting((), "Episodes of repo_id to leave out.")
+    robot: Robot | None = setting(None, "The robot, by its name in the catalog. None reads it from the dataset.")
+    prompt_from_task: bool = setting(True, "Prefer each frame's task to default_prompt.")
+    default_prompt: str | None = setting(None, "The prompt where there is no other.")
+    use_delta_joint_actions: bool = setting(
+        False,
+        "Predict actions relative to the current state; grippers stay absolute. Also --data.extra-delta-transform.",
+    )
+    adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
+    transforms: tuple[str, ...] = setting((), "Your own transforms, by registered name. They run first, in order.")
+    val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)
+    statistics: Literal["auto", "borrowed", "fresh"] = setting(
+        "auto", "Borrow pre-training statistics, or compute fresh ones. auto borrows if assets.assets_dir is set."
+    )
+    assets: Assets = setting(Assets(), "Where the normalisation statistics are.")
+
+    @property
+    def transform_names(self) -> tuple[str, ...]:
+        return self.transforms
+
+    @property
+    def chosen_slots(self) -> tuple[str, ...]:
+        """The camera slots that these settings fill. Empty where that is left to the recording."""
+        return ()
+
+    @property
+    def recordings(self) -> list[Self]:
+        """The settings of each recording of the mixture, on its own."""
+        return [attrs.evolve(self, extra_repo_ids=(), weights=()), *map(self.for_another, self.extra_repo_ids)]
+
+    def for_another(self, repo_id: str | None) -> Self:
+        """These settings for another recording on its own, without those that concern only `self.repo_id`."""
+        return attrs.evolve(self, repo_id=repo_id, extra_repo_ids=(), weights=(), episodes=(), exclude_episodes=())
+
+    def tiny(self) -> Self:
+        """With statistics of its own, as borrowed ones may need a download."""
+        return attrs.evolve(self, statistics="auto", assets=Assets())

@@ -1,0 +1,34 @@
+"""Prompts with their answers, for language models."""
+
+from typing import Literal, Self
+
+import attrs
+
+from registry.schema.data.interface import BUILTIN, DataConfig
+from registry.schema.fields import FRACTION, NOT_EMPTY, PINS, POSITIVE, at_most, operational, setting
+from registry.schema.kinds import kind
+
+
+@kind("prompts")
+class Prompts(DataConfig):
+    """Prompts with their answers: verl's parquet, AReaL-boba's JSON lines, or raw GSM8K in either container."""
+
+    implementation = "trainers.data.sources.prompts.files:PromptFiles"
+    gives = "prompts"
+
+    train_files: tuple[str, ...] = setting(
+        (), "Paths, gs:// URLs, hf://datasets/OWNER/NAME/FILE, or builtin:sums. Their rows are joined."
+    )
+    val_files: tuple[str, ...] = setting((), "The same for validation. Without any, val_fraction is held out.")
+    val_fraction: float = setting(0.0, "Share of the data that is held out for validation.", FRACTION)
+    revision: str | None = setting(None, "Hub revision of the data. None takes the default.", NOT_EMPTY)
+    sha256: tuple[str, ...] = operational((), "Digests that the data must have: FILE:HEX, or the HEX alone.", PINS)
+    max_prompt_tokens: int = setting(1024, "The longest prompt, with its chat template.", POSITIVE, at_most(1_000_000))
+    overlong_prompts: Literal["drop", "error"] = setting("drop", "What becomes of longer ones. None is ever cut.")
+
+    def tiny(self) -> Self:
+        """Generated sums, in the format of the files that they stand in for."""
+        first = next(iter(self.train_files), "")
+        generated = f"{BUILTIN}{'boxed' if first.endswith('.jsonl') else 'gsm8k'}_sums"
+        sums = first if first.startswith(BUILTIN) else generated
+        return attrs.evolve(self, train_files=(sums,), val_files=(f"{sums}/held_out",), revision=None, sha256=())

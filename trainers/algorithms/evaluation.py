@@ -1,0 +1,68 @@
+"""A run's evaluations in a simulator, and its closing plot and video."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from robots.datasets.video import write_video
+from trainers.core.batch import Metrics
+from trainers.inference.policy import Policy
+from trainers.inference.simulation.arena import Arena, Episode
+from trainers.inference.simulation.evaluation import evaluation, success, usual_actions_per_call
+from trainers.runs.plots import plot_curves
+from trainers.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+_FILMED_EPISODES = 12
+
+
+class RunEvaluation:
+    """The evaluations of a run whose algorithm has `eval_episodes`.
+
+    Args:
+        policy: Gives the run's present policy.
+        total: Sums an array over the team.
+        actions_per_call: None is what is usual for the simulator and the model.
+    """
+
+    def __init__(
+        self,
+        arena: Arena,
+        config: Any,
+        policy: Callable[[], Policy],
+        total: Callable[[np.ndarray], np.ndarray],
+        actions_per_call: int | None = None,
+    ) -> None:
+        self._arena, self._config, self._policy, self._total = arena, config, policy, total
+        self._actions_per_call = actions_per_call
+        self._latest: dict[str, Any] | None = None
+
+    def metrics(self) -> Metrics:
+        endings = [episode.ending for episode in self._play(self._config.algorithm.eval_episodes, may_stop=True)]
+        counts = np.array([endings.count(ending) for ending in ("success", "failure", "lost")])
+        successes, failures, lost = map(int, self._total(counts))
+        self._latest = success(successes, successes + failures)
+        rate = {"success_rate": self._latest["success_rate"]} if successes + failures else {}
+        return rate | ({"lost_eval_episodes": lost} if lost else {})
+
+    def write_report(self, run: Run, curves: Sequence[str], plot: str, *, writes: bool) -> None:
+        """Film the first episodes, and plot the run's curves. All of a team take part, and one of them `writes`."""
+        count = min(_FILMED_EPISODES, self._config.algorithm.eval_episodes, self._arena.setup.slots)
+        episodes = sorted(self._play(count, filmed=range(count * writes)), key=lambda episode: episode.number)
+        if not writes:
+            return
+        plot_curves({run.path.name: run}, curves, run.path / plot)
+        if self._latest and self._latest["episodes"]:
+            log.info("Success in %d episodes: %.0f%%.", self._latest["episodes"], 100 * self._latest["success_rate"])
+        log.info("Plot: %s", run.path / plot)
+        if frames := [frame for episode in episodes for frame in episode.frames + episode.frames[-1:] * 2]:
+            write_video(run.path / "rollouts.mp4", frames, self._arena.setup.suite.frames_per_second)
+            log.info("Video: %s", run.path / "rollouts.mp4")
+
+    def _play(self, episodes: int, **options: Any) -> Iterator[Episode]:
+        policy = self._policy()
+        count = self._actions_per_call or usual_actions_per_call(self._arena.setup.suite, policy.spec)
+        return evaluation(self._arena, policy, episodes, seed=self._config.seed, actions_per_call=count, **options)

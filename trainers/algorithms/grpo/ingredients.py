@@ -1,0 +1,42 @@
+"""What GRPO on a language model starts from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from registry.schema import LanguageConfig
+from trainers.algorithms.interface import Ingredients
+from trainers.algorithms.rl.rewards import Reward
+from trainers.data.interface import Example
+from trainers.models.generation import GeneratingSpec
+
+
+@attrs.frozen
+class PromptSet:
+    """Examples, each with the tokens of its prompt."""
+
+    examples: Sequence[Example]
+    tokens: Sequence[np.ndarray]
+
+
+@attrs.frozen(kw_only=True)
+class LanguageIngredients(Ingredients):
+    """`reference_digest` stands for the weights that the run first started from."""
+
+    config: LanguageConfig
+    model: GeneratingSpec
+    training: PromptSet
+    validation: PromptSet
+    reference_digest: str
+    reward: Reward
+
+    def identify(self) -> dict[str, Any]:
+        path = self.model.start and self.model.start.path
+        weights = {"path": path and str(path), "sha256": self.reference_digest}
+        return {
+            "weights": weights,
+            "datasets": list(map(str, self.datasets)),
+            "data": {"fingerprint": self.fingerprint},
+        }

@@ -1,0 +1,49 @@
+"""GRPO's objective for a language model. `rl.advantages` gives the weights that make it an update's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from registry.schema import GRPO
+from trainers.algorithms.grpo.targets import STATISTICS, Targets
+from trainers.algorithms.rl.on_torch import MAX_LOG_RATIO, clipped_losses, kl_estimate
+from trainers.models.generation import Packed
+
+
+def objective(module: Any, batch: tuple[Packed, Targets], settings: GRPO) -> tuple[Tensor, dict[str, Tensor]]:
+    """The whole micro-batch counts as one row."""
+    packed, targets = batch
+    log_prob, entropy = module.scores(packed, settings.temperature)
+    loss, sums = policy_loss(log_prob, entropy, targets, settings)
+    return loss[None], {"loss": loss[None], **dict(zip(("tokens", *STATISTICS), sums[:, None], strict=True))}
+
+
+def policy_loss(log_prob: Tensor, entropy: Tensor, targets: Targets, settings: GRPO) -> tuple[Tensor, Tensor]:
+    """The weighted sum over the tokens; and their count with the sums of `STATISTICS`."""
+    old = log_prob.detach() if targets.old_log_prob is None else targets.old_log_prob
+    log_ratio, advantage = (log_prob - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), targets.advantage
+    losses, is_clipped = clipped_losses(log_ratio.exp(), advantage, settings)
+    capped = torch.zeros_like(losses, dtype=torch.bool)
+    if settings.dual_clip:
+        capped = (advantage < 0) & (losses > -advantage * settings.dual_clip)
+        losses = torch.where(capped, -advantage * settings.dual_clip, losses)
+
+    divergence = torch.zeros_like(losses)
+    if targets.reference_log_prob is not None:
+        divergence = kl_estimate(log_prob - targets.reference_log_prob, settings.kl_estimator)
+        losses = losses + settings.kl_coef * divergence
+    if settings.entropy_coef:
+        losses = losses - settings.entropy_coef * entropy
+
+    with torch.no_grad():
+        by_name = {
+            "clip_fraction": is_clipped,
+            "dual_clip_fraction": capped,
+            "approx_kl": -log_ratio,
+            "kl": divergence,
+            "entropy": entropy,
+            "sampler_gap": (old - targets.sampled_log_prob).abs(),
+        }
+        values = torch.stack([torch.ones_like(losses), *(by_name[name].float() for name in STATISTICS)])
+    return (targets.weight * losses).sum(), (values * (targets.weight > 0)).sum(dim=1)

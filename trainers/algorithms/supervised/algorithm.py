@@ -1,0 +1,128 @@
+"""Imitation: what a supervised run needs, and the reasons why it could not start."""
+
+import functools
+from collections.abc import Iterator
+
+from registry.schema import SupervisedConfig
+from robots.datasets import Mixture
+from robots.errors import Findings
+from trainers.algorithms import checks
+from trainers.algorithms.interface import Algorithm
+from trainers.algorithms.supervised.ingredients import SupervisedIngredients
+from trainers.algorithms.supervised.training import SupervisedTraining
+from trainers.backends.placement import Placement
+from trainers.checkpoint.folder import Checkpoint
+from trainers.core import cluster
+from trainers.core.search import Search
+from trainers.data import recordings, statistics
+from trainers.data.batches import BLANK_SIDE
+from trainers.data.statistics import Statistics
+from trainers.inference.simulation.setup import Setup, setup_of
+from trainers.models.interface import PolicySpec
+from trainers.models.memory import GIB
+from trainers.runs import resuming
+from trainers.system import host
+
+_WORKER_BYTES = 2**28  # an interpreter with its libraries and decoders
+
+
+class Imitation(Algorithm):
+    """Trains a policy on recorded actions, with the objective that the config's `algorithm` section points to."""
+
+    def prepare(
+        self, search: Search, config: SupervisedConfig, resumed: Checkpoint | None
+    ) -> SupervisedIngredients | None:
+        findings, settings = search.findings, config.algorithm
+        search.data = data = search.data or search.find(
+            "the dataset", lambda: recordings.open_data(search, config), config.data.repo_id
+        )
+        is_sound = not findings.problems
+        config = recordings.written_out(config, data) if data else config
+        if data and config.data.val_fraction and all(len(dataset.indices) == 1 for dataset in data.datasets):
+            findings.add("The dataset has one episode, so none can be held out. Pass --data.val-fraction 0.")
+        changes, fingerprint = [], recordings.data_fingerprint(data) if data else ""
+        if resumed and data:
+            with findings.check():
+                changes = resuming.check_changes(resumed, config, fingerprint)
+
+        setup, can_evaluate = None, not settings.simulator
+        with findings.check():
+            if setup := setup_of(config) if settings.simulator else None:
+                findings.problems += checks.simulator_fits(setup, config.data.robot)
+                can_evaluate = bool(
+                    search.find("the simulator", functools.partial(setup.instructions, start=search.fetch))
+                )
+        stats = search.find(
+            "the statistics", lambda: _statistics(search, config, resumed), config.data.assets.assets_dir
+        )
+        described = None
+        with findings.check():
+            described = data and recordings.describe_to_model(
+                config, data, stats.values if stats else None, is_sound=is_sound
+            )
+        validates = bool(config.data.val_fraction or settings.simulator)
+        model = checks.prepare_model(
+            search, config, described, resumed, validates=validates, check=lambda own: _host_memory(own, data, setup)
+        )
+        if not (data and stats and model and can_evaluate):
+            return None
+        return SupervisedIngredients(
+            config=config,
+            model=model,
+            resumed=resumed,
+            fingerprint=fingerprint,
+            datasets=[dataset.root for dataset in data.datasets],
+            changes=changes,
+            statistics=stats,
+            data=data,
+            setup=setup,
+        )
+
+    def start(self, ingredients: SupervisedIngredients, placement: Placement) -> SupervisedTraining:
+        return SupervisedTraining(ingredients, placement)
+
+    def misfits(self, config: SupervisedConfig, devices: int) -> Iterator[str]:
+        if config.batch_size % devices:
+            nearest = max(1, round(config.batch_size / devices)) * devices
+            yield f"batch_size={config.batch_size} does not split over {devices} devices. Pass --batch-size {nearest}."
+        elif config.micro_batch_size and (share := config.batch_size // devices) % config.micro_batch_size:
+            nearest = max(size for size in range(1, min(share, config.micro_batch_size) + 1) if share % size == 0)
+            whole = f"batch_size={share}" if devices == 1 else f"each device's {share} samples"
+            yield (
+                f"micro_batch_size={config.micro_batch_size} does not divide {whole}. "
+                f"Pass a divisor, such as --micro-batch-size {nearest}."
+            )
+
+    def fetch(self, config: SupervisedConfig, findings: Findings) -> None:
+        checks.fetch_for_policy(config, findings)
+
+
+def _statistics(search: Search, config: SupervisedConfig, resumed: Checkpoint | None) -> Statistics | None:
+    usable = search.data if not search.findings.problems else None
+    if resumed:
+        return statistics.read_fitting(resumed.stats_file(), config)
+    if not statistics.is_borrowed(config.data):
+        return statistics.own(config, usable, compute_missing=search.fetch) if usable else None
+    if (file := statistics.borrowed_file(config, fetch=search.fetch)) is None:
+        return None
+    found = statistics.read_fitting(file, config)
+    if usable:
+        statistics.compare_with_data(found, config, usable)
+    return found
+
+
+def _host_memory(model: PolicySpec, data: Mixture | None, setup: Setup | None) -> Iterator[str]:
+    """Each worker holds the dataset's numbers; some batches are in flight; weights pass through a leaf at a time."""
+    config, side = model.config, model.picture_size or BLANK_SIDE
+    numbers = sum(dataset.state.nbytes + dataset.actions.nbytes for dataset in data.datasets) if data else 0
+    batch = config.batch_size * (len(data.slots) if data else 3) * 3 * side**2
+    weights = 2 * 4 * max(leaf.size for leaf in model.leaves)
+    needed = config.num_workers * (_WORKER_BYTES + numbers) + 6 * batch + weights
+    if setup and not cluster.spans_machines(config):
+        needed += setup.memory_bytes
+    if needed > (available := host.available_memory()):
+        yield (
+            f"The run needs about {needed / GIB:.1f} GiB of host memory, and this machine or its container has "
+            f"{available / GIB:.1f} GiB. Raise that, or pass a smaller --num-workers or --batch-size"
+            f"{', or fewer --algorithm.parallel-episodes' * bool(setup)}."
+        )

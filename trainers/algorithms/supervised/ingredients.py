@@ -1,0 +1,24 @@
+"""What a supervised run starts from."""
+
+import attrs
+
+from registry.schema import SupervisedConfig
+from robots.datasets import Mixture
+from trainers.algorithms.interface import PolicyIngredients
+from trainers.data.batches import Batches
+from trainers.inference.simulation.setup import Setup
+from trainers.models.interface import ImitatingSpec
+
+
+@attrs.frozen(kw_only=True)
+class SupervisedIngredients(PolicyIngredients):
+    """`setup` is None for a run that evaluates in no simulator."""
+
+    config: SupervisedConfig
+    model: ImitatingSpec
+    data: Mixture
+    setup: Setup | None
+
+    def batches(self) -> Batches:
+        """They are sent to the data workers, which have no use for the starting weights."""
+        return Batches(self.config, self.data, self.statistics.values, attrs.evolve(self.model, start=None))

@@ -1,0 +1,88 @@
+"""Every key of a checkpoint's `manifest.json`. Released checkpoints have these, so none may be renamed."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+FORMAT = "trainbook"
+FORMAT_VERSION = 1
+
+
+class StoredShape(TypedDict):
+    """The `BatchShape` that a policy was trained in."""
+
+    cameras: list[str]
+    prompt_length: int
+    action_horizon: int
+    action_tokens: int
+
+
+class StoredPlan(TypedDict):
+    """How a language model shared the device's memory."""
+
+    micro_batch_tokens: int
+    recompute: bool
+    cache_tokens: int
+
+
+class StoredTally(TypedDict):
+    """What the loop had counted since its last row of metrics."""
+
+    sums: dict[str, tuple[float, int]]
+    skipped: int
+    skipped_in_a_row: int
+    owes_row: bool
+
+
+class Facts(TypedDict, total=False):
+    """What a resume or a server needs to know of the run.
+
+    Attributes:
+        data_fingerprint: Stands for the content of the data, or for a simulator's tasks.
+        asset_id: The name of a policy's statistics.
+        reference_sha256: Stands for the weights that a language model started from.
+        progress: What the algorithm knows beyond the step number. Left out if there is nothing.
+    """
+
+    data_fingerprint: str
+    asset_id: str
+    batch_shape: StoredShape
+    micro_batch_size: int
+    reference_sha256: str
+    plan: StoredPlan
+    tally: StoredTally
+    progress: Mapping[str, Any]
+
+
+class Manifest(Facts):
+    """The whole file.
+
+    Attributes:
+        files: The `file_record` of every file that is no array, by path.
+        arrays: The shape, the type and the slices' checksums of each array, by tree and path.
+        sha256: The `checksum` of all the rest.
+    """
+
+    format: str
+    format_version: int
+    step: int
+    files: dict[str, dict[str, Any]]
+    arrays: dict[str, dict[str, dict[str, Any]]]
+    sha256: str
+
+
+def stored(keys: type, value: object) -> Any:
+    """Those attributes of `value` that one of the classes above lists. A renamed attribute then fails loudly."""
+    return {key: getattr(value, key) for key in keys.__annotations__}
+
+
+def checksum(manifest: Mapping[str, Any]) -> str:
+    content = {name: value for name, value in manifest.items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def file_record(file: Path) -> dict[str, Any]:
+    content = file.read_bytes()
+    return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}

@@ -1,0 +1,103 @@
+"""What a source of data supplies, and what a model is told about its data."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from registry.schema import TrainConfig
+from robots.datasets import Episodes, Mixture
+from robots.errors import Findings
+from robots.spec import Robot
+from trainers.core.pointers import instance_of
+from trainers.core.search import Search
+
+Prompt = str | Sequence[Mapping[str, str]]
+"""Text that is templated already, or the turns of a chat."""
+
+
+@attrs.frozen(kw_only=True)
+class Example:
+    """One row of the data, as a reward function gets it.
+
+    Attributes:
+        answers: Any of them is right.
+        reward: The built-in reward that suits its format.
+        row: All of its fields, as they are in the file.
+        place: Its file and line.
+    """
+
+    prompt: Prompt
+    answers: tuple[str, ...]
+    reward: str
+    row: Mapping[str, Any]
+    place: str
+
+
+@attrs.frozen
+class Examples:
+    """The prompts of a run, and the files that they were read from."""
+
+    training: Sequence[Example]
+    validation: Sequence[Example]
+    files: Sequence[Path]
+
+
+class DataSource(abc.ABC):
+    """Reads one format of data. The `implementation` of a `data` section points to one, or to its class."""
+
+    @abc.abstractmethod
+    def open(self, search: Search, config: Any) -> Episodes | Examples | None:
+        """Open and check the data of a `TrainConfig`. Of a mixture, `config.data` names one recording at a time.
+
+        Problems are raised as a `UserError`, or added to `search.findings` so that more checks can follow. None means
+        that the data has yet to be downloaded or made, and that `search.fetch` is off.
+        """
+
+    def written_out(self, settings: Any, data: Mixture) -> Any:
+        """The `data` section with what was read from the recordings filled in, so that a checkpoint stands alone."""
+        return attrs.evolve(settings, robot=data.robot)
+
+    def fetch(self, config: Any, findings: Findings) -> None:  # noqa: B027
+        """Download what `open` would, for `trainbook fetch`."""
+
+
+def source_of(config: TrainConfig) -> DataSource:
+    return instance_of(config.data.implementation, DataSource)
+
+
+Drawn = tuple[list[str], dict[str, np.ndarray]]
+"""The prompts of some frames, and their normalised `state` and `actions`."""
+
+
+@attrs.frozen(kw_only=True)
+class DataSpec:
+    """What a model is told about the episodes that it will see.
+
+    Attributes:
+        robot: The robot, with the names, units and kinds of its joints.
+        cameras: The height and width of each camera's pictures, by slot and in the order of a batch's `image`.
+            Where no picture has been seen, both are 0.
+        prompts: Every prompt that the model will be given in training.
+        is_recorded: Otherwise the policy makes its own episodes, and so goes on as its starting weights were trained.
+        draw: Gives about so many frames, the same each time. None without a recording and its statistics.
+    """
+
+    robot: Robot
+    cameras: Mapping[str, tuple[int, int]] = attrs.field(hash=False)
+    prompts: frozenset[str] = attrs.field(default=frozenset(), repr=False)
+    is_recorded: bool = True
+    draw: Callable[[int], Drawn] | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def state_width(self) -> int:
+        """The numbers in the robot's state."""
+        return len(self.robot.state)
+
+    @property
+    def action_width(self) -> int:
+        """The numbers in one of the robot's actions."""
+        return len(self.robot.actions)

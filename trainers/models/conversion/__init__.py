@@ -1,1 +1,0 @@
-"""Taking a checkpoint to another layout."""

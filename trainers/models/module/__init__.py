@@ -1,0 +1,1 @@
+"""A user's own policy: a plain Torch or Flax NNX module behind `registry.ModuleConfig`."""

@@ -1,0 +1,136 @@
+"""The family of users' own modules: examining one for a run, and finding it again in a checkpoint."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from registry.overrides import flag
+from robots.errors import Findings, UserError, abridged
+from robots.files import read_json
+from trainers.backends import interface as backends
+from trainers.backends.interface import Blueprint, RunOptions
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.store import CheckpointError
+from trainers.core import cluster
+from trainers.core.batch import BatchShape
+from trainers.core.search import Search
+from trainers.data.interface import DataSpec
+from trainers.models import starting_weights
+from trainers.models.interface import Family
+from trainers.models.layouts import Export, Layout, Wishes
+from trainers.models.module import contract, weights
+from trainers.models.module.spec import DESCRIPTION, ModuleSpec
+from trainers.models.plain_weights import PlainWeights
+from trainers.system.assets import pins
+from trainers.system.workers import call_apart
+
+log = logging.getLogger(__name__)
+
+
+class AsStateDict(Layout):
+    """One safetensors file with the module's own names, for the user's own code."""
+
+    def export(self, checkpoint: Checkpoint, wishes: Wishes) -> Export:
+        spec = PlainModule().restore(checkpoint, checkpoint.config)
+        files = spec.statistics_files(spec.statistics_in(checkpoint, wishes.stats_file))
+        return Export(PlainWeights(checkpoint, spec.leaves, {}, wishes.dtype), files)
+
+
+class PlainModule(Family):
+    """The modules of all subclasses of `registry.ModuleConfig`."""
+
+    title = "a module of your own"
+    layouts = {"hf": AsStateDict()}  # noqa: RUF012
+
+    def prepare(
+        self, search: Search, config: Any, data: DataSpec | None, resumed: Checkpoint | None
+    ) -> ModuleSpec | None:
+        if resumed and resumed.config and (before := resumed.config.backend) != config.backend:
+            raise UserError(
+                f"A module's weights have the names of the framework that trained it. Pass --backend {before}."
+            )
+        if not (search.fetch and data and data.draw):  # building the module imports its framework
+            search.pending.append("the module and its leaves")
+            return None
+        search.findings.raise_if_any()
+        side = config.model.image_size
+        sizes = DataSpec(
+            robot=data.robot, cameras={slot: (side, side) if side else own for slot, own in data.cameras.items()}
+        )
+        options = RunOptions(backend=config.backend)
+        blueprint = contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
+        examine = functools.partial(_examine, config, blueprint, is_new=resumed is None)
+        # Ray's workers need the whole device, so their driver leaves that to a process which ends.
+        examined, start = call_apart(examine, role="Module") if cluster.is_wanted(config) else examine()
+        search.findings.problems += _unhonoured(config, examined.loss)
+        if len(data.prompts) > 1:
+            log.warning("The data has %d different prompts, and a module is not given them.", len(data.prompts))
+        return attrs.evolve(_spec(config, sizes, config.backend, examined), start=start)
+
+    def restore(self, checkpoint: Checkpoint, config: Any) -> ModuleSpec:
+        assert checkpoint.config is not None
+        config, backend = config or checkpoint.config, checkpoint.config.backend
+        backends.require(backend)
+        if backend not in config.model.backends:
+            raise UserError(
+                f"{checkpoint.folder} was trained on {backend}. Give {config.model.type!r} its on_{backend} again."
+            )
+        cameras = {
+            slot: (rows, columns)
+            for slot, (rows, columns) in read_json(checkpoint.folder / DESCRIPTION)["cameras"].items()
+        }
+        sizes, options = DataSpec(robot=config.data.robot, cameras=cameras), RunOptions(backend=backend)
+        examined = contract.examine(
+            contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
+        )
+        surplus = sorted(checkpoint.shapes.keys() - {leaf.name for leaf in examined.leaves})
+        if wrong := checkpoint.misfits(examined.leaves) + [f"{name} has no place in it" for name in surplus]:
+            raise CheckpointError(
+                f"{checkpoint.folder} does not fit the module of {config.model.type!r} as that is now: "
+                f"{abridged(wrong)}. Use the code and the --model flags that it was trained with."
+            )
+        return _spec(config, sizes, backend, examined)
+
+    def fetch(self, config: Any, findings: Findings) -> None:
+        starting_weights.fetch(config.weight_loader, findings)
+
+
+def _spec(config: Any, data: DataSpec, backend: str, examined: contract.Examination) -> ModuleSpec:
+    shape = BatchShape(tuple(data.cameras), 0, config.model.action_horizon)
+    return ModuleSpec(config=config, shape=shape, data=data, backend=backend, table=examined.leaves)
+
+
+def _examine(
+    config: Any, blueprint: Blueprint, *, is_new: bool
+) -> tuple[contract.Examination, weights.ModuleStart | None]:
+    """All of preflight that needs the module's framework: its contract, and for a new run its starting weights."""
+    examined, loader, stored = contract.examine(blueprint), config.weight_loader, None
+    if not is_new:
+        return examined, None
+    if loader.params_path and (path := starting_weights.locate(loader, fetch=True)):
+        stored = weights.open_weights(path, attrs.evolve(blueprint, leaves=examined.leaves), examined.aliases)
+        if path.is_file():
+            pins.check_files([path], loader.sha256, "--weight-loader")
+        else:
+            pins.check([path], loader.sha256, loader.revision, "--weight-loader")
+    start = weights.ModuleStart(seed=config.seed, stored=stored, blueprint=blueprint)
+    start.check_fit(config, examined.leaves)
+    return examined, start
+
+
+def _unhonoured(config: Any, loss: contract.Trial) -> Iterator[str]:
+    """The settings that this module would get wrong without a word."""
+    devices = config.cluster.workers or config.fsdp_devices
+    if loss.changes_buffers and (size := config.micro_batch_size) and size * devices < config.batch_size:
+        yield (
+            f"The module of {config.model.type!r} updates its buffers from each batch, as BatchNorm does, so smaller "
+            "micro-batches would change its results. Pass --micro-batch-size None."
+        )
+    if getattr(config.algorithm, "mask_padded_steps", False) and "action_mask" not in loss.keys_read:
+        yield (
+            f'The loss of {config.model.type!r} does not read batch["action_mask"]. Use that in the loss, or pass '
+            f"{flag('algorithm.no_mask_padded_steps')}."
+        )

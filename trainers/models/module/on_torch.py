@@ -1,0 +1,26 @@
+"""Trying out a user's Torch module."""
+
+import torch
+from torch import Tensor, nn
+
+from robots.errors import UserError
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch import plain
+from trainers.backends.on_torch.device import to_device, torch_device
+from trainers.core.batch import Batch
+from trainers.models.module.contract import Trial, WatchedBatch
+
+MODULE, MODULE_NAME = nn.Module, "torch.nn.Module"
+
+aliases = plain.aliases
+
+
+def trial(module: nn.Module, blueprint: Blueprint, method: str, batch: Batch, *, training: bool) -> Trial:
+    module.to(torch_device()).train(training)
+    before, watched = {name: buffer.clone() for name, buffer in module.named_buffers()}, WatchedBatch(to_device(batch))
+    with torch.set_grad_enabled(training), plain.seeded(blueprint), plain.mixed_precision(blueprint):
+        result = getattr(module, method)(watched)
+    if training and isinstance(result, Tensor) and not result.requires_grad:
+        raise UserError(f"{type(module).__name__}.{method} has no gradient. Leave out torch.no_grad and detach.")
+    changes = any(not torch.equal(before[name], buffer) for name, buffer in module.named_buffers())
+    return Trial(tuple(result.shape) if isinstance(result, Tensor) else None, changes, watched.keys_read)

@@ -1,0 +1,46 @@
+"""Gemma's projections and its norm."""
+
+import torch
+from torch import Tensor, nn
+
+from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.models.pi0.projections import Projection
+
+
+class Einsum(nn.Module):
+    """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
+
+    def __init__(self, weights: Weights, projection: Projection) -> None:
+        super().__init__()
+        self.projection = projection
+        self.weight = weights[projection.weight]
+        self.lora_a = weights.get(projection.lora_a)
+        self.lora_b = weights.get(projection.lora_b)
+
+    def forward(self, x: Tensor, member: int | None = None) -> Tensor:
+        projection = self.projection
+        if projection.axes:
+            y = product(x, self.weight, projection.axes, member)
+        else:
+            y = torch.einsum(projection.equation, x, like(x, self.weight, member))
+        if self.lora_a is None or self.lora_b is None:
+            return y
+        low_rank = projection.lora_scale * torch.einsum(projection.down, x, like(x, self.lora_a, member))
+        return y + torch.einsum(projection.up, low_rank, like(x, self.lora_b, member))
+
+
+class RMSNorm(nn.Module):
+    """Gemma's norm. In pi0.5's expert, a modulation [B or 1, 3 * width] has its scale and shift, and a gate."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self.scale = weights.get("scale")
+
+    def forward(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + 1e-6)
+        if self.scale is not None:
+            return (normed * (1 + like(wide, self.scale))).to(x.dtype), None
+        assert modulation is not None
+        scale, shift, gate = modulation[:, None].chunk(3, dim=-1)
+        return (normed * (1 + scale.float()) + shift).to(x.dtype), gate

@@ -1,0 +1,219 @@
+"""pi0, pi0.5 and pi0-FAST as algorithms and servers see them."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from registry.overrides import flag
+from registry.schema import RobotGRPO
+from registry.schema.models.pi0 import FITTED
+from robots import transforms
+from robots.norm_stats import NormStats
+from robots.tokenizers import Tokenizer
+from robots.transforms import Chain, Sample
+from robots.transforms.fast import FastTokenizer
+from trainers.backends.interface import Blueprint, Device, Network, RunOptions
+from trainers.checkpoint.folder import ACTION_TOKENIZER, Checkpoint
+from trainers.core.batch import Batch, padded_length
+from trainers.core.leaves import Leaf
+from trainers.core.search import Search
+from trainers.data.interface import DataSpec
+from trainers.models import towers
+from trainers.models.interface import Attempts, ExploringSpec, ImitatingSpec
+from trainers.models.pi0 import action_tokenizer, fast_inputs, flow, inputs
+from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.model import FastModel, Model
+from trainers.models.pi0.table import leaf_table
+from trainers.models.prompted import PromptedSpec
+
+_PARTS = ("vision", "language_model", "action_expert")
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
+    """What the whole family shares. For a checkpoint, `architecture` comes from its weights and not from the config."""
+
+    architecture: Architecture
+
+    smaller_model = "an entry with LoRA"
+    adapter_flags = "*_lora variants to --model.paligemma-variant and --model.action-expert-variant"
+
+    @functools.cached_property
+    def leaves(self) -> list[Leaf]:
+        return leaf_table(self.architecture, self.model.freeze)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.architecture.vocab_size
+
+    @property
+    def longest_sequence(self) -> int:
+        return max(tokens for _, tokens, _ in self._towers)
+
+    def blueprint(self, options: RunOptions) -> Blueprint[Architecture]:
+        return Blueprint(
+            # Frozen parts are held in the type of the arithmetic, which halves the memory of a served bfloat16 model.
+            leaves=leaf_table(self.architecture, _PARTS) if options.served else self.leaves,
+            builder=f"trainers.models.pi0.on_{options.backend}:build",
+            architecture=self.architecture,
+            dtype=self.model.dtype,
+            options=options,
+            compile_mode=self.model.pytorch_compile_mode,
+        )
+
+    def step_bytes(self, rows: int, device: Device | None, *, recompute: bool) -> int:
+        compiles = self.config.backend == "jax" or self.model.pytorch_compile_mode is not None
+        compiled = bool(compiles and device and device.has_compiler)
+        logits = 0 if self.architecture.expert else self.shape.action_tokens * self.vocab_size
+        return towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
+
+    def token_counts(self) -> dict[str, int]:
+        """pi0-FAST's actions are in its prompt."""
+        architecture = self.architecture
+        actions = architecture.suffix_length(self.shape) if architecture.expert else 0
+        return {
+            "pictures": architecture.picture_tokens(self.shape),
+            "prompt": self.model.max_token_len,
+            "actions": actions,
+        }
+
+    def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """pi0-FAST has no use for these draws, but its augmentation follows them in the generator's stream."""
+        noise, time = inputs.draw_noise_and_time(rng, sample["actions"].shape)
+        return {**sample, "noise": noise, "time": time}
+
+    def _chain(self, stats: NormStats, *last: transforms.Transform) -> Chain:
+        assert self.tokenizer is not None
+        return Chain(
+            transforms.Normalize(stats, quantiles=self.model.uses_quantiles),
+            transforms.DefaultPrompt(self.config.data.default_prompt),
+            transforms.Resize(self.picture_size),
+            self.prompt_step(self.tokenizer),
+            *last,
+        )
+
+    @property
+    def _towers(self) -> list[towers.Tower]:
+        architecture = self.architecture
+        prefix, suffix = architecture.prefix_length(self.shape), architecture.suffix_length(self.shape)
+        return [
+            (architecture.vision, architecture.picture_tokens(self.shape), architecture.tokens_per_image),
+            (architecture.language, prefix, prefix),
+            (architecture.expert or architecture.language, suffix, prefix + suffix),
+        ]
+
+
+class FlowSpec(PaliGemmaSpec, ExploringSpec):
+    """pi0 or pi0.5."""
+
+    def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+        with_state = self.model.pi05 and self.model.discrete_state_input
+        return transforms.TokenizePrompt(tokenizer, self.model.max_token_len, with_state=with_state)
+
+    def problems(self) -> Iterator[str]:
+        robot, most = self.config.data.robot, self.model.action_dim
+        if robot and (width := max(len(robot.state), len(robot.actions))) > most:
+            # Pre-trained projections have the old width, so a wider model could not load them.
+            fix = f"--data.state-joints and --data.action-joints with at most {most} each"
+            fix = fix if self.config.weight_loader.params_path else f"--model.action-dim {width}"
+            yield f"The robot {robot.name} has {width} joints, and the model takes {most}. Pass {fix}."
+
+    def chain(self, stats: NormStats) -> Chain:
+        return self._chain(stats, transforms.Pad(self.model.action_dim))
+
+    def loaded(self, network: Network) -> Model:
+        return Model(network, self.architecture, self.shape.action_horizon or None, self)
+
+    def predict(
+        self, network: Network, batch: Batch, noise: np.ndarray | None, *, flow_steps: int = 10, **_: Any
+    ) -> Batch:
+        model, shape = self.loaded(network), self.shape_for(batch)
+        return {"actions": model.sample_actions(batch, noise=noise, num_steps=flow_steps, shape=shape)}
+
+    def collate(self, batch: Batch) -> inputs.FlowBatch:
+        return inputs.flow_batch(batch, batch["noise"], batch["time"], self.shape, self.architecture)
+
+    def explore(
+        self, network: Network, batch: Batch, generators: Sequence[np.random.Generator], settings: RobotGRPO
+    ) -> Attempts:
+        assert self.config.data.robot is not None
+        count, level, width = settings.flow_steps, settings.noise_level, len(self.config.data.robot.actions)
+        noisy = np.array([rng.integers(count) for rng in generators])
+        start, noise = np.stack([rng.standard_normal((2, *self.noise_shape), np.float32) for rng in generators], axis=1)
+        observation = inputs.observe(batch, self.shape, self.architecture)
+        times = inputs.embed_time(inputs.sampler_times(count), self.architecture)
+        path = network.call("trace", observation, start, times, flow.steps_with(noisy, noise, count, level))
+
+        rows, used = np.arange(len(noisy)), np.s_[:, : settings.actions_per_call, :width]
+        keep, push, deviation = flow.noisy_coefficients(count, level)[:, noisy, None, None]
+        point, following = path[noisy, rows], path[noisy + 1, rows]
+        step = flow.NoisyStep(observation, point, times[noisy], (following - keep * point)[used], push, deviation)
+        return Attempts(path[-1], step, flow.log_density(noise[used], np.log(deviation)))
+
+
+class FastSpec(PaliGemmaSpec):
+    """pi0-FAST. Its tokenizer writes actions too."""
+
+    @property
+    def camera_names(self) -> Sequence[str]:
+        return self.model.camera_names
+
+    @property
+    def attachments(self) -> dict[str, bytes]:
+        assert isinstance(self.tokenizer, FastTokenizer)
+        codec = {f"{ACTION_TOKENIZER}/{name}": content for name, content in self.tokenizer.codec.files.items()}
+        return super().attachments | codec
+
+    def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
+        return transforms.TokenizeFastPrompt(tokenizer, self.model.max_token_len)
+
+    def problems(self) -> Iterator[str]:
+        for field in ("mask_padded_steps", "mask_padded_dimensions"):
+            if getattr(self.config.algorithm, field, False):
+                yield f"pi0-FAST's tokens each stand for many values. Pass {flag(f'algorithm.no_{field}')}."
+        yield from super().problems()
+
+    def tokenizer_for(self, checkpoint: Checkpoint) -> FastTokenizer:
+        text = super().tokenizer_for(checkpoint)
+        codec = checkpoint.action_codec or action_tokenizer.open_codec(self.model, fetch=True)
+        assert text is not None
+        assert codec is not None
+        return action_tokenizer.with_codec(text, codec, self.model)
+
+    def fitted(self, search: Search, data: DataSpec | None, source: Checkpoint | None) -> "FastSpec | None":
+        """With the action tokenizer, which is opened or fitted on the data, and with room for its tokens."""
+        model, codec = self.model, source.action_codec if source else None
+        if codec is None and model.action_tokenizer != FITTED:
+            find = functools.partial(action_tokenizer.open_codec, model, fetch=search.fetch)
+            codec = search.find("the action tokenizer", find, model.action_tokenizer)
+        if not (self.tokenizer and data and data.draw) or search.findings.problems:
+            return None
+        if codec is None and model.action_tokenizer == FITTED and search.fetch:
+            codec = action_tokenizer.fit_codec(data.draw)
+        with search.findings.check():
+            if codec:
+                tokenizer = action_tokenizer.with_codec(self.tokenizer, codec, model)
+                action_tokenizer.compare_with_data(tokenizer, self.prompt_step(tokenizer), data.draw)
+                # A prompt has a token a joint at least. A number takes three at most, and the words around them 16.
+                most = min(model.max_token_len - data.state_width, 3 * model.action_horizon * model.action_dim + 16)
+                shape = attrs.evolve(self.shape, action_tokens=padded_length(most))
+                return attrs.evolve(self, tokenizer=tokenizer, shape=shape)
+        return None
+
+    def chain(self, stats: NormStats) -> Chain:
+        assert isinstance(self.tokenizer, FastTokenizer)
+        cameras = transforms.EveryCamera(self.model.camera_names, self.picture_size)
+        return self._chain(stats, cameras, transforms.TokenizeActions(self.tokenizer, self.noise_shape))
+
+    def loaded(self, network: Network) -> FastModel:
+        return FastModel(network, self.architecture, self)
+
+    def predict(self, network: Network, batch: Batch, noise: np.ndarray | None, **_: Any) -> Batch:
+        model, shape = self.loaded(network), self.shape_for(batch)
+        return {"tokens": model.sample_tokens(batch, max_steps=self.model.max_token_len, shape=shape)}
+
+    def collate(self, batch: Batch) -> fast_inputs.TokenBatch:
+        return fast_inputs.token_batch(batch, self.shape, self.architecture)

@@ -1,0 +1,57 @@
+"""An estimate of a training step's device memory, for a model that is made of transformers."""
+
+from collections.abc import Sequence
+
+from registry.schema.models.sizes import GemmaSize, LlamaSize, VisionSize
+from trainers.models import memory
+from trainers.models.interface import PolicySpec
+
+_FRAGMENTATION = 1.25  # activations come and go in many sizes, and leave gaps that Torch's allocator cannot fill
+_COMPILED_FRAGMENTATION = 1.05  # those that are kept leave none
+
+Tower = tuple[VisionSize | GemmaSize | LlamaSize, int, int]
+"""A transformer, its tokens, and the keys that each of them sees."""
+
+
+def step_bytes(
+    spec: PolicySpec, towers: Sequence[Tower], logits: int, rows: int, *, recompute: bool, compiled: bool
+) -> int:
+    """The state, one layer's weights and gradients in flight, and the activations.
+
+    Args:
+        towers: A sample's way through the transformers.
+        logits: How many a sample has.
+        compiled: Whether the layers are, so that they keep only the results of their products.
+    """
+    working = list(map(_working, towers))
+    if recompute:
+        kept, gaps = [tokens * size.width for size, tokens, _ in towers], _FRAGMENTATION
+    else:
+        kept, gaps = (list(map(_products, towers)), _COMPILED_FRAGMENTATION) if compiled else (working, _FRAGMENTATION)
+    values = max(working) + sum(size.depth * layer for (size, _, _), layer in zip(towers, kept, strict=True))
+    activations = (
+        values * memory.value_bytes(spec.config.model.dtype) + 3 * 4 * logits
+    )  # with their softmax and its gradient
+
+    # On a mesh, the largest weight is also held gathered, and its gradient once more on the way to the other devices.
+    # On one device, an embedding that is not also the head has a gradient only for the rows that were read.
+    is_spread = memory.is_spread(spec.config)
+    dense = [leaf for leaf in spec.leaves if leaf.trained and (is_spread or logits or leaf.num_layers)]
+    in_flight = max((4 * leaf.size // len(leaf.layers) for leaf in dense), default=0) * (3 if is_spread else 1)
+    return memory.state_bytes(spec) + in_flight + round(gaps * rows * activations)
+
+
+def _working(tower: Tower) -> int:
+    """All that one layer's backward pass may need. Attention scores count, since a card may lack the fused kernel."""
+    size, tokens, keys = tower
+    mlp_copies = 9 if isinstance(size, GemmaSize) and size.lora_rank else 5  # an adapter's result is held apart
+    return tokens * (12 * size.width + mlp_copies * size.mlp_dim + 3 * size.num_heads * keys)
+
+
+def _products(tower: Tower) -> int:
+    """The values that a compiled layer keeps: its input, and the results of attention and of the products."""
+    size, tokens, keys = tower
+    if isinstance(size, GemmaSize):
+        scores = 2 * size.num_heads * keys * (keys > tokens)  # a suffix's are a product, in float32
+        return tokens * (5 * size.width + 2 * size.mlp_dim + scores)
+    return tokens * (6 * size.width + size.mlp_dim)
