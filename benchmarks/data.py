@@ -23,7 +23,6 @@ import registry
 from robots.datasets import read_metadata
 from robots.datasets.writer import Recording, write_dataset
 from robots.files import read_json, read_json_lines, write_json
-from trainers.data.batches import Batches, batch_shape
 from trainers.data.cache_filler import CacheFiller, cache_folder
 from trainers.launch.preflight import Preflight
 
@@ -102,8 +101,7 @@ def samples_per_second(root: Path, *flags: str) -> float:
         *flags,
     ]
     found = Preflight(registry.override(registry.get("pi05_lerobot_lora"), common), fetch=True).ingredients
-    config, shape = found.config, batch_shape(found.config, found.data, found.tokenizer)
-    batches = Batches(config, found.data, found.statistics.values, found.tokenizer, shape)
+    config, batches = found.config, found.batches()
     if folder := cache_folder(config):
         filler = CacheFiller(batches.frame_caches, folder, 10**10, 0)
         filler.wait()

@@ -22,22 +22,24 @@ import workload
 import registry
 from trainers.backends import interface as backends
 from trainers.backends.on_torch.device import copy_to_host, precision_for, to_device
-from trainers.backends.on_torch.network import build_model, load_tensors
-from trainers.core.batch import BatchShape, split
+from trainers.backends.on_torch.holding import as_parameters
+from trainers.backends.on_torch.network import load_tensors
+from trainers.core.batch import split
 from trainers.core.leaves import Leaf, Source, fresh_weights
 from trainers.models import memory
-from trainers.models.pi0.inputs import FlowBatch, flow_batch
+from trainers.models.pi0.inputs import FlowBatch
+from trainers.models.pi0.on_torch import build
+from trainers.models.pi0.spec import FlowSpec
 from trainers.system.threads import map_ahead
 
 Gradient = Callable[[Leaf, int | None], np.ndarray]
 SAMPLES, MOST_RATIO = 16, 2
 
 
-def plain_gradient(config: registry.TrainConfig, dtype: str, weights: Source, batch: FlowBatch) -> Gradient:
-    blueprint = attrs.evolve(backends.Blueprint.from_config(config), dtype=dtype, compile_mode=None)
-    tensors = load_tensors(blueprint, blueprint.leaves, weights)
-    parameters = {key: torch.nn.Parameter(tensor) for key, tensor in tensors.items()}
-    model = build_model(parameters, blueprint)
+def plain_gradient(spec: FlowSpec, dtype: str, weights: Source, batch: FlowBatch) -> Gradient:
+    blueprint = attrs.evolve(spec.blueprint(backends.RunOptions(backend="torch")), dtype=dtype, compile_mode=None)
+    parameters = as_parameters(load_tensors(blueprint, blueprint.leaves, weights), blueprint)
+    model = build(parameters, blueprint)
     for rows in split(batch, 4):
         with precision_for(blueprint):
             (model.loss(to_device(rows)).mean() * 4 / SAMPLES).backward()
@@ -49,13 +51,14 @@ def plain_gradient(config: registry.TrainConfig, dtype: str, weights: Source, ba
     return gradient
 
 
-def fast_gradient(config: registry.TrainConfig, shape: BatchShape, weights: Source, batch: FlowBatch) -> Gradient:
-    backend = backends.load(config.backend)
-    fit = memory.fit(config, shape, backend.device(), at_most=SAMPLES // 2)
-    blueprint = backends.Blueprint.from_config(config, recompute=fit.recompute)
+def fast_gradient(spec: FlowSpec, name: str, weights: Source, batch: FlowBatch) -> Gradient:
+    config, backend = attrs.evolve(spec.config, backend=name), backends.load(name)
+    fit = memory.fit(attrs.evolve(spec, config=config), backend.device(), at_most=SAMPLES // 2)
+    blueprint = spec.blueprint(backends.RunOptions(backend=name, recompute=fit.recompute))
     learner = backend.learner(blueprint, config.optimizer, None, {"params": weights}, 0)
+    objective = backends.Objective(config.algorithm.code_on(name), config.algorithm, replayable=True)
     for rows in split(batch, fit.micro_batch_size):
-        learner.accumulate(rows, fit.micro_batch_size / SAMPLES)
+        learner.accumulate(objective, rows, fit.micro_batch_size / SAMPLES)
     return lambda leaf, layer: learner.fetch("gradient", leaf, layer)()
 
 
@@ -69,14 +72,10 @@ def main() -> None:
     config = registry.override(
         registry.tiny(config) if options.tiny else config, [f"batch_size={SAMPLES}", "model.dtype=bfloat16"]
     )
-    blueprint, rng = backends.Blueprint.from_config(config), np.random.default_rng(0)
-    leaves, draw = blueprint.leaves, fresh_weights(0, noise_for_zeros=True)
-    weights = dict(zip(leaves, map_ahead(lambda leaf: list(draw(leaf)), leaves), strict=True)).__getitem__
-
-    raw = workload.random_batch(config, blueprint.architecture.vocab_size, rng)
+    spec, (raw,) = workload.random_batches(config, 1, np.random.default_rng(0))
     raw["image_mask"]["left_wrist_0_rgb"][1] = False
-    shape, noise = BatchShape.covering(raw, config.model.action_horizon), rng.standard_normal(raw["actions"].shape)
-    batch = flow_batch(raw, noise, rng.uniform(size=SAMPLES), shape, blueprint.architecture)
+    batch, leaves, draw = spec.collate(raw), spec.leaves, fresh_weights(0, noise_for_zeros=True)
+    weights = dict(zip(leaves, map_ahead(lambda leaf: list(draw(leaf)), leaves), strict=True)).__getitem__
 
     def by_leaf(measure: Callable[[Leaf], object]) -> dict:
         return dict(zip(leaves, map_ahead(measure, leaves, 16), strict=True))
@@ -95,12 +94,12 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
 
-    exact = on_host(plain_gradient(config, "float32", weights, batch))
+    exact = on_host(plain_gradient(spec, "float32", weights, batch))
     sizes = distances(lambda *_: np.float32(0))
-    plain, report = distances(plain_gradient(config, "bfloat16", weights, batch)), {}
+    plain, report = distances(plain_gradient(spec, "bfloat16", weights, batch)), {}
     for backend in options.backends:
         release()
-        errors = distances(fast_gradient(attrs.evolve(config, backend=backend), shape, weights, batch))
+        errors = distances(fast_gradient(spec, backend, weights, batch))
         ratios = errors / np.maximum(plain, np.finfo(np.float32).tiny)  # a leaf without a gradient must have no error
         worst = np.argmax(ratios)
         report[backend] = {

@@ -53,6 +53,7 @@ def trainbook(folder: Path, options):
     import registry
     from trainers.algorithms.grpo.training import GRPOTraining
     from trainers.backends.placement import Placement
+    from trainers.launch.checks import misfits
     from trainers.launch.preflight import Preflight
     from trainers.models.generation import Sampling
 
@@ -74,12 +75,12 @@ def trainbook(folder: Path, options):
         num_train_steps=1,
         ema_decay=None,
     )
-    training = GRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config))
+    training = GRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config, misfits))
     ids, new = prompt_ids(options), options.new_tokens
     settings = Sampling(temperature=1.0, max_tokens=new, min_tokens=new, end_ids=[0], slots=len(ids))
 
     def sample():
-        groups = training.learner.sampler.sample(list(ids), np.arange(len(ids))[:, None], settings, lambda: True)
+        groups = training.sampler.sample(list(ids), np.arange(len(ids))[:, None], settings, lambda: True)
         assert all(len(group[0].tokens) == new for group in groups)
 
     yield "sampling", timed(sample, 3)

@@ -7,26 +7,19 @@ import argparse
 import json
 from collections.abc import Callable
 
-import attrs
 import numpy as np
 import workload
 
 import registry
 from trainers.backends import interface as backends
-from trainers.core.batch import BatchShape
-from trainers.models.pi0.model import Model
 
 
 def sampler(config: registry.TrainConfig) -> Callable[[int], np.ndarray]:
     """With the model held as `load_model` holds it."""
-    blueprint = attrs.evolve(
-        backends.Blueprint.from_config(config), freeze=("vision", "language_model", "action_expert")
-    )
-    network = backends.load(config.backend).network(blueprint, workload.random_weights)
-    model, rng = Model(network, blueprint.architecture, config.model.action_horizon), np.random.default_rng(0)
-    batches = [workload.random_batch(config, blueprint.architecture.vocab_size, rng) for _ in range(2)]
-    shape = BatchShape.covering(batches[0], config.model.action_horizon)
-    return lambda index: model.sample_actions(batches[index % 2], noise=batches[index % 2]["actions"], shape=shape)
+    spec, batches = workload.random_batches(config, 2, np.random.default_rng(0))
+    blueprint = spec.blueprint(backends.RunOptions(backend=config.backend, served=True))
+    model = spec.loaded(backends.load(config.backend).network(blueprint, workload.random_weights))
+    return lambda index: model.sample_actions(batches[index % 2], noise=batches[index % 2]["actions"], shape=spec.shape)
 
 
 def main() -> None:

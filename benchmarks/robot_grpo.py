@@ -22,14 +22,13 @@ from stand_ins import write_tokenizer
 
 import registry
 from registry.schema.models.sizes import OPENVLA_SIZES
-from robots.suites import STAND_IN
 from trainers.algorithms.robot_grpo.sizes import sizes
 from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
 from trainers.backends.placement import Placement
 from trainers.inference.simulation.pool import Pool, Start
 from trainers.inference.simulation.setup import setup_of
+from trainers.launch.checks import misfits
 from trainers.launch.preflight import Preflight
-from trainers.models.families import leaves_of
 
 TASKS = 8  # that the LIBERO worker loads, one after another
 
@@ -41,13 +40,14 @@ def training_for(config: registry.TrainConfig, folder: Path, overrides: list[str
         "num_train_steps": 1,
         "model.tokenizer": str(folder / "tokenizer.model"),
         "weight_loader": {"params_path": None, "allow_random": True},
-        "algorithm.simulator": STAND_IN,
+        "algorithm.simulator": "reach_as_libero",
         "algorithm.reward_noise": 1.0,
         "algorithm.min_group_reward": None,
         "algorithm.max_group_reward": None,
     }
     config = registry.override(registry.with_values(config, values), overrides)
-    return contextlib.closing(RobotGRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config)))
+    ingredients = Preflight(config, fetch=True).ingredients
+    return contextlib.closing(RobotGRPOTraining(ingredients, Placement.of(config, misfits)))
 
 
 def rates(entry: registry.TrainConfig, folder: Path, overrides: list[str]) -> dict:
@@ -55,7 +55,7 @@ def rates(entry: registry.TrainConfig, folder: Path, overrides: list[str]) -> di
     steps = 8 * entry.algorithm.actions_per_call
     small = ["algorithm.episodes_per_step=64", f"algorithm.max_episode_steps={steps}", "batch_size=256"]
     with training_for(entry, folder, [*small, *overrides]) as training:
-        watched = [leaf for leaf in leaves_of(training._config.model) if leaf.trained and leaf.size < 2**27][::7]
+        watched = [leaf for leaf in training.learner.blueprint.trained if leaf.size < 2**27][::7]
 
         def weights() -> list[np.ndarray]:
             return [training.learner.fetch("params", leaf, leaf.layers[0])() for leaf in watched]

@@ -21,8 +21,8 @@ from stand_ins import write_tokenizer
 import registry
 from trainers.algorithms.supervised.training import SupervisedTraining
 from trainers.backends.placement import Placement
+from trainers.launch.checks import misfits
 from trainers.launch.preflight import Preflight
-from trainers.models.families import leaves_of
 from trainers.runs.run import Run
 from trainers.runs.saver import Saver
 from trainers.system.threads import map_ahead
@@ -51,13 +51,14 @@ def main() -> None:
         ingredients = Preflight(config, fetch=True).ingredients
     config, run = ingredients.config, Run.of(ingredients.config)
 
-    with contextlib.closing(SupervisedTraining(ingredients, Placement.of(config))) as algorithm, run.locked() as lock:
+    algorithm = SupervisedTraining(ingredients, Placement.of(config, misfits))
+    with contextlib.closing(algorithm), run.locked() as lock:
         run.begin(config, 0)
         learner, saver, step = algorithm.learner, Saver(run, config, lock.check), itertools.count()
         slices = [
             (group, leaf, layer)
             for group in ("params", "ema", "adam_mu", "adam_nu")
-            for leaf in leaves_of(config.model)
+            for leaf in learner.blueprint.leaves
             for layer in leaf.layers
         ]
 

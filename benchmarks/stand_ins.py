@@ -20,7 +20,7 @@ from robots.datasets.generated import TASKS, generate_dataset
 from robots.files import new_folder
 from trainers.checkpoint.store import Entry, write_tree
 from trainers.core.leaves import Leaf
-from trainers.models.families import leaves_of
+from trainers.models.interface import family_of
 
 
 def write_weights(folder: Path, config: registry.TrainConfig) -> None:
@@ -28,8 +28,9 @@ def write_weights(folder: Path, config: registry.TrainConfig) -> None:
         slices = dict(zip(leaf.layers, workload.random_weights(leaf), strict=True))
         return Entry(f"params/{leaf.name}", leaf, slices.__getitem__)
 
+    leaves = family_of(config.model).outline(config).leaves
     with new_folder(folder.parent) as checkpoint:
-        write_tree(checkpoint / folder.name, [entry(leaf) for leaf in leaves_of(config.model)])
+        write_tree(checkpoint / folder.name, [entry(leaf) for leaf in leaves])
 
 
 def write_tokenizer(path: Path) -> None:

@@ -18,41 +18,38 @@ import workload
 
 import registry
 from trainers.backends import interface as backends
+from trainers.backends.placement import Placement
 from trainers.backends.update import update
-from trainers.core.batch import BatchShape, split
+from trainers.core.batch import split
+from trainers.launch.checks import misfits
 from trainers.models import memory
-from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.inputs import FlowBatch, flow_batch
-
-
-def random_flow_batch(config: registry.TrainConfig, rng: np.random.Generator) -> tuple[FlowBatch, BatchShape]:
-    architecture = Architecture.from_config(config.model)
-    batch = workload.random_batch(config, architecture.vocab_size, rng)
-    shape = BatchShape.covering(batch, config.model.action_horizon)
-    noise, times = rng.standard_normal(batch["actions"].shape), rng.uniform(size=config.batch_size)
-    return flow_batch(batch, noise, times, shape, architecture), shape
+from trainers.models.pi0.inputs import FlowBatch
 
 
 class Training:
     def __init__(self, config: registry.TrainConfig, card_bytes: int | None = None) -> None:
-        self.config, self.rng, backend = config, np.random.default_rng(0), backends.load(config.backend)
-        self.device = backend.device()
+        self.config, self.rng, self.placement = config, np.random.default_rng(0), Placement.of(config, misfits)
+        self.device = self.placement.device
         if card_bytes:
             self.device = limited(self.device, config.backend, card_bytes)
-        self.fit = memory.fit(config, random_flow_batch(config, self.rng)[1], self.device)
-        blueprint = backends.Blueprint.from_config(config, recompute=self.fit.recompute)
+        model, _ = workload.random_batches(config, 1, self.rng)
+        self.fit = memory.fit(model, self.device)
+        blueprint = model.blueprint(self.placement.options(config, recompute=self.fit.recompute))
         state = {"params": workload.random_weights}
-        self.learner = backend.learner(blueprint, config.optimizer, config.ema_decay, state, 0)
+        self.learner = self.placement.backend.learner(blueprint, config.optimizer, config.ema_decay, state, 0)
+        self.objective = backends.Objective(config.algorithm.code_on(config.backend), config.algorithm, replayable=True)
         self.updates = []
 
     def batches(self, batch_size: int) -> list[list[FlowBatch]]:
-        config = attrs.evolve(self.config, batch_size=batch_size)
-        return [split(random_flow_batch(config, self.rng)[0], self.fit.micro_batch_size) for _ in range(2)]
+        model, batches = workload.random_batches(attrs.evolve(self.config, batch_size=batch_size), 2, self.rng)
+        return [split(model.collate(batch), self.fit.micro_batch_size) for batch in batches]
 
     def step(self, batches: list[list[FlowBatch]], index: int, *, wait: bool = True) -> None:
         """Unless it waits, it returns while the optimizer runs, and the host prepares the next step as in `train`."""
         rate, clip = self.config.lr_schedule.learning_rate(index), self.config.optimizer.clip_gradient_norm
-        self.updates.append(update(self.learner, batches[index % 2], rate, clip))
+        parts = batches[index % 2]
+        how = {"weight": 1 / len(parts), "learning_rate": rate, "max_norm": clip}
+        self.updates.append(update(self.learner, self.objective, parts, self.placement, **how))
         if wait:
             self.learner.peak_memory_bytes()
 
@@ -96,7 +93,7 @@ def main() -> None:
         report["batches"][size] = {"samples_per_second": size / seconds["median"], "seconds": seconds}
         if size == config.batch_size:
             report["back_to_back"] = size / workload.timed(functools.partial(step, wait=False), 7, 1)["median"]
-    assert all(result.is_finite for result in training.updates)
+    assert all(result.was_applied for result in training.updates)
     losses = [result.loss for result in training.updates]
     print(json.dumps(report | {"peak_bytes": training.learner.peak_memory_bytes(), "losses": losses}))
 

@@ -9,7 +9,10 @@ import numpy as np
 
 import registry
 from robots import SLOTS
+from trainers.core.batch import BatchShape
 from trainers.core.leaves import Leaf, fresh_weights
+from trainers.models.interface import family_of
+from trainers.models.pi0.spec import FlowSpec
 
 WARMUP = 3
 
@@ -31,6 +34,15 @@ def random_batch(config: registry.TrainConfig, vocab_size: int, rng: np.random.G
         "state": rng.standard_normal((size, model.action_dim), np.float32),
         "actions": rng.standard_normal((size, model.action_horizon, model.action_dim), np.float32),
     }
+
+
+def random_batches(config: registry.TrainConfig, count: int, rng: np.random.Generator) -> tuple[FlowSpec, list[dict]]:
+    """Batches with their noise and times, and the model at the shape that they need."""
+    model = family_of(config.model).outline(config)
+    batches = [random_batch(config, model.vocab_size, rng) for _ in range(count)]
+    for batch in batches:
+        batch |= {"noise": rng.standard_normal(batch["actions"].shape), "time": rng.uniform(size=config.batch_size)}
+    return attrs.evolve(model, shape=BatchShape.covering(batches[0], config.model.action_horizon)), batches
 
 
 def random_weights(leaf: Leaf) -> list[np.ndarray]:
