@@ -1,4 +1,4 @@
-"""What an experiment is: named, typed configs. Plain data, with no framework behind it."""
+"""Defines experiments as named, typed configs. A config is plain data, so this package imports no framework."""
 
 from registry.command_line import cli
 from registry.extensions import extensions_of

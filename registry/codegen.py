@@ -1,4 +1,4 @@
-"""A variant of an entry as the Python that a person would write."""
+"""Writes the Python source that registers a variant of an entry, for `trainbook new`."""
 
 import json
 from typing import Any
@@ -14,14 +14,17 @@ _WIDTH = 100
 
 
 def variant_source(base: TrainConfig, variant: TrainConfig, base_expression: str) -> str:
-    """A module that registers `variant`, stating only where it differs from `base`. Several can share a file."""
+    """The source of a module that registers `variant`, stating only where it differs from `base`.
+
+    Several such sources can share a file.
+    """
     call = _call("registry.register", [_expression(variant, base, "base")])
     imports = ["import attrs", "", "import registry"] + ["from robots import catalog"] * ("catalog.get(" in call)
     return "\n".join([*imports, "", f"base = {base_expression}", call, ""])
 
 
 def literal(value: Any) -> str:
-    """Python for a JSON value or a tuple of them."""
+    """The Python literal for a JSON value, or for a tuple of JSON values."""
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
     if isinstance(value, tuple):

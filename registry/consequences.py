@@ -1,6 +1,6 @@
-"""What follows from a change, and is easy to miss in a list of values.
+"""Works out what follows from a change to a config, and is easy to miss in a list of values.
 
-These work on flat values, since the old side may come from a release with other fields.
+The rules work on flat values, since the old side may come from a release with other fields.
 """
 
 from collections.abc import Iterator
@@ -44,6 +44,8 @@ _SPAN = ("num_train_steps", "lr_schedule.type", "lr_schedule.warmup_steps", "lr_
 
 
 def consequences(old: Flat, new: Flat) -> list[str]:
+    """One sentence for each consequence of changing the flat config `old` to `new`."""
+
     def changed(*paths: str) -> list[str]:
         # A field that only one side has came or went with a release, at a default that keeps results as they were.
         return [path for path in paths if path in old and path in new and old[path] != new[path]]

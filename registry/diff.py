@@ -14,7 +14,10 @@ from registry.schema import TrainConfig
 
 @attrs.frozen
 class Change:
-    """One value that differs. `absent` names a side that has no such field; its value is None then."""
+    """One value that differs between two configs.
+
+    If a side lacks the field, `absent` names it and its value is None.
+    """
 
     path: str
     old: Any
@@ -24,7 +27,7 @@ class Change:
 
 
 def changes(old: Flat, new: Flat) -> list[Change]:
-    """Those that affect results come first."""
+    """The differences between two flat configs. Changes that affect results come first."""
     found = [
         Change(
             path,
@@ -40,13 +43,18 @@ def changes(old: Flat, new: Flat) -> list[Change]:
 
 
 def apply(config: TrainConfig, differences: Iterable[Change]) -> TrainConfig:
-    """Make the changes. A field that the new side lacks goes with the kind of section that it belonged to."""
+    """A copy of `config` with the changes made.
+
+    A field that the new side lacks goes when its section's kind changes.
+    """
     return with_values(config, {change.path: change.new for change in differences if change.absent != "new"})
 
 
 @attrs.frozen(kw_only=True)
 class Review:
-    """What a reviewer needs to know. Each change and consequence stands once, with all the entries that it hits.
+    """The differences between two registries, for a reviewer.
+
+    Each change and consequence stands once, with all the entries that it hits.
 
     Attributes:
         added: For each new entry, the nearest known one and how it differs from that, if one was looked for.

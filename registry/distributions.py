@@ -33,7 +33,10 @@ _NAMES = ("constant", "categorical", "int_uniform", *_CONTINUOUS, *(f"q_{name}" 
 
 @attrs.frozen
 class Distribution:
-    """`choices` are all its values, for a grid, or None if they cannot be listed."""
+    """The distribution of one swept parameter.
+
+    `choices` lists its values for a grid, or is None if they cannot be listed.
+    """
 
     draw: Callable[[random.Random], Any]
     choices: Sequence[Any] | None = None

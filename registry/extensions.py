@@ -21,7 +21,7 @@ class Extensions:
     simulators: Mapping[str, Suite]
 
     def adopt(self) -> None:
-        """Register them in this process, which has not run the user's files."""
+        """Register the extensions in this process, which has not run the user's files."""
         for name, kind in self.kinds.items():
             kind.registered.adopt({name: kind})
         forget_derived_tables()
@@ -30,9 +30,10 @@ class Extensions:
 
 
 def extensions_of(config: TrainConfig) -> Extensions:
-    """What a user has registered and `config` uses. The user's files are run if it names something unknown.
+    """The kinds, transforms and simulators of the user's that `config` uses, ready to be sent to another process.
 
-    A name that is still unknown then is left out, for the code that needs it to report.
+    If the config names something unknown, the user's files are run first. A name that is still unknown then is left
+    out, for the code that needs it to report.
     """
     transforms, simulators = config.data.transform_names, config.algorithm.simulator_names
     if not (set(transforms) <= TRANSFORMS.keys() and set(simulators) <= SUITES.keys()):

@@ -36,7 +36,7 @@ def declarations() -> dict[str, dict[str | None, attrs.Attribute]]:
 
 @until_next_kind
 def declared_fields() -> dict[str, attrs.Attribute]:
-    """The first declaration of each path."""
+    """The first declaration of each field, by dotted path."""
     return {path: next(iter(fields.values())) for path, fields in declarations().items()}
 
 
@@ -46,9 +46,9 @@ def sections(field: attrs.Attribute) -> list[type]:
 
 
 def affects_results(path: str, flat: Flat | None = None) -> bool:
-    """Whether the field does, in the config `flat` or else in any.
+    """Whether the field at `path` affects results: in the config `flat` if that is given, or else in any config.
 
-    A field that is not known does: one of an old snapshot, or one of a kind whose code is not here.
+    A field that is not known counts as affecting them: one of an old snapshot, or one of a kind whose code is not here.
     """
     fields, parent = declarations().get(path, {}), path.rpartition(".")[0]
     name = flat.get(f"{parent}.type") if flat else None
@@ -81,7 +81,7 @@ def _walk(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def fingerprint(config: TrainConfig) -> str:
-    """16 hex digits that stand for the fields that affect results: the same in any process, on any machine."""
+    """A hash of the fields that affect results, as 16 hex digits. It is the same in any process, on any machine."""
     return flat_fingerprint(flatten(config))
 
 

@@ -1,4 +1,4 @@
-"""`--help`: every flag with its explanation and its current value, laid out by tyro."""
+"""Prints `--help`: every flag with its explanation and its current value, laid out by tyro."""
 
 import dataclasses
 import sys

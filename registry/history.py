@@ -10,7 +10,7 @@ from registry.schema import ConfigError
 
 
 def entries_at(revision: str, folder: Path) -> dict[str, Flat]:
-    """Every entry that had a snapshot in `folder`."""
+    """The flat values of every entry that had a snapshot in `folder` at the git `revision`."""
     existing = next(parent for parent in (folder, *folder.parents) if parent.is_dir())
 
     def git(*args: str, stdin: bytes = b"") -> bytes:

@@ -1,4 +1,4 @@
-"""The book itself: trainbook's entries and the user's, by name."""
+"""The table of entries, trainbook's and the user's, by name."""
 
 from registry import project, user_code
 from registry.entries import ENTRIES
@@ -32,12 +32,12 @@ def names() -> list[str]:
 
 
 def user_names() -> list[str]:
-    """The entries that do not ship with trainbook."""
+    """The names of the entries that do not ship with trainbook."""
     return [name for name in names() if _entries.is_users(name)]
 
 
 def get(name: str) -> TrainConfig:
-    """The entry of that name."""
+    """The entry called `name`. An unknown name raises a `ConfigError` that suggests near ones."""
     load_user_configs()
     return _entries.find(name, "`trainbook list` shows all.")
 

@@ -1,4 +1,4 @@
-"""Overrides, from a command line or from a sweep.
+"""Reads overrides of a config's fields, from a command line or from a sweep.
 
 tyro turns words into typed values, as it does for openpi. This module adds the spellings of Hydra and of wandb's
 agent, and reports all mistakes at once.
@@ -73,7 +73,7 @@ def parse(
 def read_values(
     given: Mapping[str, Any], findings: Findings, switches: Iterable[str] = (), base: TrainConfig | None = None
 ) -> dict[str, Any]:
-    """Values by dotted path, from a mapping that may be nested and may use any spelling of a field's name.
+    """Read overrides by dotted path from a mapping, which may be nested and may use any spelling of a field's name.
 
     Text is read as on the command line, since YAML and wandb hand over `1e-4` and `None` as text.
     """
@@ -92,10 +92,10 @@ def flag(path: str) -> str:
 
 @until_next_kind
 def value_types(chosen: tuple[tuple[str, str], ...] = ()) -> dict[str, Any]:
-    """What each field's flag takes. A section's `type` takes the tag of any kind that the section may be.
+    """The type that each field's flag takes. A section's `type` takes the tag of any kind that the section may be.
 
     Args:
-        chosen: Sections with their tags. Where kinds give one field different types, theirs count.
+        chosen: Sections with their tags. Where kinds give one field different types, the chosen kind's counts.
     """
     fields, tags, types = declared_fields(), dict(chosen), dict[str, Any]()
     for path, field in fields.items():
@@ -110,7 +110,7 @@ def value_types(chosen: tuple[tuple[str, str], ...] = ()) -> dict[str, Any]:
 
 
 class _Flags(dict[str, Any]):
-    """What each flag takes, by dotted path.
+    """The type that each flag takes, by dotted path.
 
     Attributes:
         suggested: The flags without those of kinds that were not chosen.
@@ -209,12 +209,15 @@ def _starts_override(word: str) -> bool:
 
 
 def _is_json(word: str) -> bool:
-    """wandb's `${args_json}`, or the path that is its `${args_json_file}`."""
+    """Whether a word is JSON overrides, as wandb passes them: `${args_json}`, or the path `${args_json_file}`."""
     return word.startswith("{") or (word.endswith(".json") and not (word.startswith("--") or _ASSIGNMENT.match(word)))
 
 
 def _suggestion(path: str, known: Iterable[str]) -> str:
-    """Prefer flags that only lack their section, or lie inside the named one, to those that look alike."""
+    """A hint for an unknown flag.
+
+    Flags that only lack their section, or lie inside the named one, win over look-alikes.
+    """
     related = [flag(other) for other in known if other.endswith(f".{path}") or other.startswith(f"{path}.")]
     if related:
         return f" Did you mean {' or '.join(related)}?"
@@ -248,7 +251,10 @@ def _list_items(text: str) -> list[str]:
 
 
 def own_reader(annotation: Any) -> PrimitiveConstructorSpec | None:
-    """How to read the two types that tyro would otherwise spread over many flags."""
+    """tyro's reader for a robot or a JSON object, which it would otherwise spread over many flags.
+
+    None for other types.
+    """
     if Robot in members(annotation):
         return PrimitiveConstructorSpec(
             nargs=1,
@@ -269,7 +275,7 @@ def own_reader(annotation: Any) -> PrimitiveConstructorSpec | None:
 
 
 def _literal(text: str) -> Any:
-    """JSON, or the same in Python's spelling."""
+    """Parse JSON, or the same value in Python's spelling."""
     try:
         return json.loads(text)
     except ValueError:

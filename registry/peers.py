@@ -1,4 +1,4 @@
-"""Overrides as the users of verl and RLinf type them, turned into ours."""
+"""Translates the overrides of verl and RLinf, the "peers", into trainbook's."""
 
 import fnmatch
 import json
@@ -12,7 +12,7 @@ _A = "actor_rollout_ref"
 
 Given = Mapping[str, str]
 Rule = Callable[[str, Given], Mapping[str, Any]]
-"""From a value's text, and all of the peers' overrides that were given, to our values by path."""
+"""A function from a value's text, and all of the peers' overrides that were given, to our values by path."""
 
 
 def _is_on(text: str) -> bool:
@@ -37,7 +37,10 @@ def _only(*allowed: str, because: str) -> Rule:
 
 
 def _interval(path: str) -> Rule:
-    """They switch an interval off with -1. The last step is saved and validated in any case."""
+    """The rule for an interval, which verl and RLinf switch off with -1.
+
+    The last step is saved and validated in any case.
+    """
     return lambda text, _: {path: _count(text) if _count(text) > 0 else 10**9}
 
 
@@ -49,7 +52,7 @@ def _workers(_: str, given: Given) -> dict[str, Any]:
 
 
 def _epochs(text: str, given: Given) -> dict[str, Any]:
-    """The entry's number of steps must not end the run sooner than the epochs that were asked for."""
+    """The rule for a number of epochs. It lifts the entry's number of steps, which must not end the run sooner."""
     has_steps = {"trainer.total_training_steps", "runner.max_steps"} & given.keys()
     return {"algorithm.max_epochs": text} | ({} if has_steps else {"num_train_steps": 10**9})
 
@@ -65,7 +68,10 @@ def _seed(text: str, given: Given) -> dict[str, Any]:
 
 
 def _episodes(_: str, given: Given) -> dict[str, Any]:
-    """All of RLinf's LIBERO recipes have 64 simulators, but they differ in how many episodes each plays."""
+    """The rule for a step's episodes.
+
+    RLinf's LIBERO recipes all have 64 simulators, but differ in the episodes of each.
+    """
     if "env.train.rollout_epoch" not in given:
         raise ValueError("needs env.train.rollout_epoch beside it")
     simulators = _count(given.get("env.train.total_num_envs", "64"))
@@ -168,7 +174,10 @@ OTHER_ENGINES = (
 
 
 class Translation(NamedTuple):
-    """`values` are by our paths, and may still be text. `notes` say what became of each override."""
+    """The peers' overrides, translated.
+
+    `values` are by our paths, and may still be text. `notes` say what became of each override.
+    """
 
     values: dict[str, Any]
     notes: list[str]

@@ -19,7 +19,10 @@ _KEYS = ("configs", "snapshots")
 
 @attrs.frozen
 class Project:
-    """`configs` are Python files and module names. Modules are also looked for in `root`."""
+    """The settings of a user's repository.
+
+    `configs` are Python files and module names. Modules are also looked for in `root`.
+    """
 
     root: Path
     configs: tuple[Path | str, ...]
@@ -27,7 +30,7 @@ class Project:
 
 
 def find() -> Project | None:
-    """The nearest `[tool.trainbook]` from the current folder upwards, along with what the variable names."""
+    """The project of the nearest `[tool.trainbook]` from the current folder upwards, and of `TRAINBOOK_CONFIGS`."""
     here = Path.cwd()
     named = [_source(item.strip(), here) for item in re.split("[,:]", os.environ.get(VARIABLE, "")) if item.strip()]
     for folder in (here, *here.parents):

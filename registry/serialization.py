@@ -1,4 +1,4 @@
-"""Configs as JSON, and back. Reading is strict: nothing is converted, dropped or guessed."""
+"""Writes configs as JSON, and reads them back. Reading is strict: nothing is converted, dropped or guessed."""
 
 import copy
 import json
@@ -29,7 +29,7 @@ def to_dict(config: TrainConfig) -> dict[str, Any]:
 
 
 def from_dict(fields: Mapping[str, Any]) -> TrainConfig:
-    """Build a config from nested fields. Those left out take their defaults."""
+    """Build a config from nested fields. Fields that are left out take their defaults."""
     if isinstance(fields, Mapping):
         fields = {name: value for name, value in fields.items() if name != DERIVED}
         if unknown_kinds(fields):

@@ -1,4 +1,4 @@
-"""`--tiny`: any entry at a size for a laptop."""
+"""Shrinks any entry to a size for a laptop, for `--tiny`."""
 
 import attrs
 
@@ -6,7 +6,10 @@ from registry.schema import TrainConfig, WeightLoader
 
 
 def tiny(config: TrainConfig) -> TrainConfig:
-    """The same pipeline with a small fresh model and a generated dataset, named `<name>.tiny`. It downloads nothing."""
+    """The config as `--tiny` runs it: the same pipeline with a small fresh model and generated data.
+
+    It is named `<name>.tiny`, and downloads nothing.
+    """
     return attrs.evolve(
         config,
         name=f"{config.name.removesuffix('.tiny')}.tiny",

@@ -19,7 +19,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
 
 
 def tracked() -> tuple[dict[str, Flat], Path]:
-    """The entries that this repository answers for, and their folder: the user's if there are any, else ours."""
+    """The entries to snapshot, and the folder for their files: the user's if there is a project, or else ours."""
     found = project.find()
     names, folder = (lookup.user_names(), found.snapshots) if found else (lookup.names(), project.OWN_SNAPSHOTS)
     return {name: flatten(lookup.get(name)) for name in names}, folder
@@ -49,7 +49,10 @@ def is_snapshot(text: str) -> bool:
 
 
 def stale(entries: Mapping[str, Flat], folder: Path) -> dict[Path, tuple[str, str]]:
-    """The text that each out-of-date file has, and the text that it should have. Empty text stands for no file."""
+    """For each out-of-date snapshot file, the text that it has and the text that it should have.
+
+    Empty text stands for no file.
+    """
     wanted = {folder / f"{name}{SUFFIX}": render(flat) for name, flat in entries.items()}
     found = {
         file: _with_plain_newlines(file.read_bytes().decode(errors="replace")) for file in folder.glob(f"*{SUFFIX}")
@@ -84,7 +87,7 @@ def _with_plain_newlines(text: str) -> str:
 
 
 def _value_text(value: Any, indent: str = "") -> str:
-    """JSON on one line, but a robot has a line for each of its joints and cameras."""
+    """A value as JSON on one line. Only a robot has a line for each of its joints and cameras."""
     inner = indent + "  "
     if isinstance(value, dict) and value and not indent:
         items, brackets = [f"{_encode(key)}: {_value_text(value[key], inner)}" for key in sorted(value)], "{}"

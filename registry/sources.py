@@ -1,4 +1,4 @@
-"""Configs by whatever a user may call them: an entry's name, a file, a run or checkpoint, or `NAME@REVISION`."""
+"""Loads a config from any source: an entry's name, a file, a run or checkpoint, or `NAME@REVISION`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +17,7 @@ _MAX_FILE_BYTES = 2**24
 
 
 def load(source: str | Path) -> TrainConfig:
-    """An entry, a JSON file, or the config of a run or checkpoint folder. An entry's name wins over a path."""
+    """The config of an entry, a JSON file, or a run's or checkpoint's folder. An entry's name wins over a path."""
     return lookup.get(str(source)) if _names_an_entry(source) else _read(Path(source), from_dict)
 
 

@@ -1,4 +1,4 @@
-"""wandb's sweep files, read for a search that needs no server."""
+"""Reads wandb's sweep files, for a search that needs no server."""
 
 import itertools
 import math
@@ -26,7 +26,10 @@ _WANDB_KEYS = ("description", "project", "entity", "early_terminate", "job", "la
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 takes `1e-4` for text, and keeps only the last of repeated keys. People mean neither."""
+    """A YAML loader that reads `1e-4` as a number and refuses repeated keys.
+
+    YAML 1.1 gives text, and keeps the last.
+    """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -62,7 +65,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 @attrs.frozen(kw_only=True)
 class Sweep:
-    """A sweep file.
+    """The content of a sweep file.
 
     Attributes:
         arguments: What follows `train` in the file's command, less wandb's `${args...}` macros.
@@ -79,7 +82,10 @@ class Sweep:
     ignored: list[str]
 
     def trials(self, count: int | None, seed: int) -> list[dict[str, Any]]:
-        """The values of each trial. They depend on the file and the seed alone, and a larger count only adds trials."""
+        """The swept values of each trial.
+
+        They depend on the file and the seed alone, and a larger count only adds trials.
+        """
         axes = [parameter.choices or () for parameter in self.parameters.values()]
         limits = [count or self.run_cap, math.prod(map(len, axes)) if self.method == "grid" else None]
         if (count := min(filter(None, limits), default=None)) is None:
@@ -145,7 +151,10 @@ def _parameters(section: Any, prefix: str, findings: Findings) -> Iterator[tuple
 
 
 def _arguments(content: Mapping[str, Any]) -> list[str]:
-    """The command is read, never executed: a trial is always trainbook's own `train`."""
+    """The words after `train` in the file's command.
+
+    The command is never executed: a trial is always our own `train`.
+    """
     command = content.get("command")
     words = (
         [str(content.get("program") if word == "${program}" else word) for word in command]

@@ -1,4 +1,4 @@
-"""Running a user's config files, with errors that name their file and line."""
+"""Runs a user's config files, with errors that name their file and line."""
 
 import contextlib
 import importlib
@@ -60,7 +60,7 @@ def _load(source: Path | str, root: Path) -> None:
 
 
 def _run_file(file: Path) -> None:
-    """Run it once, also if the user's program or another config file has imported it, or goes on to."""
+    """Run a config file once, also if the user's program or another config file imports it before or after."""
     if _is_among(file, sys.modules.values()):
         return
     module = types.ModuleType(file.stem)
@@ -81,7 +81,7 @@ def _is_among(file: Path, modules: Iterable[object]) -> bool:
 
 
 def _place_of(error: BaseException) -> str | None:
-    """The innermost line of the user's own code, or else of an installed module."""
+    """The file and line to blame: the innermost of the user's own code, or else of an installed module."""
     if isinstance(error, SyntaxError):
         return f"{error.filename}:{error.lineno}"
     frames = [

@@ -1,4 +1,4 @@
-"""The entries that ship with trainbook, a file a family."""
+"""The entries that ship with trainbook, in one file for each family."""
 
 from registry.entries import aloha, demo, droid, language, lerobot, libero, libero_grpo
 

@@ -1,4 +1,4 @@
-"""What several families share: openpi's published checkpoints, and its LoRA recipe."""
+"""What several families of entries share: openpi's published checkpoints, and its LoRA recipe."""
 
 import attrs
 
@@ -17,7 +17,7 @@ def statistics_of(checkpoint: str, robot: Robot) -> Assets:
 
 
 def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
-    """Start from a published checkpoint, with the statistics that it holds for the config's robot."""
+    """The config, set to start from a published checkpoint and from that checkpoint's statistics for its robot."""
     config = for_robots(config)
     assert config.data.robot is not None
     data = attrs.evolve(config.data, assets=statistics_of(checkpoint, config.data.robot))
@@ -25,7 +25,10 @@ def starting_from(checkpoint: str, config: TrainConfig) -> TrainConfig:
 
 
 def with_lora(config: TrainConfig, name: str, description: str) -> TrainConfig:
-    """Adapters on the frozen transformers, and no EMA. The vision tower and the projections still train in full."""
+    """A variant of `config` with LoRA adapters on the frozen transformers, and no EMA.
+
+    The vision tower and the projections still train in full.
+    """
     assert isinstance(config.model, Pi0Family)
     model = attrs.evolve(config.model, paligemma_variant="gemma_2b_lora", freeze=("language_model",))
     if isinstance(model, Pi0Config):

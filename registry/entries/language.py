@@ -1,4 +1,4 @@
-"""GRPO for language models."""
+"""The entries that train language models with GRPO."""
 
 import attrs
 

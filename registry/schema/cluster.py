@@ -1,4 +1,4 @@
-"""Where a run's workers are."""
+"""The settings for training on Ray's workers."""
 
 import attrs
 

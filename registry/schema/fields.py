@@ -16,7 +16,7 @@ class ConfigError(UserError):
 
 
 class FieldError(ConfigError):
-    """One field holds a value that it may not. Whoever knows the field's whole path can report that."""
+    """One field has an invalid value. A caller that knows the field's whole path can report the complaint under it."""
 
     def __init__(self, field: str, complaint: str) -> None:
         super().__init__(f"{field} {complaint}")
@@ -58,6 +58,7 @@ PINS = Rule(
 
 
 def at_most(limit: int) -> Rule:
+    """The rule that a number is at most `limit`."""
     return Rule(lambda value: value <= limit, f"at most {limit:,}")
 
 
@@ -97,7 +98,10 @@ def members(annotation: Any) -> tuple[Any, ...]:
 
 
 def conforms(value: Any, annotation: Any) -> bool:
-    """Whether `value` has the type as it stands. A whole number counts as a float; nothing else converts."""
+    """Whether `value` has the annotated type without being converted.
+
+    A whole number counts as a float; nothing else converts.
+    """
     if len(options := members(annotation)) > 1:
         return any(conforms(value, option) for option in options)
     origin, arguments = get_origin(annotation), get_args(annotation)
@@ -117,7 +121,7 @@ def conforms(value: Any, annotation: Any) -> bool:
 
 
 def is_storable(annotation: Any) -> bool:
-    """Whether a field of a kind can have that type: one that JSON holds and a flag can set, or one of our sections."""
+    """Whether a kind's field can have the annotated type: one that JSON holds and a flag can set, or a section."""
 
     def is_plain(kind: Any) -> bool:
         is_choice = get_origin(kind) is Literal and all(isinstance(choice, str) for choice in get_args(kind))

@@ -40,7 +40,10 @@ class Kind(Tagged):
         return getattr(owner, f"on_{backend}") if f"on_{backend}" in vars(owner) else None
 
     def tiny(self) -> Self:
-        """This section as `--tiny` runs it: small enough for a laptop, and without a download."""
+        """This section as `--tiny` runs it: small enough for a laptop, and without a download.
+
+        By default the section stays as it is.
+        """
         return self
 
 
@@ -96,6 +99,7 @@ def until_next_kind(function: Function) -> Function:
 
 
 def forget_derived_tables() -> None:
+    """Clear the caches of `until_next_kind`, after a kind has been registered."""
     for cache in _caches:
         cache.cache_clear()
 

@@ -17,19 +17,27 @@ if TYPE_CHECKING:
 
     @attrs.frozen(kw_only=True)
     class RobotConfig(TrainConfig):
+        """A config of a robot policy."""
+
         model: PolicyConfig
         data: EpisodeData
 
     @attrs.frozen(kw_only=True)
     class SupervisedConfig(RobotConfig):
+        """A config that trains a robot policy by imitation."""
+
         algorithm: Supervised
 
     @attrs.frozen(kw_only=True)
     class RobotGRPOConfig(RobotConfig):
+        """A config that trains a robot policy by GRPO."""
+
         algorithm: RobotGRPO
 
     @attrs.frozen(kw_only=True)
     class LanguageConfig(TrainConfig):
+        """A config that trains a language model by GRPO."""
+
         data: Prompts
         algorithm: GRPO
 
@@ -38,7 +46,7 @@ else:
 
 
 def for_robots(config: TrainConfig) -> RobotConfig:
-    """The config itself, if its model is a robot policy."""
+    """Return the config with the type `RobotConfig`. Raises `ConfigError` if its model is no robot policy."""
     if "act" not in config.model.offers:
         raise ConfigError(f"{config.name} trains a language model, and this is for robot policies. Give one of those.")
     return cast(RobotConfig, config)

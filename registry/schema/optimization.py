@@ -28,7 +28,7 @@ class Schedule(Kind, abc.ABC, noun="schedule"):
 
     @abc.abstractmethod
     def learning_rate(self, step: int) -> float:
-        """The rate of the update that follows `step` finished ones."""
+        """The learning rate of the update that follows `step` finished steps."""
 
 
 def _warming_up(peak_lr: float, warmup_steps: int, step: int) -> float:
@@ -37,7 +37,7 @@ def _warming_up(peak_lr: float, warmup_steps: int, step: int) -> float:
 
 @kind("cosine")
 class CosineSchedule(Schedule):
-    """A linear warm-up, then half a cosine down to decay_lr."""
+    """A learning rate with a linear warm-up, then half a cosine down to decay_lr."""
 
     warmup_steps: int = setting(1_000, "Steps of linear warm-up.", NOT_NEGATIVE)
     peak_lr: float = setting(2.5e-5, "Learning rate at the end of the warm-up.", POSITIVE)
@@ -55,7 +55,7 @@ class CosineSchedule(Schedule):
 
 @kind("rsqrt")
 class RsqrtSchedule(Schedule):
-    """A linear warm-up, then decay with the inverse square root of the step."""
+    """A learning rate with a linear warm-up, which then decays with the inverse square root of the step."""
 
     warmup_steps: int = setting(1_000, "Steps of linear warm-up.", NOT_NEGATIVE)
     peak_lr: float = setting(5e-5, "Learning rate at the end of the warm-up.", POSITIVE)
@@ -69,7 +69,7 @@ class RsqrtSchedule(Schedule):
 
 @kind("constant")
 class ConstantSchedule(Schedule):
-    """A linear warm-up, then peak_lr."""
+    """A learning rate with a linear warm-up, which then stays at peak_lr."""
 
     warmup_steps: int = setting(0, "Steps of linear warm-up.", NOT_NEGATIVE)
     peak_lr: float = setting(1e-6, "Learning rate at the end of the warm-up.", POSITIVE)

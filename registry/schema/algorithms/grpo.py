@@ -84,7 +84,7 @@ class GRPO(AlgorithmConfig):
         return bool(self.kl_coef)
 
     def tiny(self) -> Self:
-        """A random model is never right, so noise on the rewards gives it something to follow."""
+        """GRPO at laptop size. A random model is never right, so noise on the rewards gives it something to follow."""
         return attrs.evolve(
             self,
             prompts_per_step=12,
@@ -99,6 +99,6 @@ class GRPO(AlgorithmConfig):
         return {"lr_schedule": ConstantSchedule(peak_lr=1e-3), "num_train_steps": 3}
 
     def read_overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """For a language model the batch is the prompts, and a group the responses."""
+        """Rename the overrides for a language model: `batch_size` counts prompts, and `group_size` responses."""
         renamed = {"batch_size": "algorithm.prompts_per_step", "algorithm.group_size": "algorithm.responses_per_prompt"}
         return {renamed.get(path, path): value for path, value in values.items()}

@@ -1,4 +1,4 @@
-"""What every kind of algorithm says about itself."""
+"""The base class of every kind of algorithm."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, get_args
@@ -35,22 +35,22 @@ class AlgorithmConfig(Kind, noun="algorithm"):
 
     @property
     def backends(self) -> tuple[BackendName, ...]:
-        """The frameworks in which it has an objective."""
+        """The backends for which the algorithm has an objective."""
         return tuple(name for name in get_args(BackendName) if self.code_on(name))
 
     @property
     def simulator_names(self) -> tuple[str, ...]:
-        """The simulators in which it plays."""
+        """The names of the simulators in which the algorithm plays."""
         return ()
 
     @property
     def needs_reference(self) -> bool:
-        """Whether it compares the model with its starting weights, so that a resumed run needs those too."""
+        """Whether the algorithm compares the model with its starting weights, which a resumed run then needs too."""
         return False
 
     @property
     def predict_options(self) -> Mapping[str, Any]:
-        """Options for the `predict` of a policy that it has trained, wherever that is run."""
+        """Options for the `predict` of a policy that this algorithm has trained, wherever the policy is run."""
         return {}
 
     def tiny_run(self) -> Mapping[str, Any]:

@@ -60,11 +60,14 @@ class RobotGRPO(AlgorithmConfig):
 
     @property
     def max_calls(self) -> int:
-        """The chunks of an episode that runs to its limit."""
+        """The number of chunks in an episode that runs to its limit."""
         return -(-self.max_episode_steps // self.actions_per_call)
 
     def updates_per_pass(self, batch_size: int) -> int:
-        """As if every episode ran to its limit, so that the number does not depend on how the policy does."""
+        """The number of updates in one pass.
+
+        Every episode counts at its limit, so the policy's success does not change it.
+        """
         return max(1, self.episodes_per_step * self.max_calls // batch_size)
 
     @property
@@ -76,7 +79,7 @@ class RobotGRPO(AlgorithmConfig):
         return {"flow_steps": self.flow_steps}
 
     def tiny(self) -> Self:
-        """A random policy never succeeds, so noise on the returns gives it something to follow."""
+        """GRPO at laptop size. A random policy never succeeds, so noise on the returns gives it something to follow."""
         return attrs.evolve(
             self,
             simulator=stand_in(self.simulator),
@@ -91,7 +94,10 @@ class RobotGRPO(AlgorithmConfig):
         )
 
     def read_overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A robot's run has no epochs. RLinf uses that word for its steps."""
+        """Read `algorithm.max_epochs` as a number of steps.
+
+        A robot's run has no epochs, and RLinf uses that word for steps.
+        """
         values = dict(values)
         if "algorithm.max_epochs" in values:
             steps = values.pop("algorithm.max_epochs")

@@ -1,4 +1,4 @@
-"""What all recordings of a robot share, whatever their format."""
+"""The settings that all recordings of a robot share, whatever their format."""
 
 from typing import Literal, Self
 
@@ -29,7 +29,7 @@ class EpisodeData(DataConfig):
     """The base of the kinds of data that are recorded episodes of a robot.
 
     Its source opens the one recording that `repo_id` names. Mixing, choosing episodes, prompts, transforms,
-    statistics and the validation split are done for it.
+    statistics and the validation split are done by trainbook.
     """
 
     gives = "episodes"
@@ -75,5 +75,5 @@ class EpisodeData(DataConfig):
         return attrs.evolve(self, repo_id=repo_id, extra_repo_ids=(), weights=(), episodes=(), exclude_episodes=())
 
     def tiny(self) -> Self:
-        """With statistics of its own, as borrowed ones may need a download."""
+        """These settings for `--tiny`: with statistics of their own, as borrowed ones may need a download."""
         return attrs.evolve(self, statistics="auto", assets=Assets())

@@ -1,4 +1,4 @@
-"""What every kind of data says about itself."""
+"""The base class of every kind of data."""
 
 from typing import Any, ClassVar
 
@@ -12,8 +12,8 @@ class DataConfig(Kind, noun="data"):
     """The base of every `data` section.
 
     Attributes:
-        implementation: The `trainers.data.interface.DataSource` that opens it, or a pointer to that.
-        gives: "episodes" or "prompts". A model can train on it if that is what the model `reads`.
+        implementation: The `trainers.data.interface.DataSource` that opens the data, or a pointer to that.
+        gives: "episodes" or "prompts". A model can train on the data if that is what the model `reads`.
     """
 
     implementation: ClassVar[Any] = None

@@ -55,5 +55,5 @@ class LeRobotData(EpisodeData):
         return attrs.evolve(super().for_another(repo_id), revision=None, sha256=())
 
     def tiny(self) -> Self:
-        """A generated dataset in the entry's own schema, unless the entry's is built in already."""
+        """These settings for `--tiny`: a generated dataset in the entry's schema, unless the entry's is built in."""
         return super().tiny().for_another(self.repo_id if (self.repo_id or "").startswith(BUILTIN) else GENERATED)

@@ -27,7 +27,7 @@ class Prompts(DataConfig):
     overlong_prompts: Literal["drop", "error"] = setting("drop", "What becomes of longer ones. None is ever cut.")
 
     def tiny(self) -> Self:
-        """Generated sums, in the format of the files that they stand in for."""
+        """These settings for `--tiny`: generated sums, in the format of the files that they stand in for."""
         first = next(iter(self.train_files), "")
         generated = f"{BUILTIN}{'boxed' if first.endswith('.jsonl') else 'gsm8k'}_sums"
         sums = first if first.startswith(BUILTIN) else generated

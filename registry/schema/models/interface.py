@@ -1,4 +1,4 @@
-"""What every kind of model says about itself."""
+"""The base classes of every kind of model."""
 
 from typing import Any, ClassVar, Literal
 
@@ -21,8 +21,8 @@ class ModelConfig(Kind, noun="model"):
 
     Attributes:
         implementation: The model's `trainers.models.interface.Family`, or a pointer to it such as "nets:MyFamily".
-        offers: What the model can do. An algorithm can train it if its `needs` are among these.
-        reads: What its data must give: "episodes" or "prompts".
+        offers: What the model can do. An algorithm can train the model if its `needs` are among these.
+        reads: What the model's data must give: "episodes" or "prompts".
     """
 
     implementation: ClassVar[Any] = None

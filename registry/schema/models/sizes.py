@@ -7,7 +7,7 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class VisionSize:
-    """A vision transformer."""
+    """The sizes of a vision transformer."""
 
     width: int
     depth: int
@@ -18,7 +18,7 @@ class VisionSize:
 
 @attrs.frozen(kw_only=True)
 class GemmaSize:
-    """A Gemma transformer. A LoRA rank of 0 means that it has no adapters."""
+    """The sizes of a Gemma transformer. A LoRA rank of 0 means that it has no adapters."""
 
     width: int
     depth: int
@@ -61,6 +61,8 @@ GEMMA_SIZES: dict[GemmaVariant, GemmaSize] = {
 
 @attrs.frozen(kw_only=True)
 class LlamaSize:
+    """The sizes of a Llama transformer."""
+
     width: int
     depth: int
     mlp_dim: int
@@ -70,6 +72,8 @@ class LlamaSize:
 
 @attrs.frozen(kw_only=True)
 class OpenVLASize:
+    """The sizes of OpenVLA-OFT's two vision towers and its language model."""
+
     dino: VisionSize
     siglip: VisionSize
     llama: LlamaSize
