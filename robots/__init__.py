@@ -1,4 +1,4 @@
-"""What a robot is, and its recorded data. Nothing here imports JAX or Torch."""
+"""Describes robots, reads their recordings and runs their simulators. Nothing here imports JAX or Torch."""
 
 from robots.errors import DataError, UserError
 from robots.spec import SLOTS, Camera, Joint, Robot

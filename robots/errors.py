@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. The command line prints these without a traceback."""
+"""Errors for mistakes that a user can mend. The command line prints these without a traceback."""
 
 import contextlib
 import difflib
@@ -15,6 +15,7 @@ class UserError(Exception):
 
     @property
     def problems(self) -> tuple[str, ...]:
+        """The message of each problem."""
         return self.args
 
     def __str__(self) -> str:
@@ -36,6 +37,7 @@ class Findings:
         self.problems: list[str] = []
 
     def add(self, problem: str) -> None:
+        """Record a problem, stated with its cause and its fix."""
         self.problems.append(problem)
 
     @contextlib.contextmanager
@@ -47,6 +49,7 @@ class Findings:
             self.problems.extend(error.problems)
 
     def raise_if_any(self) -> None:
+        """Raise all problems so far as one error, if there are any."""
         if self.problems:
             raise self._error(*dict.fromkeys(self.problems))
 

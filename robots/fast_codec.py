@@ -1,4 +1,4 @@
-"""FAST: a chunk of actions as a few tokens, by rounding its cosine transform and merging frequent runs of numbers."""
+"""The FAST codec: a chunk of actions as a few tokens, by rounding its cosine transform and merging frequent runs."""
 
 import functools
 import json
@@ -21,7 +21,7 @@ class UndecodableError(DataError):
 
 
 class FastCodec:
-    """Between normalised actions [T, A] and token ids.
+    """Converts between normalised actions [T, A] and token ids.
 
     Attributes:
         files: The content of `FILES`, in the layout of the Hub's `physical-intelligence/fast`.
@@ -40,7 +40,7 @@ class FastCodec:
 
     @classmethod
     def read(cls, folder: Path) -> "FastCodec":
-        """Only the two data files are opened, never the code that lies beside them."""
+        """Read a codec from a folder. Only the two data files are opened, never the code that lies beside them."""
         nested = folder / "bpe_tokenizer" / VOCABULARY  # where transformers 5 saves it
         paths = {SETTINGS: folder / SETTINGS, VOCABULARY: nested if nested.is_file() else folder / VOCABULARY}
         fix = "Give --model.action-tokenizer a folder such as physical-intelligence/fast, or builtin:fit."
@@ -58,7 +58,7 @@ class FastCodec:
 
     @classmethod
     def fit(cls, chunks: np.ndarray, *, scale: float = 10, vocab_size: int = 1024) -> "FastCodec":
-        """A codec for actions like `chunks` [N, T, A]. It also covers coefficients that are twice as large."""
+        """Fit a codec to actions like `chunks` [N, T, A]. It also covers coefficients that are twice as large."""
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
         coefficients = _coefficients(chunks, scale)
@@ -80,7 +80,7 @@ class FastCodec:
         return self._merger.encode(_as_text(_coefficients(chunk, self._scale), self._lowest)).ids
 
     def decode(self, ids: list[int], shape: tuple[int, int]) -> np.ndarray:
-        """Actions of `shape` [T, A]."""
+        """Decode token ids into actions of `shape` [T, A]."""
         if unknown := [id_ for id_ in ids if not 0 <= id_ < self.vocab_size]:
             raise UndecodableError(f"The action tokenizer has no token {unknown[0]}.")
         if _NOT_UTF8 in (text := self._merger.decode(ids, skip_special_tokens=False)):
@@ -100,7 +100,7 @@ def _coefficients(chunks: np.ndarray, scale: float) -> np.ndarray:
 
 
 def _as_text(coefficients: np.ndarray, lowest: int) -> str:
-    """The lowest frequency of every joint comes first."""
+    """The coefficients as text, one character each. The lowest frequency of every joint comes first."""
     return "".join(map(chr, np.clip(coefficients.ravel() - lowest, 0, _LAST_CODE_POINT).astype(int)))
 
 

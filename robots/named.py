@@ -38,11 +38,13 @@ class _Origin(NamedTuple):
 
 
 class Named(Mapping[str, T]):
-    """Names are unique. Registering the same thing again, as a notebook does when a cell is rerun, replaces it.
+    """A table of things by unique name.
+
+    Registering the same thing again, as a notebook does when a cell is rerun, replaces it.
 
     Args:
         noun: What messages call one of the things.
-        built_in: Those that ship with trainbook. They cannot be replaced.
+        built_in: The things that ship with trainbook. They cannot be replaced.
     """
 
     def __init__(self, noun: str, built_in: Mapping[str, T] | None = None, error: type[UserError] = UserError) -> None:
@@ -59,7 +61,7 @@ class Named(Mapping[str, T]):
         return len(self._items)
 
     def add(self, name: str, item: T, definition: object = None) -> T:
-        """Register `item`. `definition` is the class or function that it is, or is built around."""
+        """Register `item`. `definition` is the class or function that the item is, or is built around."""
         origin, earlier = _origin(definition), self._origins.get(name)
         if name in self and not (origin and earlier and origin.repeats(earlier)):
             raise self._error(
@@ -79,7 +81,7 @@ class Named(Mapping[str, T]):
         return name in self._origins
 
     def find(self, name: str, advice: str | None = None) -> T:
-        """The thing of that name. The error for an unknown one ends in `advice`, or lists the known names."""
+        """The thing called `name`. The error for an unknown one ends in `advice`, or lists the known names."""
         if name not in self:
             advice = f"Known: {', '.join(sorted(self))}." if advice is None else advice
             raise self._error(f"No {self._noun} is named {name!r}.{did_you_mean(name, self)} {advice}".rstrip())
@@ -91,7 +93,7 @@ TRANSFORMS: Named[Any] = Named("transform")
 
 
 def _origin(definition: object) -> _Origin | None:
-    """None while one of trainbook's own modules is being imported."""
+    """Where the user is registering something. None while one of trainbook's own modules is being imported."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     execution = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
     if execution and _is_ours(execution):

@@ -6,6 +6,6 @@ import numpy as np
 
 
 def generator(seed: int, purpose: str, *position: int) -> np.random.Generator:
-    """An independent stream, the same in every process and on every machine."""
+    """The random generator for a purpose and a position: an independent stream, the same on every machine."""
     digest = hashlib.blake2b(repr((int(seed), purpose, *map(int, position))).encode(), digest_size=16).digest()
     return np.random.Generator(np.random.PCG64(int.from_bytes(digest, "little")))

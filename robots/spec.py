@@ -16,7 +16,7 @@ SLOTS: tuple[Slot, ...] = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"
 
 
 def in_slot_order(slots: Iterable[Slot]) -> tuple[Slot, ...]:
-    """The usual slots first, in their order, and then the others by name."""
+    """Sort camera slots: the usual ones first, in their order, and then the others by name."""
     return tuple(sorted(set(slots), key=lambda slot: (SLOTS.index(slot) if slot in SLOTS else len(SLOTS), slot)))
 
 
@@ -46,7 +46,7 @@ class Camera:
 
     Attributes:
         key: Where a request holds the picture. A slash also reaches into nested dictionaries.
-        slot: The model input that shows it, or None for a camera that requests may send and the model ignores.
+        slot: The name under which a model receives the picture. None is a camera that the model ignores.
         required: Whether a request without it is an error. Otherwise its slot is masked.
     """
 
@@ -57,7 +57,7 @@ class Camera:
 
 @attrs.frozen(kw_only=True)
 class Robot:
-    """A robot as a policy meets it.
+    """A robot as a policy sees it: its joints, its cameras, and the keys of its requests.
 
     Attributes:
         state_keys: Where a request holds the state. Several are joined in order.

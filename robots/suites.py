@@ -10,7 +10,7 @@ from robots.spec import Robot
 
 @attrs.frozen(kw_only=True)
 class Suite:
-    """A simulator and its tasks.
+    """The description of a simulator and its tasks, which is known without starting it.
 
     Attributes:
         name: What `--algorithm.simulator` and `eval --sim` call it.
@@ -77,5 +77,5 @@ def register(suite: Suite) -> Suite:
 
 
 def suite(name: str) -> Suite:
-    """The simulator of that name."""
+    """The suite of the simulator called `name`."""
     return SUITES.find(name, f"Known: {', '.join(SUITES)}. Is it your own? {LIST_THE_FILE}")

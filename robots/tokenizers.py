@@ -1,4 +1,4 @@
-"""Text to token ids."""
+"""Tokenizers, which turn text into token ids."""
 
 from pathlib import Path
 from typing import Protocol
@@ -9,18 +9,20 @@ EOS, _BOS = 1, 2
 
 
 class Tokenizer(Protocol):
+    """Turns a prompt into token ids."""
+
     @property
     def vocab_size(self) -> int: ...
 
     @property
     def model(self) -> bytes | None:
-        """The file that a checkpoint has to carry, if there is one."""
+        """The content of the tokenizer's file, which a checkpoint has to carry. None if there is no file."""
 
     def encode(self, text: str, *, bos: bool) -> list[int]: ...
 
 
 class ByteTokenizer:
-    """A token for each UTF-8 byte, after PaliGemma's three special ids. It needs no file."""
+    """A tokenizer with a token for each UTF-8 byte, after PaliGemma's three special ids. It needs no file."""
 
     vocab_size = 3 + 256
     model = None
@@ -30,6 +32,8 @@ class ByteTokenizer:
 
 
 class SentencePieceTokenizer:
+    """A tokenizer from a SentencePiece `.model` file."""
+
     def __init__(self, path: Path) -> None:
         import sentencepiece
 

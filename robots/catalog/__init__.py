@@ -42,5 +42,5 @@ def register(robot: Robot) -> Robot:
 
 
 def get(name: str) -> Robot:
-    """The robot of that name."""
+    """The robot called `name`."""
     return _ROBOTS.find(name)

@@ -1,4 +1,4 @@
-"""What robots' declarations are put together from."""
+"""The joints and cameras that the catalog's robots are put together from."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ MOBILE_BASE = (Joint("base_x", unit="m/s", kind="velocity"), Joint("base_y", uni
 
 
 def arm(names: Sequence[str], prefix: str = "", unit: str = "rad") -> tuple[Joint, ...]:
-    """The named joints, and then a gripper."""
+    """An arm's joints: the named ones, and then a gripper."""
     return (*(Joint(prefix + name, unit) for name in names), Joint(f"{prefix}gripper", unit="fraction", kind="gripper"))
 
 
 def two_arms(names: Sequence[str]) -> tuple[Joint, ...]:
-    """Left, then right, as seen from behind the robot."""
+    """The joints of two arms: left, then right, as seen from behind the robot."""
     return arm(names, "left_") + arm(names, "right_")

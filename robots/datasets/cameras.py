@@ -1,4 +1,4 @@
-"""Which of a recording's cameras feeds which input of the model."""
+"""Matches a recording's cameras to the model's camera slots."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ _OVERVIEW = re.compile("high|top|front|head|base|main", re.IGNORECASE)
 def find_cameras(
     metadata: Metadata, given: Mapping[Slot, str], robot: Robot | None, findings: Findings, *, every: bool = False
 ) -> dict[Slot, str]:
-    """Check the given cameras, or match them by name if there are none.
+    """The recording's camera for each slot: the given ones after a check, or else matched by name.
 
     A camera that is not there goes into `findings`, and the one that we suggest takes its place, so that its files
     are checked in the same run.
@@ -52,7 +52,10 @@ def find_cameras(
 
 
 def _recorded_cameras(metadata: Metadata) -> list[str]:
-    """Some datasets declare a camera that has no files. If none has any, the files are what is missing."""
+    """The cameras that have files, as some datasets declare more.
+
+    If none has any, all count, to be reported as missing.
+    """
     declared = [key for key, feature in metadata.features.items() if feature.is_camera]
 
     def has_files(key: str) -> bool:
@@ -63,7 +66,7 @@ def _recorded_cameras(metadata: Metadata) -> list[str]:
 
 
 def _match_cameras(recorded: Sequence[str], robot: Robot | None) -> dict[Slot, str]:
-    """By the robot's own camera names where the dataset uses them, and otherwise by what the names suggest."""
+    """Match cameras to slots, by the robot's own camera names if the dataset uses them, or else by likely names."""
     own = {camera.key.rpartition("/")[2]: camera.slot for camera in robot.cameras} if robot else {}
     slots = [slot for slot in SLOTS if not robot or slot in own.values()]
     named = {key: own[name] for key in recorded for name in (key, key.rpartition(".")[2]) if name in own}

@@ -1,4 +1,4 @@
-"""Exact statistics over every frame, in one pass and in float64."""
+"""Computes exact normalisation statistics over every frame, in one pass and in float64."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ def compute(
 
 
 def chosen_rows(dataset: Episodes, weight: float, max_frames: int | None) -> np.ndarray:
-    """All rows, or the dataset's share of `max_frames`, the same each time."""
+    """The rows that statistics cover: all, or the dataset's share of `max_frames`, the same each time."""
     if max_frames is None or (count := max(1, round(max_frames * weight))) >= len(dataset):
         return np.arange(len(dataset))
     return np.sort(generator(0, "statistics").choice(len(dataset), count, replace=False))
@@ -50,7 +50,7 @@ def transformed(
 
 
 def fingerprint(mixture: Mixture, settings: object) -> str:
-    """Changes when the data's numbers do, or the `repr` of the settings under which statistics are computed."""
+    """A hash of the data's numbers, and of the `repr` of the settings under which statistics are computed."""
     digest = xxhash.xxh3_128(repr((settings, mixture.weights.tolist())).encode())
     for dataset in mixture.datasets:
         for array in (dataset.episode_bounds, dataset.state, dataset.actions):

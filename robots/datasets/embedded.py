@@ -14,7 +14,7 @@ _CACHE_BYTES = 256 * 2**20
 
 
 class EmbeddedPictures:
-    """Parquet is read a row group at a time, so recent groups are kept, still encoded."""
+    """Reads pictures from parquet columns. Parquet is read by row group, so recent groups are kept, still encoded."""
 
     def __init__(self) -> None:
         self._group_starts: dict[str, np.ndarray] = {}

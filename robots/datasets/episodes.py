@@ -11,7 +11,9 @@ from robots.spec import Robot, Slot
 
 
 class Episodes(abc.ABC):
-    """One recording. It holds its numbers in memory, and a subclass reads a picture when that is asked for.
+    """One recording of a robot, in any format.
+
+    It holds states and actions in memory, and a subclass reads a picture when that is asked for.
 
     Rows count from 0 over all episodes. The object is pickled for the data workers.
 
@@ -61,10 +63,13 @@ class Episodes(abc.ABC):
 
     @abc.abstractmethod
     def picture(self, camera: str, row: int) -> np.ndarray:
-        """What the camera of that key saw at that row: uint8 [height, width, 3]."""
+        """The picture of a camera at a row, as uint8 [height, width, 3]. `camera` is a value of `cameras`."""
 
     def clip_identity(self, camera: str, episode: int) -> tuple | None:
-        """Values that change when an episode's pictures do, such as a file's path and time. None turns caching off."""
+        """Values that change when an episode's pictures do, such as a file's path and time.
+
+        None turns the frame cache off.
+        """
         return None
 
     def episode_of(self, rows: np.ndarray | int) -> np.ndarray:
@@ -72,7 +77,7 @@ class Episodes(abc.ABC):
         return np.asarray(np.searchsorted(self.episode_bounds, rows, side="right") - 1)
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The position of the row's episode, and the row's frame in that."""
+        """The position of the row's episode, and the row's frame number within the episode."""
         position = int(self.episode_of(row))
         return position, int(row - self.episode_bounds[position])
 
@@ -82,10 +87,11 @@ class Episodes(abc.ABC):
         return self.actions[np.minimum(np.asarray(rows)[..., None] + np.arange(horizon), last[..., None])]
 
     def task(self, row: int) -> str:
+        """The instruction of a row, or an empty text."""
         return self.tasks[self._task_numbers[row]]
 
     def choose(self, wanted: Collection[int], excluded: Collection[int]) -> "Episodes":
-        """Only the `wanted` episodes, or all if none is named, less the `excluded` ones."""
+        """The recording with only the `wanted` episodes, or all if none is named, less the `excluded` ones."""
         kept = [index not in excluded and (index in wanted or not wanted) for index in self.indices]
         if (unknown := sorted(set(wanted) - {*self.indices, *excluded})) or not any(kept):
             cause = f"has no episode {unknown[0]}" if unknown else "has no episode left"

@@ -22,7 +22,7 @@ _MAPPED_FILES = 128
 
 
 class FrameCache:
-    """A dataset's pictures.
+    """Gives a dataset's pictures: from the cache on disk where they are there, and otherwise decoded.
 
     Args:
         folder: None caches nothing.

@@ -25,7 +25,10 @@ TASKS = ("pick up the bowl and put it on the plate", "open the top drawer", "pus
 def generate_dataset(
     root: Path, layout: Layout, *, episodes: int = 10, frames: int = 24, image_size: int = 64, video: bool = False
 ) -> None:
-    """Joints swing smoothly, actions lead them by a frame, and each picture shows the state as coloured bars."""
+    """Write a made-up LeRobot dataset at `root`.
+
+    Joints swing smoothly, actions lead them by a frame, and each picture shows the state as coloured bars.
+    """
     robot = layout.robot
     state_columns = _columns(layout.state_keys, len(robot.state))
     action_columns = _columns(layout.action_keys, len(robot.actions))
@@ -49,7 +52,10 @@ def generate_dataset(
 
 
 def _columns(keys: Sequence[str], width: int) -> dict[str, slice]:
-    """Each column after the first holds one value, as a gripper's does."""
+    """Split a vector of `width` values over the columns `keys`.
+
+    Each after the first has one value, as a gripper has.
+    """
     stops = range(width - len(keys) + 1, width + 1)
     return {
         key: slice(stop - 1 if index else 0, stop) for index, (key, stop) in enumerate(zip(keys, stops, strict=True))

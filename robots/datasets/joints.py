@@ -1,4 +1,4 @@
-"""Which of a recording's values are a robot's joints."""
+"""Matches a recording's values to a robot's joints."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ _COLUMN_FLAGS = {"state": "--data.state-keys", "action": "--data.action-sequence
 
 @attrs.frozen
 class Vector:
-    """The state or the action: `keys` are joined, and the values at `picks` are taken, or all if that is None."""
+    """Where the state or the action is recorded. The columns `keys` are joined, and `picks` taken, or all if None."""
 
     keys: tuple[str, ...]
     picks: tuple[int, ...] | None
@@ -28,7 +28,9 @@ class Vector:
 def find_vector(
     metadata: Metadata, what: str, keys: Sequence[str], wanted: Sequence[str], robot: Robot | None, *, by_name: bool
 ) -> Vector:
-    """Where the width fits the robot, go by position as openpi does. Where the recording is wider, go by name.
+    """Find the state or the action in a dataset.
+
+    Where the width fits the robot, go by position as openpi does. Where the recording is wider, go by name.
 
     Args:
         what: "state" or "action".
@@ -111,7 +113,7 @@ def _position(name: str, names: Sequence[str], what: str) -> int:
 
 
 def _match(joint: str, names: Sequence[str]) -> int | None:
-    """The one recorded name that means the joint, however it is decorated: `main_elbow`, `Elbow.pos`, `state.elbow`."""
+    """The index of the one recorded name that means `joint`, even as `main_elbow`, `Elbow.pos` or `state.elbow`."""
 
     def plain(name: str) -> str:
         return re.sub(r"[\W_]", "", re.sub(r"^main_|\.pos$|_joint$", "", name.lower()))

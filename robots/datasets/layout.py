@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 @attrs.frozen
 class Layout:
-    """The picks are positions in the joined columns, or None for all of them."""
+    """Which columns and cameras of a dataset make up a robot.
+
+    Picks are positions in the joined columns; None is all.
+    """
 
     robot: Robot
     cameras: Mapping[Slot, str]
@@ -40,7 +43,9 @@ def resolve_layout(
     every_camera: bool = False,
     camera_findings: Findings | None = None,
 ) -> Layout:
-    """Check what is given against the dataset, and work out what is not. Without a robot, describe the recorded one.
+    """The dataset's layout: what is given is checked, and the rest is worked out.
+
+    Without a robot, the recorded one is described.
 
     Args:
         every_camera: Whether the model takes more cameras than the usual three.

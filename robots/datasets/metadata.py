@@ -46,7 +46,7 @@ class Clip:
 
 @attrs.frozen
 class Episode:
-    """`task` is empty unless the episode has exactly one."""
+    """One episode in a dataset's metadata. `task` is empty unless the episode has exactly one task."""
 
     index: int
     length: int
@@ -57,6 +57,8 @@ class Episode:
 
 @attrs.frozen
 class Metadata:
+    """What a LeRobot dataset's `meta` folder says: its features, episodes and tasks."""
+
     root: Path
     fps: float
     robot_type: str | None
@@ -65,7 +67,10 @@ class Metadata:
     tasks: Mapping[int, str]
 
     def choose(self, included: Collection[int], excluded: Collection[int]) -> "Metadata":
-        """Only the included episodes, or all if none is, less the excluded ones. Both are by `episode_index`."""
+        """The metadata with only the included episodes, or all if none is, less the excluded ones.
+
+        Both are by `episode_index`.
+        """
         present = {episode.index for episode in self.episodes}
         if unknown := sorted({*included, *excluded} - present):
             raise DataError(
@@ -78,7 +83,9 @@ class Metadata:
 
 
 def read_metadata(root: Path, findings: Findings | None = None) -> Metadata:
-    """Counts and splits in `info.json` are often wrong, so they are not read: the episode table decides.
+    """Read a dataset's `meta` folder.
+
+    Counts and splits in `info.json` are often wrong, so they are not read: the episode table decides.
 
     Args:
         findings: Takes the lack of episodes as a problem, so that the features can still be checked.
@@ -122,7 +129,7 @@ def _feature(description: Mapping[str, Any]) -> Feature:
 
 
 def _flat_names(names: Any) -> list[str]:
-    """Names come as a list, a list in a list, lists in a dict, a dict of positions, or null."""
+    """A feature's names as one list. They come as a list, a list in a list, lists in a dict, positions, or null."""
     if isinstance(names, dict):
         positions = all(isinstance(value, int) for value in names.values())
         return sorted(names, key=names.__getitem__) if positions else _flat_names(list(names.values()))
@@ -132,7 +139,7 @@ def _flat_names(names: Any) -> list[str]:
 
 
 def _table(root: Path, name: str, pattern: str, *, prefer_parquet: bool) -> list[dict[str, Any]]:
-    """A table from where its version keeps it, or else from where the other does: exports mix the two."""
+    """Read a metadata table from where its version keeps it, or else from the other's place: exports mix the two."""
     lines, files = root / "meta" / f"{name}.jsonl", sorted((root / "meta").glob(pattern))
     if files and (prefer_parquet or not lines.exists()):
         wanted = [[column for column in parquet.columns(file) if not column.startswith("stats/")] for file in files]

@@ -9,7 +9,7 @@ from robots.spec import Slot, in_slot_order
 
 
 class Mixture:
-    """Rows count through the datasets in order.
+    """Several recordings of one robot as one sequence of rows, which count through the datasets in order.
 
     Args:
         weights: Relative shares. Without them, every frame counts the same.
@@ -27,7 +27,7 @@ class Mixture:
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        """The inputs for which any of the datasets has a camera."""
+        """The camera slots for which any of the datasets has a camera."""
         return in_slot_order(slot for dataset in self.datasets for slot in dataset.cameras)
 
     @property
@@ -40,7 +40,7 @@ class Mixture:
         return number, int(row - self.offsets[number])
 
     def describe(self, row: int) -> str:
-        """Where a user finds the row."""
+        """A row's episode and frame, in words for a message."""
         number, row = self.locate(row)
         dataset = self.datasets[number]
         position, frame = dataset.locate(row)

@@ -1,4 +1,4 @@
-"""Parquet files, with errors that name the file and the fix."""
+"""Reads parquet files, with errors that name the file and the fix."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -30,7 +30,7 @@ class Dataset(Episodes):
         self.check_finite()
 
     def picture(self, camera: str, row: int) -> np.ndarray:
-        """An episode's row k is its video's frame k: timestamps drift, and positions do not."""
+        """Decode a picture. An episode's row k is its video's frame k: timestamps drift, and positions do not."""
         position, frame = self.locate(row)
         episode = self.metadata.episodes[position]
         if self.metadata.features[camera].dtype == "video":
@@ -86,7 +86,7 @@ class Dataset(Episodes):
         return parquet.matrix(table, name, 1, self.root / file)[:, 0].astype(np.int64)
 
     def _rows_of(self, episode: Episode, owners: np.ndarray | None, num_rows: int, *, alone: bool) -> slice:
-        """The episode's rows in its file. One that has the file to itself may have been renumbered since."""
+        """The episode's rows in its file. An episode that has the file to itself may have been renumbered since."""
         rows = np.flatnonzero(owners == episode.index) if owners is not None else np.arange(0)
         if alone and not rows.size:
             rows = np.arange(num_rows)
@@ -99,7 +99,7 @@ class Dataset(Episodes):
         return slice(rows[0], rows[-1] + 1)
 
     def _task_texts(self, episode: Episode, task_indices: np.ndarray | None) -> list[str]:
-        """The task belongs to the row. The episode's stands in where the row's cannot be looked up."""
+        """The task of each of an episode's rows. The episode's own task stands in where a row's cannot be looked up."""
         if task_indices is None:
             return [episode.task] * episode.length
         return [self.metadata.tasks.get(index, episode.task) for index in task_indices.tolist()]

@@ -1,4 +1,4 @@
-"""Video frames by position, and writing videos. PyAV is imported on first use: datasets without video do without it."""
+"""Reads video frames by position, and writes videos. PyAV is imported on first use, so other datasets do without it."""
 
 import functools
 from collections import OrderedDict

@@ -16,7 +16,7 @@ FILE_NAME = "norm_stats.json"
 
 @attrs.frozen(eq=False)
 class Stats:
-    """float64 [width] each. Older files have no quantiles."""
+    """The statistics of the state or of the actions, as float64 [width] each. Older files have no quantiles."""
 
     mean: np.ndarray
     std: np.ndarray
@@ -25,11 +25,11 @@ class Stats:
 
 
 NormStats = Mapping[str, Stats]
-"""By `state` and `actions`."""
+"""The statistics under the keys `state` and `actions`."""
 
 
 def neutral(width: int) -> Stats:
-    """Those under which normalising changes nothing."""
+    """Statistics under which normalising changes nothing."""
     return Stats(np.zeros(width), np.ones(width), -np.ones(width), np.ones(width))
 
 

@@ -1,4 +1,4 @@
-"""Ranges that would spoil normalisation: ones that are all but empty, and ones that miss the data."""
+"""Finds ranges that would spoil normalisation: those that are all but empty, and those that miss the data."""
 
 import numpy as np
 

@@ -22,7 +22,7 @@ class Measured(Stats):
 
 
 class Summary:
-    """Takes a stream of `total` rows, which together carry `weight` of the probability.
+    """Summarises a stream of `total` rows, which together carry `weight` of the probability.
 
     q01 and q99 depend only on the outer hundredth at each end, so that is all that is kept.
     """
@@ -71,7 +71,7 @@ def pooled(parts: Sequence[Summary]) -> Measured:
 
 
 class _Smallest:
-    """At least the `keep` smallest values of a stream."""
+    """Keeps at least the `keep` smallest values of a stream."""
 
     def __init__(self, keep: int) -> None:
         self._keep = keep

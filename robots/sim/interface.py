@@ -1,4 +1,4 @@
-"""What a simulator offers."""
+"""The interface that a simulator implements."""
 
 import abc
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,7 @@ class Rules:
 
 
 class Transition(NamedTuple):
-    """What one action has led to.
+    """The result of one action in a simulator.
 
     Attributes:
         reward: The reward for this action. An episode's return is the sum of these.
@@ -48,7 +48,9 @@ class Transition(NamedTuple):
 
 
 class Simulator(abc.ABC):
-    """One world with its tasks. The same start and actions must give the same episode, as a crashed one is replayed.
+    """The base class of a simulator: one world with its tasks.
+
+    The same start and actions must give the same episode, as a crashed one is replayed.
 
     Attributes:
         instructions: The prompt of each of the suite's tasks.
@@ -68,7 +70,10 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:
-        """Start an episode of a task, from `rng` and from one of the stored initial states if the suite has any."""
+        """Start an episode of `task`, drawing from `rng`.
+
+        `state` picks a stored initial state, if the suite has any.
+        """
 
     @abc.abstractmethod
     def observe(self) -> dict[str, Any]:
@@ -80,8 +85,11 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def render(self) -> np.ndarray:
-        """A picture for people: uint8 [height, width, 3]."""
+        """A picture of the scene for videos, as uint8 [height, width, 3]."""
 
     def expert_action(self) -> np.ndarray:
-        """What a scripted expert would do now. With one, `--data.repo-id builtin:NAME` records the simulator."""
+        """The action of a scripted expert.
+
+        If a simulator has this, `--data.repo-id builtin:NAME` records a dataset from it.
+        """
         raise UserError(f"{self.suite.name} has no scripted expert.")

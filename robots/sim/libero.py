@@ -1,4 +1,4 @@
-"""LIBERO, from any of the packages that import as `libero`. A process can render for only one of them."""
+"""The LIBERO simulator, from any package that imports as `libero`. A process can render for only one simulator."""
 
 import contextlib
 import ctypes.util
@@ -25,7 +25,10 @@ _OPENCV_LIBRARIES = (("GL", "libgl1"), ("glib-2.0", "libglib2.0-0"))
 
 
 def axis_angle(quaternion: np.ndarray) -> np.ndarray:
-    """Of (x, y, z, w). As in the datasets, the sign stays as it is, so the angle can pass pi."""
+    """The axis-angle vector of a quaternion (x, y, z, w).
+
+    As in the datasets, the sign stays as it is, so the angle can pass pi.
+    """
     w = np.clip(quaternion[3], -1, 1)
     return np.zeros(3) if abs(w) == 1 else quaternion[:3] * 2 * np.arccos(w) / np.sqrt(1 - w * w)
 
@@ -94,7 +97,10 @@ class Libero(Simulator):
         return self._picture("agentview")
 
     def _open(self, task_file: str) -> None:
-        """Its own cameras would render at every step, and a hard reset would load the scene again. Both are slow."""
+        """Load a task's scene.
+
+        LIBERO's own cameras and hard resets are off, as they would render at every step and load the scene again.
+        """
         from libero.libero.envs.env_wrapper import ControlEnv
 
         if self._task is not None:
@@ -105,7 +111,7 @@ class Libero(Simulator):
             ctypes.CDLL(None).malloc_trim(0)
 
     def _picture(self, camera: str) -> np.ndarray:
-        """Turned by half a circle, as in the datasets."""
+        """Render a camera's picture, turned by half a circle as in the datasets."""
         return self._world.sim.render(camera_name=camera, height=_SIDE, width=_SIDE)[::-1, ::-1].copy()
 
 

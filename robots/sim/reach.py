@@ -1,4 +1,7 @@
-"""Go to the named one of three coloured objects. Only the camera tells where they are, and only the prompt which."""
+"""The built-in simulator, in which a pointer goes to the named one of three coloured objects.
+
+Only the camera tells where they are, and only the prompt which.
+"""
 
 import functools
 import itertools
@@ -23,7 +26,10 @@ _CLUMSY_AIM = np.array([0.33, 0.0])
 
 
 class Reach(Simulator):
-    """An action is the position to move towards. Touching another object, or running out of time, is a failure."""
+    """A pointer on a table with three objects.
+
+    An action is the position to move towards. Touching another object, or running out of time, is a failure.
+    """
 
     instructions = tuple(f"go to {colour}" for colour in _COLOURS)
 
@@ -82,14 +88,14 @@ class Reach(Simulator):
 
 
 class ClumsyReach(Reach):
-    """The same table. Its expert aims beside the object, so a policy that imitates it has much left to learn."""
+    """`Reach` with an expert that aims beside the object, so that a policy which imitates it has much left to learn."""
 
     def expert_action(self) -> np.ndarray:
         return super().expert_action() + _CLUMSY_AIM
 
 
 class ReachAsLibero(Reach):
-    """The same table behind LIBERO's messages, for `--tiny`. An action's first two numbers are a displacement."""
+    """`Reach` with LIBERO's requests and actions, for `--tiny`. An action's first two numbers are a displacement."""
 
     def observe(self) -> dict[str, Any]:
         picture, state = self._draw(_CAMERA_SIZE), np.pad(self._pointer, (0, len(LIBERO.state) - 2))

@@ -1,4 +1,4 @@
-"""Recording a simulator's scripted expert as a LeRobot dataset."""
+"""Records a simulator's scripted expert as a LeRobot dataset."""
 
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from robots.transforms import ReadRequest
 
 
 def record_expert(simulator: Simulator, root: Path, episodes: int) -> None:
-    """Each scene is recorded with every task, so that a policy cannot tell the task from the scene.
+    """Write the expert's episodes as a dataset at `root`.
+
+    Each scene is recorded with every task, so that a policy cannot tell the task from the scene.
 
     Scenes come from a random stream of their own: those of an evaluation are unseen.
     """

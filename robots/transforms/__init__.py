@@ -1,4 +1,4 @@
-"""From a dataset's row or a robot's request to the model's input, and from its output back to the robot's actions."""
+"""Transforms from a dataset's row or a robot's request to the model's input, and back to the robot's actions."""
 
 from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_space
 from robots.transforms.chain import Chain, Sample, Transform

@@ -95,7 +95,7 @@ class Pad(Transform):
 
 
 def action_space(robot: Robot, *, adapt_to_pi: bool, delta: bool) -> Chain:
-    """The steps that come before normalisation. Statistics describe their result."""
+    """The transforms that come before normalisation: conventions and deltas. Statistics describe their result."""
     steps: list[Transform] = []
     if adapt_to_pi and any(joint.convention != "pi" for joint in robot.state + robot.actions):
         steps.append(PiConvention(robot))

@@ -12,7 +12,10 @@ _ZOOM = 212 / 224
 
 @attrs.frozen
 class Recolouring:
-    """Changes in HSV space. openpi also asks for a change of saturation, which its library discards."""
+    """A random change of a picture's colours, in HSV space.
+
+    openpi also asks for a change of saturation, which its library discards.
+    """
 
     brightness: float
     contrast: float
@@ -64,7 +67,10 @@ def crop_and_rotate(picture: np.ndarray, angle: float, offset: np.ndarray) -> np
 
 
 def augment(images: Mapping[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Wrist cameras keep their geometry and share one recolouring. The draws do not depend on the cameras present."""
+    """Crop, rotate and recolour a sample's pictures at random.
+
+    Wrist cameras keep their geometry and share one recolouring. The draws do not depend on the cameras present.
+    """
     angle, shift = math.radians(rng.uniform(-5, 5)), rng.uniform(-1, 1, 2) * (1 - _ZOOM) / 2
     scene_colours, wrist_colours = Recolouring.draw(rng), Recolouring.draw(rng)
     result = {}

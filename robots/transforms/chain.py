@@ -4,25 +4,33 @@ from collections.abc import Mapping
 from typing import Any
 
 Sample = Mapping[str, Any]
-"""`state` [S], `actions` [T, A] in training, `prompt`, and `image` and `image_mask` by slot.
+"""One frame: `state` [S], `actions` [T, A] in training, `prompt`, and `image` and `image_mask` by slot.
 
-Those of trainbook's transforms that change the state and the actions also take leading batch axes.
+The built-in transforms that change the state and the actions also take leading batch axes.
 """
 
 
 class Transform:
-    """One step. It returns a new sample and leaves the arrays of its input as they are."""
+    """One step between a robot's sample and a model's.
+
+    Its methods return a new sample, and leave their input as it is.
+    """
 
     def forward(self, sample: Sample) -> Sample:
-        """Towards the model."""
+        """Transform a sample on its way to the model."""
         return sample
 
     def inverse(self, sample: Sample) -> Sample:
-        """Towards the robot. The sample holds the predicted `actions`, and the `state` as the model saw it."""
+        """Undo the transform on the way back to the robot.
+
+        The sample holds the predicted `actions`, and the `state` as the model saw it.
+        """
         return sample
 
 
 class Chain(Transform):
+    """Runs transforms in order, and their inverses in reverse order."""
+
     def __init__(self, *steps: Transform) -> None:
         self.steps = steps
 

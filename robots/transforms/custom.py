@@ -36,7 +36,7 @@ class Custom(Transform):
     """Runs a user's transform on one sample at a time, in the robot's own widths, and on copies that it may change.
 
     Attributes:
-        source_digest: Of its class's source, so that statistics go stale when that is edited.
+        source_digest: A hash of the class's source, so that statistics go stale when the source is edited.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""What pi0-FAST does differently: it sees every camera, and writes its actions as text."""
+"""The transforms of pi0-FAST, which sees every camera and writes its actions as text."""
 
 from collections.abc import Sequence
 
@@ -46,7 +46,7 @@ class FastTokenizer:
         return self.encode("Action: ", bos=False), self.encode("|", bos=False)
 
     def _mirrored(self, ids: Sequence[int]) -> list[int]:
-        """From the codec's ids to the model's, and back."""
+        """Map the codec's ids to the model's, or back."""
         return [self.vocab_size - 1 - RESERVED_IDS - id_ for id_ in ids]
 
 
@@ -56,7 +56,7 @@ def _find(part: list[int], ids: list[int]) -> int | None:
 
 @attrs.frozen
 class EveryCamera(Transform):
-    """Shows black where there is no picture, unmasked, and gives each of `SLOTS` the model's name for it."""
+    """Gives pi0-FAST all of `SLOTS`, under the model's names. A missing picture is black, and is not masked."""
 
     names: Sequence[str]
     size: int
@@ -69,6 +69,8 @@ class EveryCamera(Transform):
 
 @attrs.frozen
 class TokenizeFastPrompt(TokenizePrompt):
+    """Tokenises the prompt and the state as pi0-FAST reads them."""
+
     with_state: bool = True
 
     def _head(self, prompt: str) -> str:

@@ -1,4 +1,4 @@
-"""Pictures: their layout, and their size."""
+"""Checks the layout of pictures, and resizes them."""
 
 import logging
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 
 def as_picture(value: Any, name: str) -> np.ndarray:
-    """uint8 [height, width, 3], from that, from floats in [0, 1], or from either with the channels first."""
+    """Convert a picture to uint8 [height, width, 3]. It may hold floats in [0, 1], and have its channels first."""
     array = as_array(value, name)
     if array.ndim != 3 or 3 not in array.shape[::2] or array.dtype.kind not in "iuf" or not array.size:
         raise DataError(f"{name} must be an RGB picture, [H, W, 3] or [3, H, W], not {array.dtype} {array.shape}.")
@@ -56,6 +56,8 @@ def resize_with_pad(picture: np.ndarray, height: int, width: int) -> np.ndarray:
 
 @attrs.frozen
 class Resize(Transform):
+    """Fits every picture into a square of `size` pixels, with black borders."""
+
     size: int
 
     def forward(self, sample: Sample) -> Sample:

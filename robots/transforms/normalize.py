@@ -9,7 +9,7 @@ from robots.transforms.chain import Sample, Transform
 
 @attrs.frozen
 class Normalize(Transform):
-    """Z-scores, or with `quantiles` the map from [q01, q99] to [-1, 1], which does not clip.
+    """Normalises to z-scores, or with `quantiles` maps [q01, q99] to [-1, 1] without clipping.
 
     Statistics may be wider than the values. Dimensions beyond the statistics, which are padding, stay as they are.
     """

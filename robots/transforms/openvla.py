@@ -1,4 +1,4 @@
-"""The steps that only OpenVLA-OFT has."""
+"""The transforms that only OpenVLA-OFT has."""
 
 import attrs
 import numpy as np
@@ -11,7 +11,7 @@ from robots.transforms.prompt import TokenizePrompt
 
 @attrs.frozen
 class OnlyBaseCamera(Transform):
-    """Stretched to a square, where pi0's pictures are padded."""
+    """Keeps only the base camera, and stretches its picture to a square where pi0's are padded."""
 
     size: int
 
@@ -22,6 +22,8 @@ class OnlyBaseCamera(Transform):
 
 @attrs.frozen
 class TokenizeQuestion(TokenizePrompt):
+    """Tokenises the prompt as the question that OpenVLA-OFT was trained on."""
+
     with_state: bool = False
 
     def encode(self, prompt: str, state: np.ndarray) -> list[int]:
@@ -30,7 +32,10 @@ class TokenizeQuestion(TokenizePrompt):
 
 @attrs.frozen
 class SwitchGrippers(Transform):
-    """The model's gripper runs from 0, closed, to 1, open. The simulator's closes at 1 and opens at -1."""
+    """Converts gripper commands.
+
+    The model's gripper runs from 0 (closed) to 1 (open). The simulator's closes at 1 and opens at -1.
+    """
 
     robot: Robot
 

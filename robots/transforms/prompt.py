@@ -1,4 +1,4 @@
-"""The instruction, and for pi0.5 the state, as tokens."""
+"""Turns the prompt, and for pi0.5 the state, into tokens."""
 
 import attrs
 import numpy as np
@@ -13,6 +13,8 @@ _LONGEST_PROMPT = 100_000
 
 @attrs.frozen
 class DefaultPrompt(Transform):
+    """Checks a sample's prompt, and fills in `prompt` where the sample has none."""
+
     prompt: str | None
 
     def forward(self, sample: Sample) -> Sample:

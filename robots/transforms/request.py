@@ -1,4 +1,4 @@
-"""A robot's own message format."""
+"""Reads requests in a robot's own message format."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
