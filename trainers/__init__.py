@@ -1,4 +1,7 @@
-"""How an experiment runs. The public names are imported on first use, so that commands start quickly."""
+"""Runs experiments: training, checkpoints and inference.
+
+The public names are imported on first use, so that commands start quickly.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -30,11 +30,11 @@ MOVED = {
     "trainers.update": "trainers.backends.update",
     "trainers.watchdog": "trainers.system.watchdog",
 }
-"""The modules inside a package that has moved went with it."""
+"""The new path of each old one. The modules inside a package that has moved went with it."""
 
 
 class _Redirect:
-    """A finder and loader of the import system."""
+    """The finder and loader through which the import system reaches a moved module."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         package = ".".join(name.split(".")[:2])
@@ -47,7 +47,10 @@ class _Redirect:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        """An import returns whatever `sys.modules` holds afterwards, so the empty `module` is thrown away."""
+        """Put the moved module into `sys.modules`.
+
+        An import returns what is there, so the empty `module` is thrown away.
+        """
         assert module.__spec__ is not None
         old, new = module.__name__, module.__spec__.loader_state
         sys.modules[old] = importlib.import_module(new)

@@ -1,4 +1,4 @@
-"""The ways in which a run that has started ends early. One that is refused raises a `robots.UserError`."""
+"""The exceptions by which a run that has started ends early. A refused run raises a `robots.UserError`."""
 
 import signal
 
@@ -8,11 +8,11 @@ class RunFailedError(RuntimeError):
 
 
 class DivergedError(RunFailedError):
-    """The loss or the gradient keeps being not finite, or the weights are not."""
+    """The loss or the gradient is not finite for too many steps in a row, or the weights are not finite."""
 
 
 class NoBatchError(RunFailedError):
-    """A step's data could not be had. The step has not begun, so the state can still be saved."""
+    """A step's data could not be loaded. The step has not begun, so the state can still be saved."""
 
 
 class StalledError(RunFailedError):

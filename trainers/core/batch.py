@@ -38,7 +38,7 @@ class BatchShape:
 
     @classmethod
     def covering(cls, batch: Batch, action_horizon: int) -> "BatchShape":
-        """The smallest shape that loses nothing of a tokenised `batch`."""
+        """The smallest shape that holds all cameras and prompt tokens of a tokenised `batch`."""
         masks = batch.get("image_mask", {})
         cameras = [slot for slot in SLOTS if slot in batch["image"]]
         cameras += [name for name in batch["image"] if name not in SLOTS]
@@ -66,22 +66,22 @@ def map_arrays(function: Callable[..., Any], first: Arrays, *others: Arrays) -> 
 
 
 def stack(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Samples as one batch."""
+    """Stack samples into one batch."""
     return map_arrays(lambda *values: np.stack(values), *samples)
 
 
 def join(parts: Sequence[Arrays]) -> Arrays:
-    """Batches as one batch."""
+    """Concatenate batches into one."""
     return map_arrays(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def split(batch: Arrays, size: int) -> list[Arrays]:
-    """Micro-batches of `size` rows, as views."""
+    """Split a batch into micro-batches of `size` rows, which are views."""
     lengths: list[int] = []
     map_arrays(lambda array: lengths.append(len(array)), batch)
     return [map_arrays(operator.itemgetter(slice(start, start + size)), batch) for start in range(0, lengths[0], size)]
 
 
 def copy_of_row(batch: Arrays, row: int) -> Arrays:
-    """One row as a batch of its own, which keeps none of the others in memory."""
+    """Copy one row as a batch of its own, which keeps none of the other rows in memory."""
     return map_arrays(lambda array: array[row : row + 1].copy(), batch)

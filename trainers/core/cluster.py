@@ -1,4 +1,4 @@
-"""What a config and the launcher's variables ask for."""
+"""Reads from a config and from the launcher's environment variables which cluster a run wants."""
 
 import importlib.util
 import os
@@ -10,20 +10,23 @@ from robots.errors import UserError
 
 
 class Nodes(NamedTuple):
-    """The machines on which a platform runs the same line, and which of them this is."""
+    """The number of nodes that run the same command, and this node's rank among them."""
 
     rank: int
     size: int
 
 
 def address(config: TrainConfig) -> str | None:
-    """Of a cluster that someone else runs."""
+    """The address of a Ray cluster that someone else runs, or None."""
     given = config.cluster.address or os.environ.get("RAY_ADDRESS")
     return None if given in ("", "local") else given
 
 
 def nodes(config: TrainConfig) -> Nodes | None:
-    """A Ray job inherits its pod's variables, so they do not count on a running cluster."""
+    """The nodes that `RANK` and `WORLD_SIZE` give.
+
+    None on a running cluster, where a job only inherits its pod's values.
+    """
     if address(config) or "RANK" not in os.environ or (count := number("WORLD_SIZE", 1)) == 1:
         return None
     if number("LOCAL_WORLD_SIZE", 1) > 1:

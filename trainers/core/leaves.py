@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @attrs.frozen
 class Init:
-    """How fresh values are drawn. `scale` is the constant, the standard deviation, or the bound."""
+    """How a leaf's fresh values are drawn. `scale` is the constant, the standard deviation, or the bound."""
 
     kind: Literal["constant", "normal", "uniform"]
     scale: float
@@ -72,7 +72,7 @@ class Leaf:
 
     @property
     def is_replicated(self) -> bool:
-        """Whether every device of a mesh holds all of it."""
+        """Whether every device of a mesh holds the whole leaf."""
         return self.buffer or not self.slice_shape
 
     def held_type(self, arithmetic: str) -> str:
@@ -81,7 +81,7 @@ class Leaf:
 
     @property
     def layers(self) -> list[int | None]:
-        """The index of each slice."""
+        """The layer index of each slice, or `[None]` for a leaf without layers."""
         return [None] if self.num_layers is None else list(range(self.num_layers))
 
     @property
@@ -101,7 +101,7 @@ def count(leaves: Sequence[Leaf]) -> str:
 
 
 def misfits(leaves: Iterable[Leaf], shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """What is wrong with each of `leaves` that stored arrays of those `shapes` lack, or hold in another shape."""
+    """A complaint for each of `leaves` that is missing from the stored `shapes`, or has another shape there."""
     return [
         f"{leaf.name} is {list(shapes[leaf.name])}, not {list(leaf.shape)}"
         if leaf.name in shapes
@@ -112,7 +112,7 @@ def misfits(leaves: Iterable[Leaf], shapes: Mapping[str, tuple[int, ...]]) -> li
 
 
 def paced_source(source: Source) -> Source:
-    """The same source. Each slice that it gives counts as progress for the watchdog."""
+    """Wrap a source so that each slice that it gives counts as progress for the watchdog."""
     return lambda leaf: watchdog.paced(source(leaf))
 
 
@@ -130,7 +130,7 @@ def assemble(leaf: Leaf, slices: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def fresh_weights(seed: int, *, noise_for_zeros: bool = False) -> Source:
-    """Float32 weights that depend only on the seed and on each leaf's name.
+    """A source of fresh float32 weights, which depend only on the seed and on each leaf's name.
 
     A model's zero-initialised leaves block all gradient to what lies behind them until they have moved. Frozen ones
     never would, so they get noise; with `noise_for_zeros`, all do.

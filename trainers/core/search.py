@@ -16,14 +16,14 @@ PLACEHOLDER = re.compile(r"(^|/)path/to(/|$)|^your_hf_username/")
 
 @attrs.define(kw_only=True)
 class Search:
-    """One pass of preflight's checks.
+    """One pass of preflight's checks, which gathers their problems.
 
     Attributes:
-        fetch: Whether it may download, compute, and import what is slow.
+        fetch: Whether the pass may download, compute, and import what is slow.
         needs_pictures: Whether the data's pictures must be there too.
         data: The config's data, once this pass or an earlier one has opened and checked it.
         findings: The problems so far.
-        pending: What it could not check, because it may not fetch.
+        pending: What could not be checked, because `fetch` is off.
     """
 
     fetch: bool

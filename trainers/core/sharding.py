@@ -16,7 +16,7 @@ class Team:
     local_size: int = 1
 
     def share(self, count: int) -> range:
-        """This process's part of so many things."""
+        """This process's share of `count` things, as their indices."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
 
@@ -31,7 +31,7 @@ class Meeting:
 
 @attrs.frozen
 class Mesh:
-    """Each group of `shards` devices holds one copy of the state, and there are `replicas` such groups."""
+    """The arrangement of devices: `replicas` groups of `shards` devices. Each group holds one copy of the state."""
 
     replicas: int
     shards: int
@@ -46,6 +46,9 @@ class Mesh:
 
 
 def shard_axis(leaf: Leaf, shards: int) -> int | None:
-    """The first axis of a slice that the shards divide. Never the layer axis: layers are gathered one by one."""
+    """The axis along which a leaf's slices are sharded: the first that `shards` divides.
+
+    It is never the layer axis, as layers are gathered one by one.
+    """
     axes = () if leaf.is_replicated else enumerate(leaf.slice_shape)
     return next((axis for axis, length in axes if length % shards == 0), None)

@@ -78,7 +78,7 @@ class Workers(Generic[Result]):
 
 
 def call_apart(function: Callable[[], Result], *, role: str, seconds: float | None = None) -> Result:
-    """The result of one call in a process of its own. After so many `seconds` it raises `TimeoutError`."""
+    """The result of one call in a process of its own. After `seconds` it raises `TimeoutError`."""
     with contextlib.closing(Workers(function, 1, role=role)) as worker:
         return worker.submit().result(seconds)
 
