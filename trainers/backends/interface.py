@@ -1,4 +1,4 @@
-"""What a backend supplies. Everything else about training is written once, outside the backends."""
+"""The interface that a backend implements. Everything else about training is written once, outside the backends."""
 
 import importlib
 import importlib.util
@@ -29,10 +29,10 @@ class RunOptions:
 
     Attributes:
         backend: "jax" or "torch".
-        served: Whether it is only run, and never trained.
+        served: Whether the model is only run, and never trained.
         recompute: Keep only each layer's input, and run the layer again in the backward pass.
         deterministic: Use only kernels that give the same bits each time.
-        mesh: The devices that it is spread over. None is this process's first, alone.
+        mesh: The devices that the model is spread over. None is this process's first, alone.
     """
 
     backend: str
@@ -44,7 +44,7 @@ class RunOptions:
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Blueprint(Generic[Architecture]):
-    """All that a backend knows of a model.
+    """Everything that a backend needs to build and hold a model.
 
     Attributes:
         builder: Points to a function `(weights, blueprint) -> module`, which is given each slice of each leaf by its
@@ -67,10 +67,12 @@ class Blueprint(Generic[Architecture]):
 
     @property
     def mesh(self) -> Mesh | None:
+        """The devices that the model is spread over. None is one device."""
         return self.options.mesh
 
     @property
     def trained(self) -> list[Leaf]:
+        """The leaves that are trained."""
         return [leaf for leaf in self.leaves if leaf.trained]
 
     def seed_at(self, *position: int) -> int:
@@ -91,11 +93,12 @@ class Blueprint(Generic[Architecture]):
 class Rows(Protocol):
     """A value for each of this process's rows. It is on the device, where it may still be being computed."""
 
-    def tolist(self) -> Any: ...
+    def tolist(self) -> Any:
+        """Wait for the values, and copy them to the host."""
 
 
 class Pending(NamedTuple):
-    """What an objective has returned. Reading it waits for the device."""
+    """The losses and sums that an objective has returned. Reading them waits for the device."""
 
     losses: Rows
     sums: Mapping[str, Rows]
@@ -103,7 +106,7 @@ class Pending(NamedTuple):
 
 @attrs.frozen
 class Objective:
-    """What a learner descends on.
+    """The loss function that a learner minimises, with its settings.
 
     Attributes:
         function: Points to a function `(module, batch, settings) -> (losses, sums)` in the learner's framework.
@@ -118,6 +121,7 @@ class Objective:
     replayable: bool = False
 
     def __call__(self, module: Any, batch: Arrays) -> tuple[Any, dict[str, Any]]:
+        """Call the function, and check that it returns `(losses, sums)` with a value for each row."""
         match result := resolve(self.function)(module, batch, self.settings):
             case (losses, dict(sums)) if all(len(getattr(rows, "shape", ())) == 1 for rows in (losses, *sums.values())):
                 return losses, sums
@@ -178,22 +182,23 @@ class Learner(Protocol):
         """Clear the gradient sum, put the buffers back as they were, and only count the step."""
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
-        """The L2 norm over the given leaves."""
+        """The L2 norm of one group's arrays, over the given leaves."""
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
         """A function that copies one slice of the state to the host. Any thread may call it, before the next step."""
 
     def weight_bytes(self) -> int:
-        """How much of the live weights one device holds."""
+        """The bytes of live weights that one device holds."""
 
     def peak_memory_bytes(self) -> int | None:
-        """The most that the accelerator has held, once queued work has finished. None on a CPU."""
+        """The most memory that the accelerator has held, once queued work has finished. None on a CPU."""
 
 
 class Backend(Protocol):
-    """The package of one framework."""
+    """What the package of a framework, `on_torch` or `on_jax`, offers."""
 
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The device on which this process computes."""
 
     def local_device_count(self) -> int:
         """How many devices one process can train on."""
@@ -202,20 +207,25 @@ class Backend(Protocol):
         """Connect to the team's other processes. Call it before anything else."""
 
     def gather(self, values: Sequence[float]) -> list[float]:
-        """Every process's values, to the precision of float32 at least."""
+        """Gather `values` from every process of the team, to the precision of float32 at least."""
 
-    def network(self, blueprint: Blueprint, weights: Source) -> Network: ...
+    def network(self, blueprint: Blueprint, weights: Source) -> Network:
+        """Load a model's weights onto the device, for inference."""
 
     def learner(
         self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
     ) -> Learner:
-        """A learner after `step` updates. Without their sources, the moments start at 0 and the EMA at `params`."""
+        """Load a model for training, after `step` updates.
+
+        Where `state` lacks them, the moments start at 0 and the EMA at `params`.
+        """
 
 
 _PACKAGES = {"jax": ("jax", "flax", "optax"), "torch": ("torch",)}
 
 
 def is_installed(name: str) -> bool:
+    """Whether the packages of the backend called `name` are installed."""
     return all(importlib.util.find_spec(package) for package in _PACKAGES[name])
 
 
@@ -231,7 +241,7 @@ def require(name: str) -> None:
 
 
 def only_on(title: str, able: Sequence[str]) -> str:
-    """What to tell someone who has asked for a backend on which a model or an algorithm does not exist."""
+    """The message for a model or an algorithm that lacks the wanted backend. `able` are the backends that it has."""
     if not able:
         return f"{title} has no code for any backend. Set on_torch or on_jax in its class."
     return f"{title} runs on {'Torch' if able[0] == 'torch' else 'JAX'} only. Pass --backend {able[0]}."

@@ -66,7 +66,7 @@ class Placement:
         return self.backend.gather(values) if self.team.size > 1 else list(values)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """The sum over the team's processes."""
+        """Sum `values` over the team's processes."""
         if self.team.size == 1:
             return values
         return np.reshape(self.gather(values.astype(float).ravel().tolist()), (-1, *values.shape)).sum(axis=0)

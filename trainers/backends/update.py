@@ -31,7 +31,10 @@ class Update(NamedTuple):
 
     @property
     def was_applied(self) -> bool:
-        """A loss that is not finite makes the gradient so too, and the learner then leaves the weights alone."""
+        """Whether the weights were updated.
+
+        A loss that is not finite makes the gradient so too, and the step is discarded.
+        """
         return math.isfinite(self.grad_norm)
 
 
@@ -45,7 +48,10 @@ def update(
     learning_rate: float,
     max_norm: float,
 ) -> Update:
-    """Step along the sum of the micro-batches' gradients, each times `weight`. All processes have equally many."""
+    """Update the weights along the sum of the micro-batches' gradients, each times `weight`.
+
+    All processes must have equally many micro-batches.
+    """
     pending = [learner.accumulate(objective, batch, weight) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.descend(learning_rate, max_norm)
     if not pending:

@@ -38,7 +38,7 @@ def device() -> Device:
 
 @functools.cache
 def keep_compiled_code() -> None:
-    """For the next launch on a GPU, unless the user has chosen a folder for that."""
+    """Cache compiled GPU code for the next launch, unless the user has chosen a folder for JAX's own cache."""
     if jax.default_backend() == "gpu" and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # loading takes a hundred small programs
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # those are rewritten in place
@@ -47,7 +47,10 @@ def keep_compiled_code() -> None:
 
 
 def copy_to_host(array: jax.Array) -> np.ndarray:
-    """Through pinned memory, which unlike `np.asarray` lets several threads copy at once. JAX never frees that."""
+    """Copy an array to the host through pinned memory.
+
+    Unlike `np.asarray`, that lets several threads copy at once. JAX never frees pinned memory.
+    """
     (owner,) = array.devices()
     if owner.platform != "gpu" or not (array.ndim and array.size):
         return np.array(array)

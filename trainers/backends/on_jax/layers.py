@@ -28,6 +28,8 @@ class Dense(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
+    """Layer normalisation, computed in float32."""
+
     def __init__(self, weights: Weights) -> None:
         self.scale = weights["scale"]
         self.bias = weights["bias"]
@@ -40,13 +42,18 @@ class LayerNorm(nnx.Module):
 
 
 def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
-    """As [tokens, width]. Its gradient is summed in float32, and by sample first: one long sum uses few cores."""
+    """Broadcast a weight to [tokens, width].
+
+    Its gradient is summed in float32, and by sample first: one long sum uses few cores.
+    """
     row = gathered(weight.read()).ravel()
     samples = finished_together(jnp.broadcast_to(row, (len(x), 1, row.size)))
     return jnp.broadcast_to(samples, (len(x), x[0].size // row.size, row.size)).reshape(-1, row.size).astype(x.dtype)
 
 
 class Attention(nnx.Module):
+    """Dot-product attention, through cuDNN's fused kernel where that can be used."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
         self.may_fuse = not blueprint.options.deterministic

@@ -1,4 +1,4 @@
-"""The training state and its compiled steps. They donate their buffers, so the state is held once."""
+"""A model in training on JAX. Its compiled steps donate their buffers, so the state is held once."""
 
 import collections
 import functools
@@ -69,7 +69,10 @@ class JaxLearner:
         return math.sqrt(self._squares(group, (key for leaf in leaves for key in leaf.keys)))
 
     def descend(self, learning_rate: float, max_norm: float) -> float:
-        """The device clips and decides, so the host can hand over the state's 4,000 arrays during the backward pass."""
+        """Clip and apply the gradient, or skip the step.
+
+        The device clips and decides, so the host can hand over the state's 4,000 arrays during the backward pass.
+        """
         squares = jax.copy_to_host_async(self._squares("gradient", self._state))
         self.apply(learning_rate, adamw.clipping_scale(squares, np.float32(max_norm)))
         return math.sqrt(squares)
@@ -114,7 +117,7 @@ class JaxLearner:
 
 
 def _in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
-    """Runs of a few layers, each of which has its keys by their place in it.
+    """Group the keys into runs of a few layers. Each run has its keys by their place in the run.
 
     One program then serves many runs, and compiles in a fraction of the time that one for all would. With a run for
     each layer, a step would queue more than the 32 programs that XLA lets the host be ahead by.

@@ -33,7 +33,10 @@ def load_slices(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) ->
 
 def _on_device(sharding: jax.sharding.Sharding | None, dtype: Any, piece: np.ndarray) -> jax.Array:
     def copy(index: Any = ...) -> jax.Array:
-        """On a CPU the device may otherwise share, and an update overwrite, the source's memory."""
+        """Copy a part to the device.
+
+        On a CPU it might otherwise share the source's memory, which an update overwrites.
+        """
         return jnp.array(piece[index], copy=True).astype(dtype).block_until_ready()
 
     return copy() if sharding is None else jax.make_array_from_callback(piece.shape, sharding, copy)

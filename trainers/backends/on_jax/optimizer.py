@@ -18,7 +18,7 @@ Parts = Mapping[str, Any]
 
 @jax.jit
 def halves(whole: jax.Array) -> dict[str, jax.Array]:
-    """See `Blueprint.halved`."""
+    """Split float32 weights into the nearest bfloat16 and the low 16 bits. See `Blueprint.halved`."""
     bits = whole.view(jnp.int32)
     return {"params": ((bits + 0x8000) >> 16).astype(jnp.int16).view(jnp.bfloat16), "low_bits": bits.astype(jnp.int16)}
 
@@ -65,5 +65,5 @@ def add_squares(_: Blueprint, total: jax.Array, arrays: Any) -> jax.Array:
 
 @jax.jit
 def clipping_scale(squares: jax.Array, max_norm: jax.Array) -> jax.Array:
-    """NaN if the norm is not finite."""
+    """The factor that clips the gradient to `max_norm`. NaN if the norm is not finite."""
     return jnp.where(jnp.isfinite(squares), jnp.minimum(1, max_norm / jnp.sqrt(squares)), jnp.nan)

@@ -1,4 +1,4 @@
-"""An ordinary NNX module, which makes its own weights: its leaves, and binding the backend's arrays to them."""
+"""Supports an ordinary NNX module, which makes its own weights: lists its leaves, and binds arrays to them."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,10 @@ def construct(blueprint: Blueprint) -> nnx.Module:
 
 
 def leaves_of(module: nnx.Module) -> list[Leaf]:
-    """Each `nnx.Param` is trained. All other arrays are buffers, but for the state of the random generators."""
+    """The leaves of a module.
+
+    Each `nnx.Param` is trained. All other arrays are buffers, but for the state of the random generators.
+    """
     trained = {name for name, _, item in _items(nnx.state(module)) if isinstance(item, nnx.Param)}
     return [
         Leaf(
@@ -51,7 +54,7 @@ def arrays_of(module: nnx.Module) -> dict[str, np.ndarray]:
 
 @functools.cache
 def binder(blueprint: Blueprint) -> Callable[[Mapping[SliceKey, jax.Array], jax.Array], nnx.Module]:
-    """A function from the leaves' arrays and a seed to a module with them. Ask for it first outside compiled code."""
+    """A function that builds the module from its leaves' arrays and a seed. Ask for it first outside compiled code."""
     graph, state = nnx.split(construct(blueprint))
     items = [(name, type(item), jnp.shape(value)) for name, value, item in _items(state)]
     structure: Any = jax.tree.structure(state)

@@ -35,7 +35,7 @@ def device_mesh(mesh: Mesh) -> jax.sharding.Mesh:
 
 
 def sharding_of(leaf: Leaf, mesh: Mesh | None) -> NamedSharding | None:
-    """Of each of its slices."""
+    """The sharding of each of a leaf's slices. None without a mesh."""
     if mesh is None:
         return None
     axis = shard_axis(leaf, mesh.shards)
@@ -43,12 +43,15 @@ def sharding_of(leaf: Leaf, mesh: Mesh | None) -> NamedSharding | None:
 
 
 def whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
-    """On this process's first device."""
+    """Gather a whole array onto this process's first device."""
     return array if mesh is None else _gatherer(mesh)(array).block_until_ready().addressable_data(0)
 
 
 def spread(rows: Any, mesh: Mesh | None) -> Any:
-    """This process's rows of a batch, as its part of the whole one. The last is repeated until they split evenly."""
+    """Place this process's rows on the mesh, as its part of the whole batch.
+
+    The last row is repeated until the rows split evenly.
+    """
     if mesh is None:
         return rows
     sharding = NamedSharding(device_mesh(mesh), _ROWS)
@@ -92,7 +95,7 @@ def gathered(weight: jax.Array) -> jax.Array:
 
 
 def by_shards(slices: Any, name: str, blueprint: Blueprint) -> Any:
-    """Slices of the leaf of that name."""
+    """Constrain slices of the leaf called `name` to that leaf's sharding."""
     return slices if blueprint.mesh is None else jax.lax.with_sharding_constraint(slices, _shardings(blueprint)[name])
 
 

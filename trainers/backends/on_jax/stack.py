@@ -18,7 +18,7 @@ from trainers.backends.on_jax.weights import Total
 
 
 class Stage(nnx.Module):
-    """One layer. All layers of a kind share one trace."""
+    """Wraps one layer, so that all layers of a kind share one trace."""
 
     def __init__(self, layer: nnx.Module, blueprint: Blueprint) -> None:
         self.layer = layer
@@ -36,7 +36,10 @@ def stack(layers: Iterable[nnx.Module], blueprint: Blueprint) -> nnx.List[Stage]
 
 
 def costly(x: jax.Array) -> jax.Array:
-    """Marks a matrix product's result, which is worth its memory. What lies between them is always recomputed."""
+    """Mark a matrix product's result as worth keeping for the backward pass.
+
+    What lies between products is recomputed.
+    """
     return checkpoint_name(x, "costly")
 
 
@@ -59,7 +62,7 @@ def _run(
 
 @jax.custom_vjp
 def finished_together(arrays: Any) -> Any:
-    """Their gradients are all computed before any is used."""
+    """Return `arrays` unchanged, with a barrier: their gradients are all computed before any is used."""
     return arrays
 
 

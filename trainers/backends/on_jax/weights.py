@@ -27,7 +27,7 @@ class Total(nnx.Variable):
 
 
 class Weight(nnx.Module):
-    """A frozen one has no `total`. A `member` is a place along the first axis."""
+    """One slice of a weight, with its gradient sum `total` unless it is frozen. `member` indexes its first axis."""
 
     def __init__(self, value: Held, total: Held | None = None) -> None:
         self.value = nnx.Variable(value)
@@ -37,11 +37,11 @@ class Weight(nnx.Module):
         return self.value.get_value() if self.total is None else self._through(_read, None)
 
     def like(self, x: jax.Array, member: int | None = None) -> jax.Array:
-        """In the type of `x`. Cast first, so that a sharded weight travels in the narrow type."""
+        """The weight in the type of `x`. It is cast first, so that a sharded weight travels in the narrow type."""
         return gathered((self.read() if member is None else self.read()[member]).astype(x.dtype))
 
     def applied_to(self, x: jax.Array, axes: int, member: int | None = None) -> jax.Array:
-        """The product over the last `axes` axes of `x`."""
+        """The product of `x` with the weight, over the last `axes` axes of `x`."""
         if self.total is None or is_spread():
             return jnp.tensordot(x, self.like(x, member), axes)
         return self._through(functools.partial(_product, axes, x), member)
@@ -73,7 +73,10 @@ def _product(axes: int, x: jax.Array, value: jax.Array, total: jax.Array) -> tup
 
 
 def _product_backward(axes: int, saved: Any, cotangents: Any) -> tuple[jax.Array, None, jax.Array]:
-    """The weight's gradient is float32, so that cuBLAS adds it to the sum as it writes it."""
+    """The backward pass of `_product`.
+
+    The weight's gradient is float32, so cuBLAS adds it to the sum as it writes it.
+    """
     (x, value), (dy, total) = saved, cotangents
     rows = x.reshape(-1, math.prod(x.shape[-axes:]))
     dy, matrix = dy.reshape(len(rows), -1), value.astype(x.dtype).reshape(rows.shape[1], -1)

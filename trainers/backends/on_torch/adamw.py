@@ -10,7 +10,7 @@ from trainers.backends.on_torch.weights import halves, joined
 def plain_update(
     parts: dict[str, Tensor], settings: AdamW, ema_decay: float | None, count: int, learning_rate: float, scale: float
 ) -> None:
-    """What `adamw_kernel.update` does, without Triton."""
+    """Do what `adamw_kernel.update` does, without Triton."""
     weight = joined(parts["params"], parts["low_bits"]) if "low_bits" in parts else parts["params"]
     adamw(
         [weight],

@@ -12,7 +12,7 @@ _BLOCK = 1024
 def update(
     parts: dict[str, Tensor], settings: AdamW, ema_decay: float | None, count: int, learning_rate: float, scale: float
 ) -> None:
-    """`count` includes this step."""
+    """Update one slice in place, and clear its gradient sum. `count` is the number of steps, this one included."""
     size = parts["gradient"].numel()
     _update[(triton.cdiv(size, _BLOCK),)](
         *(parts.get(group) for group in ("params", "low_bits", "gradient", "adam_mu", "adam_nu", "ema")),

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Fastest first. Torch takes the first that the card has for the inputs."""
+"""The attention kernels, fastest first. Torch takes the first that the card has for the inputs."""
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Where `mask` [B, T or 1, S] is true."""
+    """Attention over the keys for which `mask` [B, T or 1, S] is true."""
     group = query.shape[2] // key.shape[2]
     # Only some kernels share keys between heads; all take a broadcast view.
     key, value = (x[:, :, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (key, value))
@@ -22,7 +22,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = N
 
 
 def few_queries_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """For a suffix, whose few queries would leave a fused kernel idle. Heads that share keys count as more."""
+    """Attention for a suffix, whose few queries would leave a fused kernel idle.
+
+    Heads that share keys are treated as more queries.
+    """
     size, length, _, width = query.shape
     query, missing = query.unflatten(2, (key.shape[2], -1)), -key.shape[1] % 8  # cuBLAS is slow on other lengths
     key, value = (F.pad(x, (0, 0, 0, 0, 0, missing)) for x in (key, value))
@@ -33,7 +36,7 @@ def few_queries_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tenso
 
 
 def prefix_mask(x: Tensor, length: Tensor) -> Tensor:
-    """For `prefix_attention` among the first `length` [B] tokens of `x` [B, S, width].
+    """The mask for `prefix_attention` among the first `length` [B] tokens of `x` [B, S, width].
 
     A dense mask costs the fused kernels half their speed. So where FlashAttention runs, each sample is given to it as
     two sequences, its valid tokens and its padding, and the mask is their bounds: int32 [2 * B + 1].

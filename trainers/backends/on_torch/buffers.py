@@ -9,7 +9,7 @@ from trainers.backends.on_torch.holding import Holding, Tensors
 
 
 class Buffers:
-    """The module works on copies of its buffers, which count only once a step has been applied.
+    """Tracks a module's buffers in training. The module works on copies, which count only once a step is applied.
 
     Args:
         kept: The buffers as of the last applied step. Checkpoints and the served network read these.

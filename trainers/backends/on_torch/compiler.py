@@ -35,7 +35,7 @@ def can_compile(compile_mode: str | None) -> bool:
 
 @functools.cache
 def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable[..., Any]:
-    """For the shapes that it is given, but for the axes that are marked as `varying`."""
+    """Compile a function for the shapes that it is given. Only the axes that are marked as `varying` may change."""
     if not can_compile(compile_mode):
         return function
     # The compiler's CUDA graphs would overwrite one layer's output with the next one's. `replay` records whole passes.

@@ -1,4 +1,4 @@
-"""How one process holds a model's weights when it holds all of them. `sharded` has the other way."""
+"""Holds a model's weights whole in one process. `sharded` spreads them over several."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -35,11 +35,11 @@ class Holding:
         return whole
 
     def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
-        """A slice, from the shards of the team."""
+        """A whole slice, gathered from the team's shards."""
         return own
 
     def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
-        """The model, and the tensors whose memory its parameters use."""
+        """Build the model. Returns it with the tensors whose memory its parameters use."""
         self._parameters = as_parameters(weights, self._blueprint)
         return Runner(self._parameters, self._blueprint), weights
 
@@ -61,4 +61,4 @@ class Holding:
         """Make the team's processes agree on tensors that each holds whole."""
 
     def release(self) -> None:
-        """Call after a forward pass that no backward pass follows."""
+        """Free gathered weights after a forward pass that no backward pass follows."""

@@ -24,7 +24,7 @@ class Dense(nn.Module):
 
 
 class Linear(nn.Module):
-    """A layer in Torch's own layout. It computes in `dtype`, whatever it holds, and may have an adapter."""
+    """A linear layer in Torch's own layout. It computes in `dtype`, whatever it holds, and may have an adapter."""
 
     def __init__(self, weights: Weights, dtype: torch.dtype, lora_scale: float) -> None:
         super().__init__()
@@ -44,6 +44,8 @@ class Linear(nn.Module):
 
 
 class LayerNorm(nn.Module):
+    """Layer normalisation, computed in float32."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         self.scale = weights["scale"]

@@ -28,7 +28,7 @@ def load_tensors(
     source: Source,
     part: Callable[[Leaf, Tensor], Tensor] = lambda _, whole: whole,
 ) -> Tensors:
-    """Only the `part` of each slice reaches the device."""
+    """Load the leaves' slices onto the device. Only the `part` of each slice gets there."""
     leaves = list(leaves)
     stacked = any(leaf.num_layers for leaf in leaves)  # a source reads ahead within a leaf, but not across leaves
     slices = map(source, leaves) if stacked else map_ahead(lambda leaf: list(source(leaf)), leaves)

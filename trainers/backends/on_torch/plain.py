@@ -1,4 +1,4 @@
-"""An ordinary `nn.Module`, which makes its own weights: its leaves, and binding the backend's tensors to them."""
+"""Supports an ordinary `nn.Module`, which makes its own weights: lists its leaves, and binds tensors to them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

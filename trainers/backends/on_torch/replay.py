@@ -16,13 +16,18 @@ _MOST_GRAPHS = 8
 
 
 class _Recording(NamedTuple):
+    """A recorded CUDA graph, with the tensors that it reads and writes."""
+
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     output: Arrays
 
 
 class Replayed:
-    """A function of tensors, called with arrays. If it `records`, it must not read results or copy to the device."""
+    """Calls a function of tensors with NumPy arrays, and as a CUDA graph if it `records`.
+
+    A recorded function must not read results or copy to the device.
+    """
 
     def __init__(self, function: Callable[..., Arrays], *, records: bool) -> None:
         self._function, self._records = function, records
@@ -50,7 +55,10 @@ class Replayed:
 
 
 def run_and_record(function: Callable[[], Any], pool: Any = None) -> tuple[Any, torch.cuda.CUDAGraph, Any]:
-    """The result of one run, which compiles what recording could not; the graph; and where that leaves its result."""
+    """Run a function once, which compiles what recording could not, and then record it as a CUDA graph.
+
+    Returns that run's result, the graph, and the tensors in which the graph leaves its result.
+    """
     graph, stream = torch.cuda.CUDAGraph(), _recording_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -62,5 +70,5 @@ def run_and_record(function: Callable[[], Any], pool: Any = None) -> tuple[Any, 
 
 @functools.cache
 def _recording_stream() -> torch.cuda.Stream:
-    """Always the same, as cuBLAS keeps a workspace for each."""
+    """The stream on which graphs are recorded. It is always the same, as cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""A model's weights over several processes, with FSDP2. The state is each one's shards, updated as on one device."""
+"""Spreads a model's weights over several processes with FSDP2. Each updates its own shards as one device would."""
 
 import functools
 from collections.abc import Iterable
@@ -40,7 +40,10 @@ class ShardedHolding(Holding):
         return own if leaf.is_replicated else self._spread(leaf, own).full_tensor()
 
     def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
-        """The model is built without memory. Each layer is gathered on its own, and the rest together."""
+        """Build the model without memory, shard it, and copy the weights in.
+
+        Each layer is gathered on its own, and the rest together.
+        """
         shells = {
             key: torch.empty(leaf.slice_shape, dtype=weights[key].dtype, device="meta")
             for leaf in self._blueprint.leaves
@@ -79,7 +82,7 @@ class ShardedHolding(Holding):
         return (squares + replicated.square()).sqrt()
 
     def average(self, tensors: Iterable[Tensor]) -> None:
-        """Of whole numbers, such as a count of batches, all take the first process's."""
+        """Average tensors over the team. Whole numbers, such as a count of batches, take the first process's value."""
         for tensor in tensors:
             if tensor.is_floating_point():
                 dist.all_reduce(wide := tensor.to(torch.float64, copy=True))

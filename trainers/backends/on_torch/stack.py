@@ -26,7 +26,7 @@ _LARGEST_RANK = 64  # an adapter's result is as large as its weight's, and takes
 
 
 class Stage(nn.Module):
-    """One layer. FSDP's hooks go on this module, and so stay outside of what is compiled."""
+    """Wraps one layer. FSDP's hooks go on this module, and so stay outside of what is compiled."""
 
     def __init__(self, layer: nn.Module, blueprint: Blueprint, selective: bool) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ def _run(layer: nn.Module, keep: _Keep, by_policy: bool, *args: Any, **kwargs: A
 
 
 def _cacheable(function: Callable[[], Any]) -> Callable[[], Any]:
-    """The compiler's cache wants a key for each policy."""
+    """Give a recomputation policy the key that the compiler's cache wants."""
     function.cache_hash = function.__name__ + inspect.getsource(sys.modules[__name__])  # type: ignore[attr-defined]
     return function
 

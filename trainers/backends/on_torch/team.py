@@ -1,4 +1,4 @@
-"""The processes that train together."""
+"""Connects the Torch processes that train together, and gathers values from them."""
 
 import datetime
 import socket

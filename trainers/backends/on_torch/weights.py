@@ -18,7 +18,7 @@ Weights = Scope[nn.Parameter]
 
 
 def halves(whole: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest bfloat16, and the low 16 bits."""
+    """Split float32 weights into the nearest bfloat16 and the low 16 bits."""
     bits = whole.view(torch.int32)
     return (bits + 0x8000).bitwise_right_shift_(16).short().view(torch.bfloat16), bits.short()
 
@@ -47,7 +47,7 @@ def like(x: Tensor, weight: Tensor, member: int | None = None) -> Tensor:
 
 
 def product(x: Tensor, weight: Tensor, axes: int, member: int | None = None, bias: Tensor | None = None) -> Tensor:
-    """Over the last `axes` axes of `x`."""
+    """The product of `x` with a weight, over the last `axes` axes of `x`."""
     rows, shape = x.flatten(-axes).flatten(0, -2), _part(weight, member).shape[axes:]
     bias = None if bias is None else like(x, bias).flatten()
     if weight.dtype == torch.bfloat16 and (total := _total(weight)) is not None:
@@ -74,7 +74,10 @@ def _part(tensor: Tensor, member: int | None) -> Tensor:
 
 @torch.library.custom_op("trainbook::add_product", mutates_args=("total",))
 def _add_product(total: Tensor, rows: Tensor, dy: Tensor, member: int | None) -> None:
-    """cuBLAS adds to the float32 sum as it writes. The compiler would make that a pass of its own."""
+    """Add a product's gradient to the float32 sum, as cuBLAS writes it.
+
+    The compiler would make that a pass of its own.
+    """
     matrix = _part(total, member).view(rows.shape[1], -1)
     if total.is_cuda:
         torch.addmm(matrix, rows.T, dy, torch.float32, out=matrix)
