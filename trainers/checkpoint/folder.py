@@ -37,7 +37,7 @@ def saved_steps(run_folder: Path) -> list[int]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether it is one, or what is left of one."""
+    """Whether the folder is a checkpoint, or what is left of one."""
     return any((folder / name).exists() for name in ("params", "train_state", MANIFEST))
 
 
@@ -85,7 +85,7 @@ class Checkpoint:
 
     @functools.cached_property
     def manifest(self) -> Manifest | None:
-        """None for a checkpoint that trainbook did not write."""
+        """The content of `manifest.json`. None for a checkpoint that trainbook did not write."""
         try:
             manifest = read_json(self.manifest_file) if self.manifest_file.is_file() else None
         except UserError as error:
@@ -102,7 +102,7 @@ class Checkpoint:
         return cast(Manifest, manifest)
 
     def check_files(self) -> None:
-        """Check all but the arrays, which are checked as they are read."""
+        """Check every file against the manifest, except the arrays, which are checked as they are read."""
         if (manifest := self.manifest) is None:
             raise self._damaged(f"its {MANIFEST} is missing")
         if manifest.get("sha256", expected := checksum(manifest)) != expected or "files" not in manifest:
@@ -140,7 +140,7 @@ class Checkpoint:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The text tokenizer, if it carries one. One of ours that does not was trained on bytes."""
+        """The text tokenizer, if the checkpoint carries one. A checkpoint of ours without one was trained on bytes."""
         if TOKENIZER in self.manifest["files"] if self.manifest else (self.folder / TOKENIZER).is_file():
             return SentencePieceTokenizer(self.folder / TOKENIZER)
         if self.is_safetensors and (self.folder / "tokenizer.model").is_file():
@@ -156,14 +156,17 @@ class Checkpoint:
         return FastCodec.read(self.folder / ACTION_TOKENIZER) if (self.folder / ACTION_TOKENIZER).is_dir() else None
 
     def stats_file(self, asset_id: str = "") -> Path:
-        """A checkpoint of ours has one set of statistics. Others may have several, so they need `asset_id`."""
+        """The path of the checkpoint's statistics.
+
+        A checkpoint of ours has one set of statistics. Others may have several, so they need `asset_id`.
+        """
         usual = (
             self.folder / "assets" / (self.manifest["asset_id"] if self.manifest else asset_id) / norm_stats.FILE_NAME
         )
         return usual if usual.is_file() else self.stats_files().get(asset_id, usual)
 
     def stats_files(self) -> dict[str, Path]:
-        """By asset id. RLinf keeps them without the `assets` level."""
+        """The checkpoint's statistics files, by asset id. RLinf keeps them without the `assets` level."""
         files = self.folder.glob(f"{'' if self.is_safetensors else 'assets/'}*/**/{norm_stats.FILE_NAME}")
         return {file.parent.relative_to(self.folder).as_posix().removeprefix("assets/"): file for file in sorted(files)}
 
@@ -192,7 +195,7 @@ class Checkpoint:
         return self.params.slices(f"params/{leaf.name}", leaf)
 
     def misfits(self, leaves: Sequence[Leaf]) -> list[str]:
-        """What is wrong with each of `leaves` that the checkpoint lacks or holds in another shape."""
+        """A complaint for each of `leaves` that the checkpoint lacks or holds in another shape."""
         return misfits(leaves, self.shapes)
 
     def _damaged(self, cause: str) -> DamagedError:

@@ -40,9 +40,9 @@ class Facts(TypedDict, total=False):
     """What a resume or a server needs to know of the run.
 
     Attributes:
-        data_fingerprint: Stands for the content of the data, or for a simulator's tasks.
+        data_fingerprint: A hash of the content of the data, or of a simulator's tasks.
         asset_id: The name of a policy's statistics.
-        reference_sha256: Stands for the weights that a language model started from.
+        reference_sha256: A hash of the weights that a language model started from.
         progress: What the algorithm knows beyond the step number. Left out if there is nothing.
     """
 
@@ -57,7 +57,7 @@ class Facts(TypedDict, total=False):
 
 
 class Manifest(Facts):
-    """The whole file.
+    """The whole of `manifest.json`.
 
     Attributes:
         files: The `file_record` of every file that is no array, by path.
@@ -74,7 +74,7 @@ class Manifest(Facts):
 
 
 def stored(keys: type, value: object) -> Any:
-    """Those attributes of `value` that one of the classes above lists. A renamed attribute then fails loudly."""
+    """The attributes of `value` that the `TypedDict` `keys` lists. A renamed attribute then fails loudly."""
     return {key: getattr(value, key) for key in keys.__annotations__}
 
 

@@ -15,7 +15,7 @@ INDEX = "model.safetensors.index.json"
 
 
 class PlainTree:
-    """`files` gives each tensor's."""
+    """Reads a folder of safetensors as `StoredArrays`. `files` maps each tensor's name to the file that holds it."""
 
     def __init__(self, folder: Path) -> None:
         if (folder / INDEX).is_file():

@@ -45,6 +45,8 @@ class Attachments:
 
 
 class _Slice(NamedTuple):
+    """One slice of a learner's state, and its place in the checkpoint."""
+
     learner: Learner
     tree: str
     path: str
@@ -60,7 +62,9 @@ class _Slice(NamedTuple):
 def write_arrays(
     folder: Path, served: Learner, others: Mapping[str, Learner], config: registry.TrainConfig, team: Team
 ) -> Future[list[Written]]:
-    """Copy the state to the host, and write it in the background. What exceeds the buffer is written before that.
+    """Copy the state to the host, and write it in the background.
+
+    What exceeds the buffer is written before this returns.
 
     The whole team takes part in gathering each slice, and one of its processes writes it.
 
@@ -110,7 +114,7 @@ def seal(
     slices: Sequence[Written],
     facts: Facts,
 ) -> None:
-    """Make a folder of arrays a checkpoint."""
+    """Turn a folder of written arrays into a checkpoint, by adding the config, the attachments and the manifest."""
     files = {CONFIG: registry.to_json(config).encode(), **attachments.files}
     for name, content in files.items():
         write_bytes(folder / name, content)
@@ -128,7 +132,7 @@ def seal(
 
 
 def _share(slices: Sequence[_Slice], team: Team) -> set[_Slice]:
-    """Each slice goes to the process that has least so far."""
+    """The slices that this process writes. Each goes to the process that has the fewest bytes so far."""
     loads, own = [(0, rank) for rank in range(team.size)], set()
     for piece in sorted(slices, key=lambda piece: -piece.most_bytes):
         _, rank = heapq.heapreplace(loads, (loads[0][0] + piece.most_bytes, loads[0][1]))

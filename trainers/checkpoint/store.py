@@ -46,7 +46,7 @@ class Entry:
 
 
 class Written(NamedTuple):
-    """One slice on disk."""
+    """The record of one slice that has been written to disk."""
 
     tree: str
     path: str
@@ -197,7 +197,7 @@ class Tree:
 
 
 def _tensorstore() -> Any:
-    """Importing it takes a second, which a refused run and a listing of runs should not wait for."""
+    """Import tensorstore on first use. That takes a second, which a refused run and a listing should not wait for."""
     import tensorstore
 
     return tensorstore
@@ -210,7 +210,10 @@ def _spec(folder: Path, keys: Sequence[str], *, ocdbt: bool, zarr3: bool) -> dic
 
 
 def _chunks(leaf: Leaf) -> list[int]:
-    """A slice a chunk, cut along its first axis only if it is very large. It depends on nothing but the shape."""
+    """The chunk shape of a leaf: one slice, cut along its first axis only if it is very large.
+
+    It depends on nothing but the shape.
+    """
     if not math.prod(leaf.shape) or not leaf.shape:  # empty, or a scalar
         return [max(1, length) for length in leaf.shape]
     rows, *rest = leaf.slice_shape
