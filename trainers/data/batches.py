@@ -55,7 +55,7 @@ class Batches:
         self.training_rows, self.validation_rows = np.concatenate(training), np.concatenate(validation)
 
     def rows(self, step: int, places: range) -> list[int]:
-        """The data's rows at those places of a step's batch."""
+        """The data's rows for the given `places` of a step's batch."""
         return [self._order.row(step * self._config.batch_size + place) for place in places]
 
     def training(self, step: int, places: range) -> Arrays:

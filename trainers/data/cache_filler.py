@@ -36,7 +36,9 @@ def frame_caches(config: RobotConfig, data: Mixture, size: int | None) -> list[F
 
 
 class CacheFiller:
-    """One process decodes. Runs that share a folder take turns, and each finds what the others have filled.
+    """Fills the frame cache from one process.
+
+    Runs that share a folder take turns, and find what the others have filled.
 
     Args:
         reserve_bytes: Disk space that is left free, for checkpoints.

@@ -12,7 +12,7 @@ from robots.named import TRANSFORMS
 
 
 def action_space(data: EpisodeData) -> transforms.Chain:
-    """The steps before normalisation: the user's own, and then conventions and deltas."""
+    """The transforms before normalisation: the user's own, and then conventions and deltas."""
     assert data.robot is not None
     if not TRANSFORMS.keys() >= set(data.transforms):  # their code comes from the user's files, never from a config
         lookup.load_user_configs()
@@ -33,7 +33,7 @@ def model_prompts(settings: EpisodeData, data: Mixture) -> set[str]:
 
 
 def rewritten(settings: EpisodeData, prompts: Iterable[str], state: np.ndarray) -> set[str]:
-    """As the user's own transforms leave them."""
+    """The prompts as the user's own transforms rewrite them."""
     steps = action_space(settings)
     return {
         steps.forward({"state": state, "prompt": text})["prompt"] if settings.transforms else text for text in prompts

@@ -1,4 +1,4 @@
-"""What a source of data supplies, and what a model is told about its data."""
+"""The interface that a source of data implements, and what a model is told about its data."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -21,13 +21,13 @@ Prompt = str | Sequence[Mapping[str, str]]
 
 @attrs.frozen(kw_only=True)
 class Example:
-    """One row of the data, as a reward function gets it.
+    """One prompt with its answers, as a reward function gets it.
 
     Attributes:
-        answers: Any of them is right.
-        reward: The built-in reward that suits its format.
-        row: All of its fields, as they are in the file.
-        place: Its file and line.
+        answers: The right answers. Any of them counts.
+        reward: The built-in reward that suits the file's format.
+        row: All fields of the row, as they are in the file.
+        place: The row's file and line.
     """
 
     prompt: Prompt
@@ -51,7 +51,7 @@ class DataSource(abc.ABC):
 
     @abc.abstractmethod
     def open(self, search: Search, config: Any) -> Episodes | Examples | None:
-        """Open and check the data of a `TrainConfig`. Of a mixture, `config.data` names one recording at a time.
+        """Open and check the data of a `TrainConfig`. For a mixture, `config.data` names one recording at a time.
 
         Problems are raised as a `UserError`, or added to `search.findings` so that more checks can follow. None means
         that the data has yet to be downloaded or made, and that `search.fetch` is off.
@@ -62,10 +62,11 @@ class DataSource(abc.ABC):
         return attrs.evolve(settings, robot=data.robot)
 
     def fetch(self, config: Any, findings: Findings) -> None:  # noqa: B027
-        """Download what `open` would, for `trainbook fetch`."""
+        """Download what `open` would download, for `trainbook fetch`."""
 
 
 def source_of(config: TrainConfig) -> DataSource:
+    """The source that the config's `data` section points to."""
     return instance_of(config.data.implementation, DataSource)
 
 
@@ -82,8 +83,8 @@ class DataSpec:
         cameras: The height and width of each camera's pictures, by slot and in the order of a batch's `image`.
             Where no picture has been seen, both are 0.
         prompts: Every prompt that the model will be given in training.
-        is_recorded: Otherwise the policy makes its own episodes, and so goes on as its starting weights were trained.
-        draw: Gives about so many frames, the same each time. None without a recording and its statistics.
+        is_recorded: False if the policy plays its own episodes. It then keeps the inputs of its starting weights.
+        draw: Gives about `count` frames, the same each time. None without a recording and its statistics.
     """
 
     robot: Robot
@@ -94,10 +95,10 @@ class DataSpec:
 
     @property
     def state_width(self) -> int:
-        """The numbers in the robot's state."""
+        """The number of values in the robot's state."""
         return len(self.robot.state)
 
     @property
     def action_width(self) -> int:
-        """The numbers in one of the robot's actions."""
+        """The number of values in one of the robot's actions."""
         return len(self.robot.actions)

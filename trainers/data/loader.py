@@ -12,7 +12,10 @@ _STEPS_AHEAD = 3
 
 
 class Loader:
-    """Gives the samples at `places` of each batch. All workers share each, so the first comes as early as it can."""
+    """Gives the samples at `places` of each step's batch.
+
+    The workers split every batch between them, so the first one comes as early as it can.
+    """
 
     def __init__(self, batches: Batches, config: RobotConfig, first_step: int, places: range) -> None:
         self._batches, self._config = batches, config

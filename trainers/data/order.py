@@ -1,4 +1,4 @@
-"""Which frame comes when: a function of the seed and of the sample's number in the run."""
+"""The order of the training frames, as a function of the seed and of the sample's number in the run."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def held_out_episodes(num_episodes: int, fraction: float, seed: int) -> np.ndarr
 
 
 class Order:
-    """Each dataset goes through its own shuffled epochs, and they take turns by their weights.
+    """Maps a sample's number to a row. Each dataset has its own shuffled epochs, and they take turns by their weights.
 
     Args:
         rows: The training rows of each dataset.

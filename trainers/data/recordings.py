@@ -62,7 +62,7 @@ def written_out(config: Config, data: Mixture) -> Config:
 
 
 def data_fingerprint(data: Mixture) -> str:
-    """Stands for the episodes, their numbers and their tasks. Pictures are too many to read.
+    """A hash of the episodes, their numbers and their tasks. Pictures are too many to read.
 
     Checkpoints store it, so the way in which it is computed is part of their format.
     """
@@ -70,7 +70,7 @@ def data_fingerprint(data: Mixture) -> str:
 
 
 def dataset_name(data: EpisodeData) -> str:
-    """A Hub id as it is, and of a path only the last folder, so that the name is safe to use in other paths."""
+    """The dataset's name, which is safe to use in paths: a Hub id as it is, or the last folder of a path."""
     if data.repo_id is None and data.robot:
         return data.robot.name
     repo_id = (data.repo_id or "").removeprefix(BUILTIN)
@@ -89,7 +89,7 @@ def describe_to_model(config: RobotConfig, data: Mixture, stats: NormStats | Non
 
 
 def _checked(dataset: object, settings: EpisodeData, search: Search) -> Episodes:
-    """What every source's result must be, with the selection of episodes applied if the source has not done that."""
+    """Check what a source has returned, and apply the selection of episodes if the source has not done that."""
     if not isinstance(dataset, Episodes):
         raise DataError(f"The source of {settings.type!r} must give robots.datasets.Episodes, not {dataset!r:.100}.")
     if (robot := settings.robot) and (robot.state, robot.actions) != (dataset.robot.state, dataset.robot.actions):
@@ -107,7 +107,10 @@ def _checked(dataset: object, settings: EpisodeData, search: Search) -> Episodes
 
 
 def _with_every_slot(robot: Robot) -> Robot:
-    """The first dataset describes the robot, and the others are held to its joints. They may have more cameras."""
+    """The first dataset's robot, with optional cameras in its free slots.
+
+    The other datasets are held to its joints, but may have more cameras.
+    """
     free = [slot for slot in SLOTS if all(camera.slot != slot for camera in robot.cameras)]
     return attrs.evolve(robot, cameras=(*robot.cameras, *(Camera(slot, slot, required=False) for slot in free)))
 

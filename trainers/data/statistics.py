@@ -31,7 +31,10 @@ _FRAMES_TO_COMPARE = 20_000
 
 @attrs.frozen
 class Statistics:
-    """Statistics, and the file that they are from. `content` is that file as it was, whoever writes it later."""
+    """Normalisation statistics, and the file that they were read from.
+
+    `content` is that file as it was, even if it changes later.
+    """
 
     values: norm_stats.NormStats
     content: bytes
@@ -40,7 +43,10 @@ class Statistics:
 
 @attrs.frozen
 class Computed:
-    """`config` has the robot filled in. `measured` is before flat dimensions were widened."""
+    """Statistics that were just computed.
+
+    `config` has the robot filled in. `measured` is before flat dimensions were widened.
+    """
 
     statistics: Statistics
     measured: Mapping[str, Measured]
@@ -85,7 +91,10 @@ def borrowed_file(config: RobotConfig, *, fetch: bool) -> Path | None:
 
 
 def own(config: RobotConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
-    """The statistics under `assets_base_dir`. Ones that we computed from other data or settings count as missing."""
+    """The statistics under `assets_base_dir`.
+
+    Statistics that were computed from other data or settings count as missing.
+    """
     if (path := _own_file(config)).is_file() and not _is_stale(
         found := read_fitting(path, config, check=False), config, data
     ):
@@ -191,7 +200,10 @@ def _origin(statistics: Statistics, config: RobotConfig, data: Mixture) -> dict[
 
 
 def _is_stale(statistics: Statistics, config: RobotConfig, data: Mixture) -> bool:
-    """A file that somebody else wrote or edited is theirs, and is never replaced."""
+    """Whether we computed the file from other data or settings.
+
+    A file that somebody else wrote or edited is never stale.
+    """
     if not (origin := statistics.file.with_name(_ORIGIN)).is_file():
         return False
     recorded, current = read_json(origin), _origin(statistics, config, data)

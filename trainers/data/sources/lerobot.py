@@ -71,7 +71,7 @@ class LeRobotSource(DataSource):
 
 
 def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: bool) -> Dataset | None:
-    """Go as far as possible: a wrong camera or a broken file does not hide what is wrong with the rest."""
+    """Open and check a dataset as far as possible, so that a wrong camera or a broken file hides no other problem."""
     findings = search.findings
     metadata, layout = read_metadata(root, findings), None
     if metadata.episodes:
@@ -112,7 +112,10 @@ def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: b
 
 
 def _builtin_dataset(config: RobotConfig, data: LeRobotData, *, make: bool) -> Path | None:
-    """Made once, beside its statistics, in a folder whose name follows what decides its content."""
+    """The folder of a built-in dataset, beside its statistics.
+
+    It is made once, and is named after what decides its content.
+    """
     name = dataset_name(data)
     episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES
     layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else _demonstrator(name)

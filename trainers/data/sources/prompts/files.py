@@ -40,7 +40,10 @@ class PromptFiles(DataSource):
 
 
 def open_examples(data: Prompts, findings: Findings, *, fetch: bool) -> Examples | None:
-    """Bad rows go into `findings`. None if a file has yet to be downloaded and `fetch` is off."""
+    """Read the training and validation prompts.
+
+    Bad rows go into `findings`. Returns None if a file has yet to be downloaded and `fetch` is off.
+    """
     if not data.train_files:
         raise ConfigError("There are no prompts to train on. Pass --data.train-files.")
     files: dict[str, Path | None] = {}
@@ -64,7 +67,10 @@ def open_examples(data: Prompts, findings: Findings, *, fetch: bool) -> Examples
 
 
 def locate(source: str, data: Prompts, *, fetch: bool) -> Path | None:
-    """Without a scheme it is a path, however much `data/train.parquet` looks like a Hub id."""
+    """Find a file of prompts.
+
+    Without a scheme, `source` is a path, even if it looks like a Hub id (`data/train.parquet`).
+    """
     if "://" in source:
         return assets.resolve(assets.at_revision(source, data.revision), fetch=fetch)
     if not (file := Path(source).expanduser()).is_file():

@@ -26,7 +26,10 @@ _FORMATS: dict[str, Callable[[str, int], dict[str, Any]]] = {
 
 
 def rows(source: str) -> list[dict[str, Any]]:
-    """`builtin:NAME`, or `builtin:NAME/held_out`. A pair is on one side in both of its orders, whatever the seed."""
+    """The rows of `builtin:NAME` or `builtin:NAME/held_out`.
+
+    Both orders of a pair are on the same side of the split, whatever the seed.
+    """
     name, _, part = source.removeprefix(BUILTIN).partition("/")
     if name not in _FORMATS or part not in ("", "held_out"):
         raise DataError(f"There is no {source}. There are {', '.join(BUILTIN + name for name in _FORMATS)}.")
