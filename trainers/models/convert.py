@@ -1,4 +1,4 @@
-"""`trainbook convert`: one layer's tensor at a time, into a folder that appears only when it is whole."""
+"""Converts a checkpoint for `trainbook convert`, one layer's tensor at a time. The result appears only when whole."""
 
 import logging
 import shutil

@@ -28,12 +28,13 @@ class TextTokenizer(Protocol):
 
     @property
     def files(self) -> Mapping[str, bytes]:
-        """What a checkpoint has to carry, by name."""
+        """The tokenizer's files, which a checkpoint has to carry, by name."""
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]: ...
+    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """The token ids of each prompt. A chat goes through the model's template."""
 
     def decode(self, responses: Sequence[Sequence[int]]) -> list[str]:
-        """Without special tokens."""
+        """The text of each response, without special tokens."""
 
 
 class Packed(NamedTuple):
@@ -51,7 +52,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def of(cls, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> "Packed":
-        """From prompts with their responses. Nothing is predicted from a response's last token, so it is left out."""
+        """Pack prompts with their responses. Nothing is predicted from a response's last token, so it is left out."""
         sequences = [np.concatenate([prompt, response[:-1]]) for prompt, response in pairs]
         lengths = np.array([len(sequence) for sequence in sequences])
         grid = np.arange(lengths.max()) < lengths[:, None]
@@ -69,7 +70,7 @@ class Packed(NamedTuple):
 
 
 class Completion(NamedTuple):
-    """`tokens` include the end token, unless the response was cut off."""
+    """One sampled response. `tokens` include the end token, unless the response was cut off."""
 
     tokens: np.ndarray
     log_probs: np.ndarray
@@ -77,7 +78,10 @@ class Completion(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Sampling:
-    """A temperature of 0 is greedy. `slots` is the most responses in progress at once, and at least a group."""
+    """The settings of a sampler.
+
+    A temperature of 0 is greedy. `slots` is the most responses in progress at once, and at least a group.
+    """
 
     temperature: float
     max_tokens: int
@@ -92,7 +96,9 @@ class Sampler(Protocol):
     def sample(
         self, prompts: Sequence[np.ndarray], keys: np.ndarray, settings: Sampling, go_on: Callable[[], bool]
     ) -> list[list[Completion]] | None:
-        """A group of responses to each prompt, from the learner's present weights. All of a team call it together.
+        """Sample a group of responses to each prompt, with the learner's present weights.
+
+        All processes call it together.
 
         Args:
             keys: uint32 [prompts, group]. A response's randomness depends on its key alone.
@@ -101,9 +107,10 @@ class Sampler(Protocol):
 
 
 class Reference(Protocol):
-    """The weights that a run started from."""
+    """Scores responses with the weights that a run started from, for the KL term."""
 
-    def log_probs(self, batches: Sequence[Packed], temperature: float) -> list[np.ndarray]: ...
+    def log_probs(self, batches: Sequence[Packed], temperature: float) -> list[np.ndarray]:
+        """For each batch, the log-probability of each of its targets."""
 
 
 @attrs.frozen
@@ -120,7 +127,9 @@ class Plan:
 
 @attrs.frozen(kw_only=True, slots=False)
 class GeneratingSpec(ModelSpec):
-    """A model that can `generate`. For a `Packed` batch, its module has two methods that take a `temperature`.
+    """The spec of a model that can `generate`.
+
+    For a `Packed` batch, its module has two methods that take a `temperature`.
 
     `scores` gives the log-probability of each target and the entropy where it is predicted, and `log_probs` the first.
 
@@ -140,14 +149,16 @@ class GeneratingSpec(ModelSpec):
     @property
     @abc.abstractmethod
     def start_digest(self) -> str | None:
-        """Stands for the starting weights, wherever they lie. None without a `start`."""
+        """A hash of the starting weights, which does not depend on where they are stored. None without a `start`."""
 
     @abc.abstractmethod
     def plan(self, device: Device, mesh: Mesh | None, settings: GRPO) -> Plan:
-        """What fits on the device. It raises `UserError` if not even one group does."""
+        """Plan what fits on the device. It raises `UserError` if not even one group does."""
 
     @abc.abstractmethod
-    def sampler(self, learner: Learner) -> Sampler: ...
+    def sampler(self, learner: Learner) -> Sampler:
+        """A sampler that writes responses with the learner's present weights."""
 
     @abc.abstractmethod
-    def reference(self, blueprint: Blueprint) -> Reference: ...
+    def reference(self, blueprint: Blueprint) -> Reference:
+        """Load the starting weights a second time, for the KL term."""

@@ -1,4 +1,4 @@
-"""What a family of models supplies, and what an algorithm may ask of one of its models."""
+"""The interface that a family of models implements, and what an algorithm may ask of one of its models."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ from trainers.models.starting_weights import Start
 
 @attrs.frozen(kw_only=True, slots=False)
 class ModelSpec(abc.ABC):
-    """One model, described without a framework. It can be pickled.
+    """The description of one model, free of any framework. It can be pickled.
 
     Attributes:
         start: The weights that a new run starts from. None for a run that is resumed, and outside of training.
@@ -41,7 +41,8 @@ class ModelSpec(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def leaves(self) -> Sequence[Leaf]: ...
+    def leaves(self) -> Sequence[Leaf]:
+        """The table of the model's weights and buffers."""
 
     @property
     def attachments(self) -> dict[str, bytes]:
@@ -50,15 +51,15 @@ class ModelSpec(abc.ABC):
 
     @abc.abstractmethod
     def blueprint(self, options: RunOptions) -> Blueprint:
-        """All that a backend needs to hold and run the model."""
+        """The blueprint from which a backend builds, holds and runs the model."""
 
 
 @attrs.frozen(kw_only=True, slots=False)
 class PolicySpec(ModelSpec):
-    """A model that can `act`: it answers a robot's state and pictures with a chunk of actions.
+    """The spec of a model that can `act`: it answers a robot's state and pictures with a chunk of actions.
 
     Attributes:
-        shape: The cameras that it sees, and the room that its batches have for tokens.
+        shape: The cameras that the model sees, and the room that its batches have for tokens.
         tokenizer: None for a model that reads no prompt, and where none has been opened.
         runs_whole_chunks: Whether an evaluation carries out all of a chunk, whatever is usual in its simulator.
         smaller_model: What to train instead on a device that is too small.
@@ -74,7 +75,7 @@ class PolicySpec(ModelSpec):
     @property
     @abc.abstractmethod
     def picture_size(self) -> int | None:
-        """The side of the square into which its chain fits pictures. None if they keep their size."""
+        """The side of the square into which the model's chain fits pictures. None if they keep their size."""
 
     @property
     @abc.abstractmethod
@@ -97,21 +98,26 @@ class PolicySpec(ModelSpec):
 
     @abc.abstractmethod
     def predict(self, network: Network, batch: Batch, noise: np.ndarray | None, **options: Any) -> Batch:
-        """The model's output for stacked samples, as the inverse of its chain takes it. None draws new `noise`.
+        """The model's output for stacked samples, as the inverse of its chain takes it.
+
+        If `noise` is None, new noise is drawn.
 
         `options` come from the algorithm that trained it. A model ignores those that it does not know.
         """
 
     @abc.abstractmethod
     def warm_up(self, network: Network, **options: Any) -> None:
-        """Call `predict` in each of its shapes, so that no request waits for a compiler."""
+        """Call `predict` in each shape that the model uses, so that no request waits for a compiler."""
 
     @abc.abstractmethod
     def loaded(self, network: Network) -> Any:
-        """What `load_model` returns. It has the attributes `spec` and `network`."""
+        """Wrap a network as the object that `load_model` returns. It has the attributes `spec` and `network`."""
 
     def step_bytes(self, rows: int, device: Device | None, *, recompute: bool) -> int | None:
-        """The device memory of a training step on so many rows at once. None if the model has no estimate."""
+        """The bytes of device memory for a training step on `rows` samples at once.
+
+        None if the model has no estimate.
+        """
         return None
 
     def token_counts(self) -> dict[str, int]:
@@ -127,32 +133,35 @@ class PolicySpec(ModelSpec):
         return stored_statistics.of_checkpoint(checkpoint, self.config, file)
 
     def starting_statistics(self, *, fetch: bool) -> Statistics | None:
-        """For a run without a recording: those of the starting weights, unless the config names others."""
+        """The statistics of a run without a recording: the starting weights', unless the config names others."""
         return stored_statistics.of_start(self.start.checkpoint if self.start else None, self.config, fetch=fetch)
 
     def statistics_files(self, stats: Statistics) -> dict[str, bytes]:
-        """The statistics by their path in a checkpoint."""
+        """The content of the statistics' files, by their path in a checkpoint."""
         return {f"assets/{statistics.asset_id(self.config.data)}/{norm_stats.FILE_NAME}": stats.content}
 
 
 class ImitatingSpec(PolicySpec):
-    """A policy that can `imitate`. Its module has `loss(batch)`, with a value or several for each row."""
+    """The spec of a policy that can `imitate`. Its module has `loss(batch)`, with a value or several for each row."""
 
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        """The sample with the random numbers that its loss needs. Drawn in NumPy, they are the same on any backend."""
+        """The sample with the random numbers that its loss needs.
+
+        They are drawn in NumPy, so that they are the same on any backend.
+        """
         return sample
 
     @abc.abstractmethod
     def collate(self, batch: Batch) -> Arrays:
-        """Stacked samples as the module's `loss` takes them."""
+        """Turn stacked samples into the batch that the module's `loss` takes."""
 
 
 class Attempts(NamedTuple):
-    """What a policy has tried, for B rows. Of each chunk, C actions of D numbers are carried out.
+    """The actions that an exploring policy has drawn for B rows. Of each chunk, C actions of D numbers are carried out.
 
     Attributes:
         actions: Normalised, [B, T, A].
-        decisions: What it saw and did: all that its module's `log_probs` needs to score that again.
+        decisions: What the policy saw and did: all that its module's `log_probs` needs to score that again.
         log_probs: float32 [B, C, D].
     """
 
@@ -162,7 +171,7 @@ class Attempts(NamedTuple):
 
 
 class ExploringSpec(PolicySpec):
-    """A policy that can `explore`. Its module has `log_probs(decisions)`."""
+    """The spec of a policy that can `explore`. Its module has `log_probs(decisions)`."""
 
     @abc.abstractmethod
     def explore(
@@ -172,10 +181,12 @@ class ExploringSpec(PolicySpec):
 
 
 class Family(abc.ABC):
-    """A family of models. The `implementation` of a `model` section points to one, or to its class.
+    """Finds, checks and restores one family of models.
+
+    The `implementation` of a `model` section points to one, or to its class.
 
     Attributes:
-        title: Finishes "the checkpoint is ...".
+        title: The family's name in messages. It finishes the sentence "the checkpoint is ...".
         layouts: The layouts that its checkpoints can have besides our own, by their name for `convert --to`.
     """
 
@@ -183,14 +194,17 @@ class Family(abc.ABC):
     layouts: ClassVar[Mapping[str, Layout]] = {}
 
     def outline(self, config: Any) -> PolicySpec | None:
-        """The policy as far as its config tells, in its largest shape. None if even its leaves need more than that."""
+        """The policy's spec as far as the config alone tells, in its largest shape.
+
+        None if the config does not tell even the leaves.
+        """
         return None
 
     @abc.abstractmethod
     def prepare(
         self, search: Search, config: Any, data: DataSpec | None, resumed: Checkpoint | None
     ) -> ModelSpec | None:
-        """Find and check all that training the model needs. Problems go into `search`.
+        """Find and check everything that training the model needs, and return its spec. Problems go into `search`.
 
         Args:
             data: None for a model that reads no episodes, and while they cannot be opened. The rest is still checked.
@@ -201,11 +215,15 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def restore(self, checkpoint: Checkpoint, config: Any | None) -> ModelSpec:
-        """The model in a checkpoint, which must be whole and fit `config` if one is given. Nothing is downloaded."""
+        """The spec of the model in a checkpoint, which must be whole and fit `config` if one is given.
+
+        Nothing is downloaded.
+        """
 
     def fetch(self, config: Any, findings: Findings) -> None:  # noqa: B027
-        """Download what `prepare` would, for `trainbook fetch`."""
+        """Download what `prepare` would download, for `trainbook fetch`."""
 
 
 def family_of(model: ModelConfig | type[ModelConfig]) -> Family:
+    """The family that a `model` section points to."""
     return instance_of(model.implementation, Family)

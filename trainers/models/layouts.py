@@ -19,7 +19,7 @@ class Wishes(NamedTuple):
     Attributes:
         dtype: The type of all weights. None leaves each its own.
         stats_file: Statistics that take the place of the checkpoint's.
-        asset_id: Their name. The default is that of the checkpoint's, or else of the folders that the file is in.
+        asset_id: The name of the statistics. The default is the checkpoint's, or else follows the file's folders.
     """
 
     dtype: np.dtype | None
@@ -50,6 +50,7 @@ class Layout(abc.ABC):
         """Check that a checkpoint of the family can be written in this layout. No weight is read yet."""
 
     def write(self, folder: Path, weights: PlainWeights) -> None:
+        """Write the weights into `folder`, one tensor at a time."""
         tensors = {leaf.name: Stored(leaf.shape, weights.dtype(leaf)) for leaf in weights.leaves}
         values = ((leaf.name, 0, next(weights.slices(leaf))) for leaf in weights.leaves)
         write_tensors(folder / TENSORS, tensors, values, {"format": "pt"})

@@ -18,7 +18,7 @@ from trainers.models.layouts import Layout
 
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
-    """A checkpoint whose arrays go by the names of its family's leaves, whatever its layout."""
+    """Open a checkpoint so that its arrays have the names of its family's leaves, whatever its layout."""
     checkpoint = Checkpoint(path)
     found = next(_recognised(checkpoint.shapes), None) if checkpoint.is_safetensors else None
     return Checkpoint(path, found[1].read) if found else checkpoint
@@ -56,7 +56,7 @@ def load_model(path: PathLike, backend: str | None = None, dtype: Precision | No
 
 
 def restore_policy(checkpoint: Checkpoint, config: TrainConfig | None) -> PolicySpec:
-    """The policy in a checkpoint, which must be of the family of `config` if one is given."""
+    """The spec of the policy in a checkpoint, which must be of the family of `config` if one is given."""
     family = family_in(checkpoint)
     if checkpoint.config:
         for_robots(checkpoint.config)
@@ -69,7 +69,7 @@ def restore_policy(checkpoint: Checkpoint, config: TrainConfig | None) -> Policy
 
 
 def on_device(spec: PolicySpec, checkpoint: Checkpoint, backend: str | None, dtype: Precision | None) -> Any:
-    """The loaded model: the checkpoint's weights on a backend's device."""
+    """Load the checkpoint's weights onto a backend's device, and return the loaded model."""
     model, able = spec.config.model, spec.backends
     if dtype not in (None, "bfloat16", "float32"):
         raise UserError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")

@@ -29,17 +29,17 @@ def value_bytes(dtype: str) -> int:
 
 
 def is_spread(config: TrainConfig) -> bool:
-    """Whether the config alone tells that it will run on a mesh."""
+    """Whether the config alone tells that the run will use a mesh of devices."""
     return config.fsdp_devices > 1 or bool(config.cluster.workers)
 
 
 def state_bytes(spec: ModelSpec) -> int:
-    """One device's part of the weights, and for the trained ones of the gradient sum, Adam's moments and the EMA."""
+    """The bytes of state on one device: its part of the weights, the gradient sum, Adam's moments and the EMA."""
     return _bytes(spec, spec.config.fsdp_devices, copies=4)
 
 
 def checkpoint_bytes(spec: ModelSpec) -> int:
-    """All of the state but the gradient."""
+    """The bytes of a checkpoint, which holds all of the state but the gradient."""
     return _bytes(spec, 1, copies=3)
 
 
@@ -51,10 +51,10 @@ def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
 def fit(
     spec: PolicySpec, device: Device, *, devices: int = 1, at_most: int | None = None, earlier: int | None = None
 ) -> Fit:
-    """Take the config's micro-batch, or else the fastest that fits.
+    """Choose the micro-batch: the config's, or else the fastest that fits.
 
-    That is the largest whose activations can be kept, unless it is too small to keep the device busy. Then it is the
-    largest for which they can be recomputed. A model without an estimate takes a device's whole share at once.
+    The fastest is the largest whose activations can be kept, unless it is too small to keep the device busy. Then it
+    is the largest for which they can be recomputed. A model without an estimate takes a device's whole share at once.
 
     Args:
         earlier: The micro-batch of the run that is being resumed, which is kept if it still fits.

@@ -11,7 +11,7 @@ from trainers.core.leaves import Leaf
 
 
 class Adapter(NamedTuple):
-    """`change` gives what the two factors add to their weight."""
+    """The two factors of a LoRA adapter. `change` computes what they add to their weight."""
 
     a: Leaf
     b: Leaf
@@ -20,7 +20,10 @@ class Adapter(NamedTuple):
 
 @attrs.frozen
 class PlainWeights:
-    """Without a `wanted` type each leaf keeps its own, but a merged one is float32: bfloat16 would lose the change."""
+    """A checkpoint's weights with the adapters merged.
+
+    Without a `wanted` type each leaf keeps its own, but a merged one is float32: bfloat16 would lose the change.
+    """
 
     checkpoint: Checkpoint
     leaves: Sequence[Leaf]
@@ -31,7 +34,7 @@ class PlainWeights:
     def of_transformers(
         cls, checkpoint: Checkpoint, table: Sequence[Leaf], lora_scale: float, wanted: np.dtype | None
     ) -> "PlainWeights":
-        """For leaves under transformers' names, with PEFT's for the adapters."""
+        """The plain weights of a model whose leaves have transformers' names, and whose adapters have PEFT's."""
         leaves = {leaf.name: leaf for leaf in table}
         adapters = {
             f"{module}.weight": Adapter(leaves[f"{module}.lora_B.weight"], leaf, scaled_product(lora_scale))

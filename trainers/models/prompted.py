@@ -79,7 +79,7 @@ class PromptedSpec(PolicySpec):
             yield f"{self.model.title} does not pad, and {robot.name} has {width} action joints. Pass {fix}."
 
     def text_tokenizer(self, checkpoint: Checkpoint | None, *, fetch: bool) -> Tokenizer | None:
-        """The one that the checkpoint was trained with if it carries that, and else the config's."""
+        """The tokenizer that the checkpoint was trained with if it carries one, and else the config's."""
         return (checkpoint and checkpoint.tokenizer) or open_tokenizer(self.model.tokenizer, fetch=fetch)
 
     def tokenizer_for(self, checkpoint: Checkpoint) -> Tokenizer | None:
@@ -98,7 +98,7 @@ class PromptedSpec(PolicySpec):
             )
 
     def shape_for(self, batch: Batch) -> BatchShape:
-        """The smaller of its two shapes that has room for the batch's prompts."""
+        """The smaller of the model's two shapes that has room for the batch's prompts."""
         used = batch["tokenized_prompt_mask"].sum(axis=1).max()
         return next(shape for shape in self._shapes if shape.prompt_length >= used)
 
@@ -156,7 +156,7 @@ class PromptedFamily(Family):
 
 
 def open_tokenizer(source: str | None, *, fetch: bool) -> Tokenizer | None:
-    """None for one that has yet to be downloaded, unless told to `fetch` it."""
+    """Open the tokenizer that `source` names. None if it has yet to be downloaded and `fetch` is off."""
     if source is None:
         raise ConfigError("The weights have no tokenizer.model beside them. Pass --model.tokenizer with Llama-2's.")
     if source == BYTE_TOKENIZER:

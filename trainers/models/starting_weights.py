@@ -26,7 +26,7 @@ _FULL_SIZE = 100_000_000  # parameters; nobody trains more than this from scratc
 
 
 class StoredWeights(Protocol):
-    """Weights on disk, by leaf name. A `Checkpoint` is such a thing."""
+    """Weights on disk, by leaf name. A `Checkpoint` is one."""
 
     @property
     def params_folder(self) -> Path: ...
@@ -73,7 +73,7 @@ class Start:
             log.warning("The model has no use for these tensors of the checkpoint: %s.", abridged(unused))
 
     def identify(self, loader: WeightLoader) -> dict[str, Any]:
-        """The `weights` of `provenance.json`."""
+        """The `weights` entry of `provenance.json`."""
         if (path := self.path) is None:
             return {"seed": self.seed}
         return {
@@ -84,7 +84,7 @@ class Start:
         }
 
     def check_fit(self, config: TrainConfig, leaves: Sequence[Leaf]) -> None:
-        """Every leaf must be stored in its shape. Adapters may be new, but only all of a part's together."""
+        """Check that every leaf is stored in its shape. Adapters may be new, but only all of a part's together."""
         if self.stored is None:
             return
         adapted = {leaf.part for leaf in leaves if leaf.adapter and leaf.name in self.stored.shapes}
@@ -96,7 +96,7 @@ class Start:
 
 
 def refuse_random(config: TrainConfig, leaves: Sequence[Leaf]) -> None:
-    """For a family whose full-size models are only ever fine-tuned."""
+    """Refuse to start a full-size model from random weights, for a family that is only ever fine-tuned."""
     loader = config.weight_loader
     if loader.params_path is None and not loader.allow_random and sum(leaf.size for leaf in leaves) > _FULL_SIZE:
         raise ConfigError(

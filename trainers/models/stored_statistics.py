@@ -14,12 +14,15 @@ from trainers.data.statistics import Statistics
 def of_checkpoint(
     checkpoint: Checkpoint, config: RobotConfig, file: Path | None = None, *, fix: str = "--norm-stats FILE"
 ) -> Statistics:
-    """Those in `file`, or that the config names, or else the only ones that the checkpoint has."""
+    """The statistics in `file`, or those that the config names, or else the only ones that the checkpoint has."""
     return statistics.read_fitting(file or _file_in(checkpoint, config, fix), config)
 
 
 def of_start(checkpoint: Checkpoint | None, config: RobotConfig, *, fetch: bool) -> Statistics | None:
-    """Those of the starting weights, unless the config names others. Random weights have none, and need none."""
+    """The statistics of the starting weights, unless the config names others.
+
+    Random weights have none, and need none.
+    """
     in_bucket = (config.weight_loader.params_path or "").startswith(("gs://", "s3://"))  # only they were fetched
     if config.data.assets.assets_dir or in_bucket:
         borrowing = attrs.evolve(config, data=attrs.evolve(config.data, statistics="borrowed"))

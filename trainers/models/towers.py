@@ -16,12 +16,12 @@ Tower = tuple[VisionSize | GemmaSize | LlamaSize, int, int]
 def step_bytes(
     spec: PolicySpec, towers: Sequence[Tower], logits: int, rows: int, *, recompute: bool, compiled: bool
 ) -> int:
-    """The state, one layer's weights and gradients in flight, and the activations.
+    """The bytes that a step needs: the state, one layer's weights and gradients in flight, and the activations.
 
     Args:
         towers: A sample's way through the transformers.
-        logits: How many a sample has.
-        compiled: Whether the layers are, so that they keep only the results of their products.
+        logits: The number of logits in a sample.
+        compiled: Whether the layers are compiled, so that they keep only the results of their products.
     """
     working = list(map(_working, towers))
     if recompute:
@@ -42,7 +42,10 @@ def step_bytes(
 
 
 def _working(tower: Tower) -> int:
-    """All that one layer's backward pass may need. Attention scores count, since a card may lack the fused kernel."""
+    """The number of values that one layer's backward pass may need.
+
+    Attention scores count, since a card may lack the fused kernel.
+    """
     size, tokens, keys = tower
     mlp_copies = 9 if isinstance(size, GemmaSize) and size.lora_rank else 5  # an adapter's result is held apart
     return tokens * (12 * size.width + mlp_copies * size.mlp_dim + 3 * size.num_heads * keys)

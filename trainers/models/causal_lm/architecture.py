@@ -17,7 +17,10 @@ _UNSUPPORTED = ("attention_bias", "mlp_bias", "use_sliding_window", "quantizatio
 
 @attrs.frozen(kw_only=True)
 class Architecture:
-    """`config_json` is the whole file, from which transformers builds the layers."""
+    """The sizes of a language model.
+
+    `config_json` is its whole config file, from which transformers builds the layers.
+    """
 
     config_json: str = attrs.field(repr=False)
     family: Family
@@ -90,7 +93,7 @@ class Sized:
 
 
 def leaf_table(architecture: Architecture, model: CausalLM) -> list[Leaf]:
-    """Layers are not stacked. Adapters have PEFT's names, and begin as no change."""
+    """The leaves of a language model. Layers are not stacked. Adapters have PEFT's names, and begin as no change."""
     normal, ones, zeros, rank = Init("normal", 0.02), Init("constant", 1.0), Init("constant", 0.0), model.lora_rank
 
     def leaf(name: str, shape: tuple[int, ...], init: Init, *, frozen: bool = False) -> Leaf:

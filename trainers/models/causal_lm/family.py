@@ -150,7 +150,10 @@ def _pretrained(config: Any, *, fetch: bool) -> Pretrained | None:
 def _tokenizer(
     config: Any, resumed: Checkpoint | None, start: Pretrained | None, *, fetch: bool
 ) -> TextTokenizer | None:
-    """Loading a real one imports a framework, so that waits for the pass that may `fetch`."""
+    """Find the model's tokenizer.
+
+    Loading a real one imports a framework, so that waits for the pass that may `fetch`.
+    """
     folder = resumed.model_files if resumed else start.folder if start else None
     own = None if resumed else config.model.tokenizer_path
     if own is None and (folder is None or (folder.match(MODEL_FILES) and len(list(folder.iterdir())) == 1)):

@@ -1,4 +1,4 @@
-"""What fits on the device for a language model. Sampling and updating take turns, and each has the other's memory."""
+"""Plans a language model's device memory. Sampling and updating take turns, and each reuses the other's memory."""
 
 from registry.schema import GRPO
 from robots.errors import UserError
@@ -46,5 +46,5 @@ def plan(spec: GeneratingSpec, size: Architecture, algorithm: GRPO, device: Devi
 
 
 def _layer_values(size: Architecture) -> int:
-    """What one token leaves in one layer for the backward pass, with room for gaps."""
+    """The number of values that one token leaves in one layer for the backward pass, with room for gaps."""
     return 10 * size.width + 4 * size.heads * size.head_dim + 4 * size.mlp_width

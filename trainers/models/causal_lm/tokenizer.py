@@ -1,4 +1,4 @@
-"""Prompts to tokens, and responses to text."""
+"""Tokenizers that turn prompts into tokens, and responses into text."""
 
 import fnmatch
 import json
@@ -16,7 +16,7 @@ _NOT_OF_THE_TOKENIZER = ("config.json", "*.index.json", "*results.json", "traine
 
 
 class ByteTokenizer:
-    """For tiny models. It needs no file."""
+    """A tokenizer with a token for each byte, for tiny models. It needs no file."""
 
     vocab_size = tokenizers.ByteTokenizer.vocab_size
     end_ids = (1,)
@@ -70,7 +70,10 @@ class PretrainedTokenizer:
         self.end_ids = sorted(token for token in ends if token is not None)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        """Plain text gets the start token that the tokenizer gives any text. A chat's template has its own."""
+        """Tokenise prompts.
+
+        Plain text gets the start token that the tokenizer gives any text. A chat's template has its own.
+        """
         start = self._tokenizer("")["input_ids"][:1]
         start = start if start == [self._tokenizer.bos_token_id] else []
         texts = [prompt if isinstance(prompt, str) else self._templated(prompt) for prompt in prompts]

@@ -47,7 +47,7 @@ class Pretrained(Start):
         return lambda leaf: [self.files[leaf.name].read(leaf.name)] if leaf.name in self.files else others(leaf)
 
     def digest(self) -> str:
-        """Stands for the weights, wherever they lie."""
+        """A hash of the weights, which does not depend on where they are stored."""
         if self.checkpoint and self.checkpoint.manifest:
             content: object = self.checkpoint.manifest["arrays"]["params"]
         else:

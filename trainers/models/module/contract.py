@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
 
 class Examination(NamedTuple):
-    """What a module has turned out to be.
+    """What examining a user's module has found.
 
     Attributes:
         aliases: For a leaf that has several names in a `state_dict`, all of them.
@@ -78,7 +78,7 @@ def build(blueprint: Blueprint[Arguments], **rngs: Any) -> Any:
 
 
 def framework(backend: str) -> Any:
-    """This family's module for a backend."""
+    """Import this family's `on_torch` or `on_jax`, by the backend's name."""
     return importlib.import_module(f"{__package__}.on_{backend}")
 
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 class AsStateDict(Layout):
-    """One safetensors file with the module's own names, for the user's own code."""
+    """The layout of one safetensors file with the module's own names, which the user's own code can load."""
 
     def export(self, checkpoint: Checkpoint, wishes: Wishes) -> Export:
         spec = PlainModule().restore(checkpoint, checkpoint.config)
@@ -40,7 +40,7 @@ class AsStateDict(Layout):
 
 
 class PlainModule(Family):
-    """The modules of all subclasses of `registry.ModuleConfig`."""
+    """The family of the modules behind all subclasses of `registry.ModuleConfig`."""
 
     title = "a module of your own"
     layouts = {"hf": AsStateDict()}  # noqa: RUF012
@@ -106,7 +106,7 @@ def _spec(config: Any, data: DataSpec, backend: str, examined: contract.Examinat
 def _examine(
     config: Any, blueprint: Blueprint, *, is_new: bool
 ) -> tuple[contract.Examination, weights.ModuleStart | None]:
-    """All of preflight that needs the module's framework: its contract, and for a new run its starting weights."""
+    """The part of preflight that needs the module's framework: its contract, and a new run's starting weights."""
     examined, loader, stored = contract.examine(blueprint), config.weight_loader, None
     if not is_new:
         return examined, None
@@ -122,7 +122,7 @@ def _examine(
 
 
 def _unhonoured(config: Any, loss: contract.Trial) -> Iterator[str]:
-    """The settings that this module would get wrong without a word."""
+    """A problem for each setting that this module would silently get wrong."""
     devices = config.cluster.workers or config.fsdp_devices
     if loss.changes_buffers and (size := config.micro_batch_size) and size * devices < config.batch_size:
         yield (

@@ -17,12 +17,12 @@ MODULE, MODULE_NAME = nnx.Module, "flax.nnx.Module"
 
 
 def aliases(module: nnx.Module) -> dict[str, list[str]]:
-    """An NNX state has a shared variable only once."""
+    """The further names of tied weights. There are none, as an NNX state has a shared variable only once."""
     return {}
 
 
 def trial(module: nnx.Module, blueprint: Blueprint, method: str, batch: Batch, *, training: bool) -> Trial:
-    """The method is traced as compiling would, and nothing is computed."""
+    """Try a method of the module by tracing it, as compiling would. Nothing is computed."""
     graph, state = nnx.split(module)
     found: list[Trial] = []
 

@@ -24,7 +24,10 @@ DESCRIPTION = "assets/module.json"
 
 @attrs.frozen(kw_only=True, slots=False)
 class ModuleSpec(ImitatingSpec):
-    """A user's module. Its leaves are those that it had when it was built on `backend`, and fit no other."""
+    """The spec of a user's module.
+
+    Its leaves are those that it had when it was built on `backend`, and fit no other.
+    """
 
     config: Any
     data: DataSpec
@@ -70,7 +73,10 @@ class ModuleSpec(ImitatingSpec):
         return {**batch, **numbers}
 
     def predict(self, network: Network, batch: Batch, noise: np.ndarray | None, **_: Any) -> Batch:
-        """The module's own random draws follow from the noise, so they repeat whenever that does."""
+        """Predict actions.
+
+        The module's own random draws are seeded from the noise, so they repeat whenever the noise does.
+        """
         shape = (len(batch["state"]), *self.noise_shape)
         noise = np.random.default_rng().standard_normal(shape) if noise is None else noise
         if np.shape(noise) != shape:
@@ -97,7 +103,7 @@ class LoadedModule:
         return self.network.call("loss", self.spec.collate(batch))
 
     def predict(self, batch: Batch) -> np.ndarray:
-        """The module's `predict`. Without `noise` in the batch, that is drawn anew."""
+        """The module's `predict`. Without `noise` in the batch, new noise is drawn."""
         return self.spec.predict(self.network, batch, batch.get("noise"))["actions"]
 
 

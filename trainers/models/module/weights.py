@@ -19,7 +19,7 @@ from trainers.models.starting_weights import Start, StoredWeights
 
 @attrs.frozen(kw_only=True)
 class ModuleStart(Start):
-    """Fresh weights are those that the module's constructor makes."""
+    """The starting weights of a user's module. Fresh weights are those that the module's constructor makes."""
 
     blueprint: Blueprint
 
@@ -31,7 +31,7 @@ class ModuleStart(Start):
 
 @attrs.frozen
 class StateDictFile:
-    """A safetensors file of a module's `state_dict`. Of a tied weight, any one name will do."""
+    """A safetensors file of a module's `state_dict`. A tied weight may be stored under any one of its names."""
 
     params_folder: Path
     aliases: Mapping[str, Sequence[str]]

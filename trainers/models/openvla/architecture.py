@@ -22,7 +22,7 @@ Colour = tuple[float, ...]
 
 @attrs.frozen(kw_only=True)
 class Constants:
-    """What a checkpoint's JSON files may set. The pictures' statistics are DINOv2's and then SigLIP's."""
+    """The constants that a checkpoint's JSON files may set. The pictures' statistics are DINOv2's and then SigLIP's."""
 
     norm_epsilon: float = 1e-6  # transformers' default, and not Llama-2's own
     rope_base: float = 10_000.0
@@ -51,7 +51,7 @@ def patches(size: OpenVLASize) -> int:
 
 
 def leaf_table(model: OpenVLAOFTConfig) -> list[Leaf]:
-    """What the published checkpoints store but the model never reads is kept, and not trained."""
+    """The leaves of OpenVLA-OFT. What the published checkpoints store but the model never reads is kept, untrained."""
     size, rank = OPENVLA_SIZES[model.variant], model.lora_rank
     joined = size.dino.width + size.siglip.width
     used = [

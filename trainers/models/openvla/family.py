@@ -21,7 +21,7 @@ from trainers.models.prompted import PromptedFamily, stored_shape
 
 
 class AsPublished(Layout):
-    """transformers' safetensors, with the small files that the published checkpoints have."""
+    """The published layout: transformers' safetensors, with the small files beside them."""
 
     def recognises(self, names: Collection[str]) -> bool:
         return any(name.startswith("vision_backbone.") for name in names)

@@ -18,7 +18,7 @@ _CONFIG, _PREPROCESSOR = "config.json", "preprocessor_config.json"
 
 
 def small_files(folder: Path) -> dict[str, bytes]:
-    """Those that a checkpoint takes along, as they are. The index describes shards that it does not have."""
+    """The JSON files that a checkpoint takes along unchanged. The index is left out, as it describes other shards."""
     return {file.name: file.read_bytes() for file in sorted(folder.glob("*.json")) if ".index." not in file.name}
 
 
@@ -44,7 +44,7 @@ def read_constants(folder: Path) -> Constants:
 
 
 def read_statistics(file: Path, key: str | None, width: int) -> Statistics:
-    """Those of `key`, or the only ones, from `file` laid over the `norm_stats` of the config beside it."""
+    """The statistics named `key`, or the only ones, from `file` laid over the `norm_stats` of the config beside it."""
     inherited, own = _read(file.with_name(_CONFIG)).get("norm_stats"), _read(file)
     sets = (inherited if isinstance(inherited, dict) else {}) | own
     wanted = (key, f"{key}_no_noops") if key else tuple(own or sets) if len(own or sets) == 1 else ()
@@ -66,7 +66,7 @@ def read_statistics(file: Path, key: str | None, width: int) -> Statistics:
 
 
 def neutral_statistics(key: str | None, width: int) -> Statistics:
-    """For random weights."""
+    """Statistics that leave actions unchanged, for random weights."""
     content = {key or "none": {"action": {"q01": [-1] * width, "q99": [1] * width}}}
     return Statistics({"actions": neutral(width)}, json.dumps(content).encode(), Path(STATISTICS))
 

@@ -14,7 +14,10 @@ from trainers.models.openvla.architecture import ACTION_TOKENS, Architecture
 
 
 class Scene(NamedTuple):
-    """What the model sees. A prompt's first token stays in front, and its padding comes next."""
+    """The picture and the prompt that the model sees.
+
+    A prompt's first token stays in front, and its padding comes next.
+    """
 
     image: Array  # uint8 [B, height, width, 3]
     tokens: Array  # int32 [B, L]
@@ -29,13 +32,13 @@ class Choices(NamedTuple):
 
 
 class OpenVLAModel:
-    """OpenVLA-OFT at the level of tokenised batches. `Policy` takes raw requests."""
+    """A loaded OpenVLA-OFT, which takes tokenised batches. `Policy` takes raw requests."""
 
     def __init__(self, network: Network, blueprint: Architecture, spec: PolicySpec | None = None) -> None:
         self.blueprint, self.network, self.spec = blueprint, network, spec
 
     def logits(self, batch: Batch) -> np.ndarray:
-        """Float32 [B, T, A, 256], before the temperature."""
+        """The logits of the action tokens before the temperature, as float32 [B, T, A, 256]."""
         return self.network.call("action_logits", self._scene(batch, None))
 
     def sample_actions(
@@ -45,7 +48,7 @@ class OpenVLAModel:
         return actions_of(self.choose(batch, noise, shape)[0].chosen)
 
     def choose(self, batch: Batch, noise: np.ndarray | None, shape: BatchShape | None) -> tuple[Choices, np.ndarray]:
-        """With the log-probability of each token."""
+        """Draw the action tokens, and return them with the log-probability of each."""
         scene, temperature = self._scene(batch, shape), self.blueprint.model.temperature
         logits = self.network.call("action_logits", scene).astype(np.float64)
         if not np.isfinite(logits).all():
@@ -61,7 +64,7 @@ class OpenVLAModel:
         return Choices(scene, chosen), np.take_along_axis(log_probs, chosen[..., None], -1)[..., 0].astype(np.float32)
 
     def _scene(self, batch: Batch, shape: BatchShape | None) -> Scene:
-        """Padding is hidden and has no position, so leaving most of it out changes nothing."""
+        """The batch as a `Scene`. Padding is hidden and has no position, so leaving most of it out changes nothing."""
         tokens, valid = np.asarray(batch["tokenized_prompt"]), np.asarray(batch["tokenized_prompt_mask"], bool)
         length = (shape or BatchShape.covering(batch, 0)).prompt_length
         scene = Scene(
@@ -76,6 +79,9 @@ class OpenVLAModel:
 
 
 def actions_of(chosen: np.ndarray) -> np.ndarray:
-    """The centres of 255 even bins on [-1, 1], which the tokens count from the top. The first two share a bin."""
+    """The actions that tokens stand for: the centres of 255 even bins on [-1, 1], counted from the top.
+
+    The first two tokens share a bin.
+    """
     bins = np.minimum(ACTION_TOKENS - 1 - chosen, ACTION_TOKENS - 2)
     return (2 * bins + 1) / (ACTION_TOKENS - 1) - 1

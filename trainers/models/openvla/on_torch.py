@@ -38,6 +38,8 @@ class Branch(nn.Module):
 
 
 class VisionBlock(nn.Module):
+    """One transformer block of a vision tower."""
+
     def __init__(self, weights: Weights, heads: int, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.heads, self.first, self.second = heads, Branch(weights, 1), Branch(weights, 2)
@@ -52,7 +54,7 @@ class VisionBlock(nn.Module):
 
 
 class Tower(nn.Module):
-    """Its features are those before its last block, without a norm."""
+    """A vision tower. Its features are those before its last block, without a norm."""
 
     def __init__(self, weights: Weights, size: VisionSize, blueprint: Blueprint[Architecture], number: int) -> None:
         super().__init__()
@@ -67,7 +69,7 @@ class Tower(nn.Module):
         self.blocks = Stack((VisionBlock(block, size.num_heads, blueprint) for block in blocks), blueprint)
 
     def forward(self, image: Tensor) -> Tensor:
-        """uint8 [B, height, width, 3] to [B, patches, width]."""
+        """Encode uint8 pictures [B, height, width, 3] as features [B, patches, width]."""
         pixels = (image.float() / 255 - self.mean) / self.deviation
         squares = pixels.unfold(1, self.patch, self.patch).unfold(2, self.patch, self.patch)  # channels come first
         x = self.embedding(squares.flatten(3).flatten(1, 2))
@@ -82,6 +84,8 @@ class Tower(nn.Module):
 
 
 class LlamaLayer(nn.Module):
+    """One Llama layer, with bidirectional attention."""
+
     def __init__(self, weights: Weights, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.heads, self.epsilon = (
@@ -108,6 +112,8 @@ class LlamaLayer(nn.Module):
 
 
 class OpenVLA(nn.Module):
+    """The whole of OpenVLA-OFT, from a picture and a prompt to the logits of its action tokens."""
+
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         named, size = {name: parameter for (name, _), parameter in parameters.items()}, blueprint.architecture.size
@@ -130,7 +136,10 @@ class OpenVLA(nn.Module):
         return (logits.log_softmax(dim=-1) * is_chosen).sum(dim=-1)
 
     def action_logits(self, scene: Scene) -> Tensor:
-        """The sequence is the first token, the patches, the rest of the prompt, and a zero vector for each number."""
+        """The logits of all action tokens.
+
+        The sequence is the first token, the patches, the rest of the prompt, and a zero vector for each number.
+        """
         model, first = self.architecture.model, self.architecture.first_action_token
         seen = self.projector(torch.cat([self.dino(scene.image), self.siglip(scene.image)], dim=-1))
         text, numbers = (

@@ -34,7 +34,7 @@ from trainers.models.starting_weights import Start
 
 @attrs.frozen(kw_only=True, slots=False)
 class OpenVLASpec(PromptedSpec, ExploringSpec):
-    """OpenVLA-OFT. `small_files` are the JSON files beside its weights, from which `constants` are read."""
+    """The spec of OpenVLA-OFT. `small_files` are the JSON files beside its weights, from which `constants` are read."""
 
     constants: Constants = Constants()
     small_files: Mapping[str, bytes] = attrs.Factory(dict)
@@ -84,7 +84,7 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
             )
 
     def text_tokenizer(self, checkpoint: Checkpoint | None, *, fetch: bool) -> Tokenizer | None:
-        """The config can overrule the tokenizer of a published checkpoint."""
+        """The model's text tokenizer. The config can overrule the tokenizer of a published checkpoint."""
         overrules = self.model.tokenizer not in (None, BYTE_TOKENIZER) and not (checkpoint and checkpoint.manifest)
         return super().text_tokenizer(None if overrules else checkpoint, fetch=fetch)
 
@@ -101,7 +101,7 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
         return {f"{MODEL_FILES}/{files.STATISTICS}": stats.content}
 
     def blueprint(self, options: RunOptions) -> Blueprint[Architecture]:
-        """A model that is only served holds all weights in the type of its arithmetic."""
+        """The model's blueprint. A model that is only served holds all weights in the type of its arithmetic."""
         return Blueprint(
             leaves=[attrs.evolve(leaf, trained=leaf.trained and not options.served) for leaf in self.leaves],
             builder="trainers.models.openvla.on_torch:OpenVLA",

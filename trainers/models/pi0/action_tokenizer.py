@@ -22,7 +22,7 @@ _CHUNKS_TO_FIT, _CHUNKS_TO_CHECK = 20_000, 1_000
 
 
 def open_codec(model: Pi0FASTConfig, *, fetch: bool) -> FastCodec | None:
-    """None for one that has yet to be downloaded, unless told to `fetch` it."""
+    """Open the config's action tokenizer. None if it has yet to be downloaded and `fetch` is off."""
     if model.action_tokenizer == FITTED:
         raise UserError(f"{FITTED} is fitted in training. Pass --model.action-tokenizer with the folder of that one.")
     folder = assets.resolve(model.action_tokenizer, fetch=fetch, only=FILES)

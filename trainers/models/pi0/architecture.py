@@ -49,7 +49,7 @@ class Architecture:
         return (self.image_size // self.vision.patch) ** 2
 
     def picture_tokens(self, shape: BatchShape) -> int:
-        """pi0-FAST also looks at the cameras that have no picture."""
+        """The number of picture tokens in a sample. pi0-FAST also looks at the cameras that have no picture."""
         return len(shape.cameras if self.expert else SLOTS) * self.tokens_per_image
 
     def prefix_length(self, shape: BatchShape) -> int:

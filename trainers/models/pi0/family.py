@@ -55,7 +55,10 @@ def _spec(config: RobotConfig, architecture: Architecture, shape: BatchShape) ->
 
 
 def _misfits(found: Architecture, wanted: Architecture) -> Iterator[str]:
-    """The sizes of the transformers come from the weights. These are the ones that requests are prepared for."""
+    """How a checkpoint differs from the config in what requests are prepared for.
+
+    The transformers' sizes are not compared, as they come from the weights.
+    """
     if found.title != wanted.title:
         yield f"it is {found.title}, not {wanted.title}. Pass --config with an entry of that kind"
         return

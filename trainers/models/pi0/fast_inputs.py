@@ -1,4 +1,4 @@
-"""pi0-FAST's arrays for a backend.
+"""Turns a batch into the arrays that pi0-FAST takes on a backend.
 
 Pictures and prompt attend to each other in full, and never to the action tokens. So they are a prefix, as in pi0, and
 the same transformer then runs over a suffix that reads their keys and values. The suffix starts with a copy of the
@@ -17,7 +17,10 @@ from trainers.models.pi0.inputs import Prefix, prefix_of
 
 
 class TokenBatch(NamedTuple):
-    """Tokens, and those that follow them. A token's position is its index in the batch, whatever is masked."""
+    """A training batch of pi0-FAST: tokens, and the targets that follow them.
+
+    A token's position is its index in the batch, whatever is masked.
+    """
 
     prefix: Prefix
     tokens: Array  # int32 [B, U]
@@ -37,7 +40,7 @@ class Decoding(NamedTuple):
 
 
 def covering(batch: Batch) -> BatchShape:
-    """The smallest shape that loses nothing of `batch`."""
+    """The smallest shape that holds all tokens of `batch`."""
     prompts = {**batch, "tokenized_prompt_mask": _in_prompt(batch)}
     suffix = _end_of(batch["tokenized_prompt_mask"]) - 1 - _suffix_start(batch)
     length = BatchShape.covering(prompts, action_horizon=0).prompt_length
@@ -81,13 +84,16 @@ def decoding(batch: Batch, shape: BatchShape, architecture: Architecture, steps:
 
 
 def _prefix(batch: Batch, shape: BatchShape, architecture: Architecture) -> Prefix:
-    """No camera is left out, as the positions count its tokens. They come in the order of their names."""
+    """The batch's pictures and prompt, with the cameras in the order of their names.
+
+    No camera is left out, as the positions count its tokens.
+    """
     prompts = {**batch, "tokenized_prompt_mask": _in_prompt(batch)}
     return prefix_of(prompts, sorted(batch["image"]), shape.prompt_length, architecture)
 
 
 def _blocks(batch: Batch) -> np.ndarray:
-    """A token sees its own block and the earlier ones. The prompt is block 0."""
+    """The attention block of each token. A token sees its own block and the earlier ones. The prompt is block 0."""
     return np.cumsum(batch.get("token_ar_mask", np.zeros_like(batch["tokenized_prompt"])), axis=1)
 
 
@@ -101,7 +107,7 @@ def _end_of(mask: np.ndarray) -> np.ndarray:
 
 
 def _suffix_start(batch: Batch) -> np.ndarray:
-    """The prompt's last token, or an earlier one whose prediction counts."""
+    """Where each row's suffix starts: at the prompt's last token, or at an earlier one whose prediction counts."""
     start = _end_of(_in_prompt(batch))
     if "token_loss_mask" in batch:
         counted = np.asarray(batch["token_loss_mask"], bool)

@@ -10,7 +10,10 @@ from trainers.models.pi0.inputs import Observation, sampler_times
 
 
 class Steps(NamedTuple):
-    """A step from `x` at the velocity `v` leads to `keep * x - push * v + kick`."""
+    """The coefficients of the sampler's steps.
+
+    From `x` at the velocity `v`, a step leads to `keep * x - push * v + kick`.
+    """
 
     keep: Array  # float32 [N, B, 1, 1]
     push: Array  # float32 [N, B, 1, 1]
@@ -45,5 +48,8 @@ def steps_with(noisy: np.ndarray, noise: np.ndarray, num_steps: int, noise_level
 
 
 def log_density(noise: Array, log_deviation: Array) -> Array:
-    """Of a normal value that is `noise` deviations from its mean. For NumPy's arrays and a backend's alike."""
+    """The log-density of a normal value that is `noise` deviations from its mean.
+
+    It takes NumPy's arrays and a backend's alike.
+    """
     return -log_deviation - math.log(2 * math.pi) / 2 - noise**2 / 2

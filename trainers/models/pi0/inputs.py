@@ -1,4 +1,4 @@
-"""From a batch as users hold it to the arrays that a backend takes.
+"""Turns a batch as users hold it into the arrays that pi0 and pi0.5 take on a backend.
 
 Masks, token order and the flow-matching targets are worked out here, once. Work whose result nobody reads is left
 out on the way: cameras that no sample has, and padding that every prompt has.
@@ -17,7 +17,7 @@ from trainers.models.pi0.architecture import Architecture
 
 
 class Prefix(NamedTuple):
-    """Pictures and prompt.
+    """The pictures and the prompt, which are the first tokens of each sample.
 
     `order` moves each sample's valid tokens to the front. The attention mask is then one length per sample, which
     fused kernels take directly.
@@ -30,7 +30,7 @@ class Prefix(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What the model sees."""
+    """Everything that the model sees: the prefix, the state, and the attention mask of the suffix."""
 
     prefix: Prefix
     state: Array  # float32 [B, A]
@@ -93,7 +93,7 @@ def flow_batch(
 
 
 def draw_noise_and_time(rng: np.random.Generator, action_shape: tuple[int, int]) -> tuple[np.ndarray, float]:
-    """The training draw for one sample. Times lean towards 1, where predicting is hardest."""
+    """Draw the noise and the time for one training sample. Times lean towards 1, where predicting is hardest."""
     return rng.standard_normal(action_shape, np.float32), 0.001 + 0.999 * rng.beta(1.5, 1.0)
 
 

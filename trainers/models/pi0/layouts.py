@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class AsTree(Layout):
-    """Leaves under their own names, in orbax's plain layout."""
+    """The layout with leaves under their own names, as a plain orbax tree."""
 
     def recognises(self, names: Collection[str]) -> bool:
         return any(name.startswith("PaliGemma/") for name in names)
@@ -43,7 +43,7 @@ class AsTree(Layout):
         return _export(checkpoint, wishes, *architecture_of(checkpoint), statistics_under="assets/")
 
     def write(self, folder: Path, weights: PlainWeights) -> None:
-        """With checksums, by which `verify` and preflight check it."""
+        """Write the tree, with the checksums by which `verify` and preflight check it."""
         written = [
             store.write_slice(folder / "params", f"params/{leaf.name}", leaf, layer, next(pieces))
             for leaf in weights.leaves
@@ -56,7 +56,7 @@ class AsTree(Layout):
 
 @attrs.frozen
 class AsTorch(Layout):
-    """One safetensors file, with the tensors of openpi's Torch model or of RLinf's."""
+    """The layout of one safetensors file, with the tensors of openpi's Torch model or of RLinf's."""
 
     name: TorchLayout
 
@@ -149,7 +149,7 @@ def _export(
 
 
 def _statistics(checkpoint: Checkpoint, given: Path | None, asset_id: str | None) -> dict[str, bytes]:
-    """The files' bytes, by asset id."""
+    """The content of the statistics files to export, by asset id."""
     own = checkpoint.stats_files()
     if given is None:
         if not own:

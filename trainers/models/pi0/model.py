@@ -12,7 +12,7 @@ from trainers.models.pi0.architecture import Architecture
 
 
 class Model:
-    """pi0 or pi0.5 at the level of normalised, padded, tokenised batches. `Policy` takes raw requests."""
+    """A loaded pi0 or pi0.5, which takes normalised, padded, tokenised batches. `Policy` takes raw requests."""
 
     def __init__(
         self, network: Network, architecture: Architecture, action_horizon: int | None, spec: PolicySpec | None = None
@@ -32,7 +32,7 @@ class Model:
     def sample_actions(
         self, batch: Batch, *, noise: np.ndarray | None = None, num_steps: int = 10, shape: BatchShape | None = None
     ) -> np.ndarray:
-        """Actions [B, T, A], by `num_steps` Euler steps from `noise`, or from a new draw.
+        """Sample actions [B, T, A] by `num_steps` Euler steps, from `noise` or from a new draw.
 
         Args:
             shape: The cameras and prompt length to compute. The default is the least that the batch needs.
@@ -65,7 +65,7 @@ class Model:
 
 
 class FastModel:
-    """pi0-FAST at the level of tokenised batches."""
+    """A loaded pi0-FAST, which takes tokenised batches."""
 
     def __init__(self, network: Network, architecture: Architecture, spec: PolicySpec | None = None) -> None:
         self.architecture = architecture
@@ -88,7 +88,7 @@ class FastModel:
 
 
 def _check_prefix(batch: Batch, architecture: Architecture, *, also: set[str]) -> Findings:
-    """What a backend would misread, or report in its own terms."""
+    """Check a batch's pictures and prompt for what a backend would misread, or report in its own terms."""
     if missing := {"image", "tokenized_prompt", "tokenized_prompt_mask", *also} - batch.keys():
         raise DataError(f"The batch lacks {', '.join(sorted(missing))}.")
     findings, tokens = Findings(DataError), np.asarray(batch["tokenized_prompt"])

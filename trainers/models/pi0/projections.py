@@ -12,7 +12,7 @@ from trainers.core.leaves import Scope, T
 
 
 class Projection(NamedTuple):
-    """`einsum(equation, x, weight) + einsum(up, lora_scale * einsum(down, x, lora_a), lora_b)`.
+    """One projection: `einsum(equation, x, weight) + einsum(up, lora_scale * einsum(down, x, lora_a), lora_b)`.
 
     Attributes:
         axes: If it is a plain product over the weight's leading axes, how many those are. Otherwise 0.
@@ -29,6 +29,8 @@ class Projection(NamedTuple):
 
 
 class Projections(NamedTuple):
+    """The five projections of one Gemma layer."""
+
     query: Projection
     key_value: Projection
     output: Projection

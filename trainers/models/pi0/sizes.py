@@ -13,7 +13,7 @@ from trainers.models.pi0.table import leaf_table
 
 
 def architecture_of(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
-    """The sizes of a checkpoint that is a whole model, and its action horizon if it tells that."""
+    """The sizes of the whole model in a checkpoint, and its action horizon if the checkpoint records one."""
     horizon: int | None
     if checkpoint.config:
         model = checkpoint.config.model
@@ -27,7 +27,10 @@ def architecture_of(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
 
 
 def _sizes_without_config(checkpoint: Checkpoint) -> tuple[Architecture, int | None]:
-    """Shapes tell all but the action horizon and LoRA's alpha. A `config.json` or `sizes.json` may add those."""
+    """The sizes of a checkpoint that another tool wrote.
+
+    Shapes tell all but the action horizon and LoRA's alpha. A `config.json` or `sizes.json` may add those.
+    """
     try:
         architecture = Architecture.from_shapes(checkpoint.shapes)
     except KeyError as error:

@@ -34,7 +34,10 @@ _PARTS = ("vision", "language_model", "action_expert")
 
 @attrs.frozen(kw_only=True, slots=False)
 class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
-    """What the whole family shares. For a checkpoint, `architecture` comes from its weights and not from the config."""
+    """The spec that the whole pi0 family shares.
+
+    For a checkpoint, `architecture` comes from its weights and not from the config.
+    """
 
     architecture: Architecture
 
@@ -71,7 +74,7 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         return towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
 
     def token_counts(self) -> dict[str, int]:
-        """pi0-FAST's actions are in its prompt."""
+        """The most tokens of the pictures, the prompt and the actions. pi0-FAST's actions are counted in its prompt."""
         architecture = self.architecture
         actions = architecture.suffix_length(self.shape) if architecture.expert else 0
         return {
@@ -81,7 +84,10 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         }
 
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        """pi0-FAST has no use for these draws, but its augmentation follows them in the generator's stream."""
+        """Add the flow's noise and time.
+
+        pi0-FAST has no use for them, but its augmentation follows them in the stream.
+        """
         noise, time = inputs.draw_noise_and_time(rng, sample["actions"].shape)
         return {**sample, "noise": noise, "time": time}
 
@@ -107,7 +113,7 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
 
 
 class FlowSpec(PaliGemmaSpec, ExploringSpec):
-    """pi0 or pi0.5."""
+    """The spec of pi0 or pi0.5."""
 
     def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
         with_state = self.model.pi05 and self.model.discrete_state_input
@@ -155,7 +161,7 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
 
 
 class FastSpec(PaliGemmaSpec):
-    """pi0-FAST. Its tokenizer writes actions too."""
+    """The spec of pi0-FAST. Its tokenizer writes actions too."""
 
     @property
     def camera_names(self) -> Sequence[str]:
@@ -184,7 +190,7 @@ class FastSpec(PaliGemmaSpec):
         return action_tokenizer.with_codec(text, codec, self.model)
 
     def fitted(self, search: Search, data: DataSpec | None, source: Checkpoint | None) -> "FastSpec | None":
-        """With the action tokenizer, which is opened or fitted on the data, and with room for its tokens."""
+        """The spec with its action tokenizer, which is opened or fitted on the data, and with room for its tokens."""
         model, codec = self.model, source.action_codec if source else None
         if codec is None and model.action_tokenizer != FITTED:
             find = functools.partial(action_tokenizer.open_codec, model, fetch=search.fetch)

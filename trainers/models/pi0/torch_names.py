@@ -20,7 +20,10 @@ UNUSED_HEAD = f"{_BOTH}gemma_expert.lm_head.weight"
 
 
 class Form(NamedTuple):
-    """A tensor is its array with the axes in `order`. The first `rows` of those become one, and the rest another."""
+    """How an array becomes a Torch tensor.
+
+    Its axes are put in `order`. The first `rows` of them then become one axis, and the rest another.
+    """
 
     order: tuple[int, ...] | None = None
     rows: int | None = None
@@ -43,7 +46,7 @@ class Form(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A tensor, or one of its equal `parts`, that holds a slice, or one `entry` of the slice's first axis."""
+    """The tensor, or one of its equal `parts`, that stores a slice or one `entry` of the slice's first axis."""
 
     tensor: str
     form: Form = Form()
@@ -65,7 +68,7 @@ _TO_HEADS = Form((0, 2, 1), rows=2)  # [heads, width, head size]
 
 
 def places(leaf: Leaf, layer: int | None, layout: TorchLayout) -> list[Place]:
-    """In the order of their `entry`."""
+    """The places that hold one slice of a leaf in a Torch layout, in the order of their `entry`."""
     old = layout == "openpi-torch"
     if (name := leaf.name.removeprefix("PaliGemma/img/")) != leaf.name:
         return [_vision(name, layer, old=old)]

@@ -24,7 +24,10 @@ _LEFT_OVER = re.compile(r"state_proj\..*|.*gemma_expert\.model\..*norm\.weight")
 
 
 class TorchTree:
-    """openpi's layout, LeRobot's variant of it, or RLinf's, told apart by the tensors' names. Each must have a use."""
+    """Reads a pi0 model in openpi's Torch layout, LeRobot's variant of it, or RLinf's.
+
+    The tensors' names tell the layouts apart. Every tensor must have a use.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._file = TensorFile(folder / TENSORS)
@@ -128,7 +131,7 @@ class TorchTree:
         )
 
     def _vision_heads(self, width: int) -> int:
-        """The one size that these layouts do not show."""
+        """The vision tower's number of heads, which is the one size that these layouts do not show."""
         file = self._file.path.with_name("sizes.json")
         stated = read_json(file).get("vision", {}).get("num_heads") if file.is_file() else None
         if heads := stated or next((size.num_heads for size in VISION_SIZES.values() if size.width == width), None):

@@ -1,4 +1,7 @@
-"""One new token of each slot attends to that slot's cache. The kernel reads no further than each has been filled."""
+"""A Triton kernel by which each slot's new token attends to that slot's cache.
+
+The kernel reads no further than a cache has been filled.
+"""
 
 import torch
 import triton
@@ -37,7 +40,10 @@ def _attend(  # type: ignore[no-untyped-def]
 
 
 def cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
-    """For contiguous queries [slots, N, H] and a cache [slots, capacity, 2, K, H]. A group shares one read."""
+    """Attend with contiguous queries [slots, N, H] over a cache [slots, capacity, 2, K, H].
+
+    Heads that share keys read them once.
+    """
     (slots, heads, width), kv_heads = query.shape, cache.shape[3]
     group, out = heads // kv_heads, torch.empty_like(query)
     sizes = kv_heads, group, max(16, triton.next_power_of_2(group)), width, _BLOCK

@@ -15,10 +15,12 @@ from trainers.models.causal_lm.architecture import EMBEDDING, HEAD, Sized
 from trainers.models.causal_lm.on_torch.model import rotations
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
-"""From a layer's number, queries [T, N, H], and keys with values [T, 2, K, H] to what the queries see."""
+"""A function from a layer's number, queries [T, N, H], and keys with values [T, 2, K, H] to what the queries see."""
 
 
 class Layer(NamedTuple):
+    """The weights of one decoder layer, fused for sampling."""
+
     attention_norm: Tensor
     qkv: Tensor
     qkv_bias: Tensor | None
@@ -31,7 +33,7 @@ class Layer(NamedTuple):
 
 
 class Decoder:
-    """`whole` gives a leaf's present values."""
+    """Runs a copy of the model for sampling. `whole` gives the present values of a leaf."""
 
     def __init__(self, blueprint: Blueprint[Sized], whole: Callable[[Leaf], Tensor]) -> None:
         leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture.size

@@ -28,6 +28,8 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class LanguageModel(nn.Module):
+    """A causal language model that scores packed sequences."""
+
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Sized]) -> None:
         super().__init__()
         weights = {name: parameter for (name, _), parameter in parameters.items()}
@@ -72,7 +74,10 @@ def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[T
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, places: Tensor, grid: Tensor) -> Tensor:
-    """Over packed tokens [T, heads, H]. Laid out in rows, their padding comes last, where a causal mask hides it."""
+    """Causal attention over packed tokens [T, heads, H].
+
+    Laid out in rows, their padding comes last, where the causal mask hides it.
+    """
 
     def in_rows(x: Tensor) -> Tensor:
         rows = value.new_zeros(grid.numel(), *x.shape[1:]).index_copy(0, places, x.to(value.dtype))
@@ -100,7 +105,7 @@ def _score(x: Tensor, head: Tensor, targets: Tensor, temperature: float) -> tupl
 
 
 def _score_again(*args: Any) -> tuple[Tensor, Tensor]:
-    """The logits are not kept for the backward pass, but computed once more."""
+    """Run `_score` so that the logits are not kept for the backward pass, but computed once more."""
     return (
         checkpoint(_score, *args, use_reentrant=False, preserve_rng_state=False)
         if torch.is_grad_enabled()

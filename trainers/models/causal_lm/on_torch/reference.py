@@ -19,7 +19,7 @@ from trainers.system.threads import map_ahead
 
 
 class TorchReference:
-    """The weights wait on the host, and visit the device once a step."""
+    """Scores responses with the starting weights, which wait on the host and are copied to the device once a step."""
 
     def __init__(self, blueprint: Blueprint[Sized], source: Source) -> None:
         dtype, device = getattr(torch, blueprint.dtype), torch_device()

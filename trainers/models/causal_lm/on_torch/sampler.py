@@ -87,7 +87,10 @@ def _run(
 
 
 class _Slots:
-    """An idle slot decodes too, at position 0, and nothing of that is kept."""
+    """The responses that are decoded side by side, with their caches.
+
+    An idle slot decodes too, at position 0, and its result is dropped.
+    """
 
     def __init__(
         self, decoder: Decoder, blueprint: Blueprint[Sized], settings: Sampling, count: int, capacity: int
@@ -136,7 +139,7 @@ class _Slots:
         return replay
 
     def collect(self, rows: Sequence[int]) -> dict[int, Completion]:
-        """The responses of those of `rows` that have finished."""
+        """The responses that have finished among the slots `rows`."""
         active = to_numpy(self._active)
         if not (done := [row for row in rows if not active[row]]):
             return {}
@@ -171,7 +174,7 @@ class _Slots:
 def draw(
     logits: Tensor, keys: Tensor, index: Tensor, may_end: Tensor, is_end: Tensor, temperature: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, by Gumbel noise that is a hash of its key, the token's `index` and the candidate.
+    """Draw a token for each row, by Gumbel noise that is a hash of the row's key, the `index` and the candidate.
 
     So a response does not depend on its slot, its neighbours or its worker.
     """
@@ -185,7 +188,7 @@ def draw(
 
 
 def plain_cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
-    """The heads that share keys are taken as so many queries."""
+    """`cached_attention` without Triton. The heads that share keys are treated as so many queries."""
     key, value = (cache if cache.is_cuda else cache[:, : int(lengths.max())]).permute(2, 0, 3, 1, 4)
     filled = torch.arange(key.shape[2], device=cache.device) < lengths[:, None, None, None]
     return F.scaled_dot_product_attention(query.unflatten(1, (key.shape[1], -1)), key, value, filled).flatten(1, 2)

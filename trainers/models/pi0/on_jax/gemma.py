@@ -36,6 +36,8 @@ def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
 
 
 class GemmaLayer(nnx.Module):
+    """One Gemma layer: attention and a gated MLP."""
+
     def __init__(self, weights: Weights, size: GemmaSize, suffix: str, blueprint: Blueprint[Architecture]) -> None:
         projections = gemma_projections(size, suffix)
         self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
@@ -78,6 +80,8 @@ class GemmaLayer(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
+    """PaliGemma's Gemma, which turns the prefix into each layer's keys and values."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         self.size = blueprint.architecture.language
         self.dtype = jnp.dtype(blueprint.dtype)
@@ -116,6 +120,8 @@ def read_on(
 
 
 class ActionExpert(nnx.Module):
+    """The smaller Gemma, which reads the prefix's keys and values and transforms the action tokens."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         assert blueprint.architecture.expert is not None
         self.size = blueprint.architecture.expert

@@ -1,4 +1,4 @@
-"""What all of the pi0 family starts with: a vision tower and a language model."""
+"""PaliGemma, with which all of the pi0 family starts: a vision tower and a language model."""
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from trainers.models.pi0.on_jax.siglip import SigLIP
 
 
 class PaliGemma(nnx.Module):
+    """Encodes pictures and a prompt as the language model's keys and values."""
+
     def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         weights, blocks = unstacked(slices), layers_of(slices, "PaliGemma/img/Transformer/encoderblock")
         self.dtype = jnp.dtype(blueprint.dtype)

@@ -14,6 +14,8 @@ from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 
 class Pi0(PaliGemma):
+    """pi0 or pi0.5: PaliGemma with an action expert that predicts the velocity of a flow."""
+
     def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(slices, blueprint)
         weights = unstacked(slices)
@@ -27,7 +29,7 @@ class Pi0(PaliGemma):
             self.state_in = Dense(weights / "state_proj")
 
     def timing(self, time: jax.Array) -> list[jax.Array]:
-        """All that follows from the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
+        """The values that depend on the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
         if not self.pi05:
             return [time]
         condition = jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(time)))).astype(self.dtype)

@@ -18,6 +18,8 @@ _Progress = tuple[jax.Array, jax.Array, jax.Array, list[KeyValue]]
 
 
 class Pi0Fast(PaliGemma):
+    """pi0-FAST: PaliGemma alone, which predicts action tokens one after another."""
+
     def __init__(self, slices: Slices, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(slices, blueprint)
         self.norm = RMSNorm(unstacked(slices) / "PaliGemma/llm/final_norm")

@@ -14,6 +14,8 @@ from trainers.models.pi0.architecture import Architecture
 
 
 class EncoderBlock(nnx.Module):
+    """One transformer block of SigLIP."""
+
     def __init__(self, weights: Weights, blueprint: Blueprint[Architecture]) -> None:
         heads = weights / "MultiHeadDotProductAttention_0"
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
@@ -34,6 +36,8 @@ class EncoderBlock(nnx.Module):
 
 
 class SigLIP(nnx.Module):
+    """Turns pictures into tokens of the language model's width."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         self.size = blueprint.architecture.vision
         self.dtype = jnp.dtype(blueprint.dtype)
@@ -44,7 +48,7 @@ class SigLIP(nnx.Module):
         self.head = Dense(weights / "head")
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        """uint8 [N, height, width, 3] to tokens [N, patches, language width]."""
+        """Encode uint8 pictures [N, height, width, 3] as tokens [N, patches, language width]."""
         patch, across = self.size.patch, images.shape[1] // self.size.patch
         patches = images.reshape(-1, across, patch, across, patch, 3).swapaxes(2, 3)
         pixels = patches.reshape(-1, across * across, patch, patch, 3).astype(jnp.float32) / 255 * 2 - 1

@@ -38,6 +38,8 @@ def _frequencies(head_dim: int) -> Tensor:
 
 
 class GemmaLayer(nn.Module):
+    """One Gemma layer: attention and a gated MLP."""
+
     def __init__(self, weights: Weights, size: GemmaSize, suffix: str) -> None:
         super().__init__()
         projections = gemma_projections(size, suffix)
@@ -82,6 +84,8 @@ def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
 
 
 class LanguageModel(nn.Module):
+    """PaliGemma's Gemma, which turns the prefix into each layer's keys and values."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.size = blueprint.architecture.language
@@ -122,6 +126,8 @@ def read_on(
 
 
 class ActionExpert(nn.Module):
+    """The smaller Gemma, which reads the prefix's keys and values and transforms the action tokens."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         assert blueprint.architecture.expert is not None

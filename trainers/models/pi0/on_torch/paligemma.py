@@ -1,4 +1,4 @@
-"""What all of the pi0 family starts with: a vision tower and a language model."""
+"""PaliGemma, with which all of the pi0 family starts: a vision tower and a language model."""
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from trainers.models.pi0.on_torch.siglip import SigLIP
 
 
 class PaliGemma(nn.Module):
+    """Encodes pictures and a prompt as the language model's keys and values."""
+
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         weights, blocks = unstacked(parameters), layers_of(parameters, "PaliGemma/img/Transformer/encoderblock")

@@ -18,6 +18,8 @@ from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
 class Pi0(PaliGemma):
+    """pi0 or pi0.5: PaliGemma with an action expert that predicts the velocity of a flow."""
+
     replayable = ("sample",)
 
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
@@ -33,7 +35,7 @@ class Pi0(PaliGemma):
             self.state_in = Dense(weights / "state_proj")
 
     def timing(self, time: Tensor) -> list[Tensor]:
-        """All that follows from the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
+        """The values that depend on the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
         if not self.pi05:
             return [time]
         condition = F.silu(self.time_out(F.silu(self.time_in(time)))).to(self.dtype)
@@ -74,7 +76,7 @@ class Pi0(PaliGemma):
         return step_log_probs(step, self.velocity(step.observation, cache, step.point, timing))
 
     def _timings(self, time_embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Each step's, from one pass over the weights."""
+        """The `timing` of each Euler step, from one pass over the weights."""
         return zip(*(part.split(1) for part in self.timing(time_embeddings)), strict=True)
 
 

@@ -16,6 +16,8 @@ from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
 class Pi0Fast(PaliGemma):
+    """pi0-FAST: PaliGemma alone, which predicts action tokens one after another."""
+
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(parameters, blueprint)
         self.norm = RMSNorm(unstacked(parameters) / "PaliGemma/llm/final_norm")

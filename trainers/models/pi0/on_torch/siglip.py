@@ -15,6 +15,8 @@ from trainers.models.pi0.architecture import Architecture
 
 
 class EncoderBlock(nn.Module):
+    """One transformer block of SigLIP."""
+
     def __init__(self, weights: Weights) -> None:
         super().__init__()
         heads = weights / "MultiHeadDotProductAttention_0"
@@ -36,6 +38,8 @@ class EncoderBlock(nn.Module):
 
 
 class SigLIP(nn.Module):
+    """Turns pictures into tokens of the language model's width."""
+
     def __init__(self, weights: Weights, layers: Sequence[Weights], blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
         self.size = blueprint.architecture.vision
@@ -47,7 +51,7 @@ class SigLIP(nn.Module):
         self.head = Dense(weights / "head")
 
     def forward(self, images: Tensor) -> Tensor:
-        """uint8 [N, height, width, 3] to tokens [N, patches, language width]."""
+        """Encode uint8 pictures [N, height, width, 3] as tokens [N, patches, language width]."""
         patch, across = self.size.patch, images.shape[1] // self.size.patch
         patches = images.reshape(-1, across, patch, across, patch, 3).swapaxes(2, 3)
         pixels = patches.reshape(-1, across * across, patch, patch, 3).float() / 255 * 2 - 1
