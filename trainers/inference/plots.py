@@ -12,7 +12,7 @@ _PLOTTED_EPISODES = 4
 
 
 def plot_replays(replays: Sequence[Replay], errors: Sequence[Mapping[str, Any]], file: Path) -> None:
-    """For each joint, the recorded and the predicted actions of the first episodes, and the errors of all."""
+    """Plot each joint's recorded and predicted actions in the first episodes, and its errors in all."""
     from matplotlib.figure import Figure
 
     shown = replays[:_PLOTTED_EPISODES]

@@ -25,7 +25,9 @@ from trainers.system import compile_cache
 
 
 class Policy:
-    """Takes a robot's raw requests, and gives actions in the robot's own units. `load_policy` makes one.
+    """A trained policy that takes a robot's raw requests, and gives actions in the robot's own units.
+
+    `load_policy` makes one.
 
     Args:
         model: What `load_model` has returned.
@@ -52,13 +54,13 @@ class Policy:
 
     @classmethod
     def of(cls, spec: PolicySpec, network: Network, stats: NormStats) -> "Policy":
-        """The policy of a model in training."""
+        """Make the policy of a model that is being trained."""
         return cls(
             spec.loaded(network), spec.config, stats, spec.tokenizer, spec.shape.cameras, spec.shape.prompt_length
         )
 
     def infer(self, observation: Mapping[str, Any], *, noise: np.ndarray | None = None) -> dict[str, Any]:
-        """`{"actions": [T, robot's width]}` for one request, from `noise` [T, A] or a new draw."""
+        """Answer one request with `{"actions": [T, robot's width]}`, from `noise` [T, A] or from a new draw."""
         return {"actions": self.infer_batch([observation], noise=None if noise is None else noise[None])[0]}
 
     def infer_batch(self, observations: Sequence[Mapping[str, Any]], *, noise: np.ndarray | None = None) -> np.ndarray:
@@ -66,7 +68,7 @@ class Policy:
         return np.stack([self.actions_from(output) for output in self.outputs(observations, noise=noise)])
 
     def outputs(self, observations: Sequence[Mapping[str, Any]], *, noise: np.ndarray | None = None) -> list[Sample]:
-        """What the model answers to each request, before `actions_from` takes that back to the robot's units."""
+        """The model's output for each request, before `actions_from` turns it into the robot's units."""
         batch = self.batch_of(observations)
         answers = self.spec.predict(self.model.network, batch, noise, **self.config.algorithm.predict_options)
         return [
@@ -75,7 +77,7 @@ class Policy:
         ]
 
     def batch_of(self, observations: Sequence[Mapping[str, Any]]) -> Batch:
-        """The requests as the model takes them."""
+        """The requests as one batch in the model's input format."""
         requests = ({key: value for key, value in request.items() if key != "actions"} for request in observations)
         return stack([self._chain.forward(request) for request in requests])
 
@@ -87,7 +89,7 @@ class Policy:
         return actions
 
     def warm_up(self) -> None:
-        """Compile for single requests now, so that none of them waits for a compiler."""
+        """Compile for single requests now, so that no request waits for a compiler."""
         self.spec.warm_up(self.model.network, **self.config.algorithm.predict_options)
         compile_cache.seal()
 

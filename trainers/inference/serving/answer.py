@@ -1,4 +1,4 @@
-"""From one message of a robot to the reply."""
+"""Answers one message of a robot."""
 
 import time
 from typing import Any
@@ -11,7 +11,10 @@ from trainers.inference.serving import wire
 
 
 def answer(policy: Policy, message: bytes | str, noise: np.ndarray | None = None) -> dict[str, Any]:
-    """Raises `UserError` with what is wrong with the message, or with the model's output."""
+    """Unpack a message, run the policy and return the reply.
+
+    Raises `UserError` if the message or the output is wrong.
+    """
     if isinstance(message, str):
         raise DataError("The message is a text frame. Send a binary one, packed as openpi-client does.")
     observation = wire.unpack(message)

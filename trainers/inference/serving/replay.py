@@ -1,4 +1,4 @@
-"""Recorded episodes through the serving path, and how far its actions are from the recorded ones."""
+"""Replays recorded episodes through the serving path, and measures how far the actions are from the recorded."""
 
 import contextlib
 import logging
@@ -36,7 +36,7 @@ class Selection:
 
 @attrs.frozen
 class Replay:
-    """One episode's actions [frames, joints]. Those of a chunk that could not be decoded are NaN."""
+    """One episode's recorded and predicted actions [frames, joints]. A chunk that could not be decoded is NaN."""
 
     episode: int
     recorded: np.ndarray
@@ -48,7 +48,10 @@ class Replay:
 def choose_episodes(
     checkpoint: Checkpoint, config: RobotConfig, source: str | None, named: Sequence[int], most: int
 ) -> Selection:
-    """The `named` ones; or else those that the run held out, if this is its dataset; or else any, spread evenly."""
+    """Choose the episodes to replay.
+
+    They are the `named` ones; or else those that the run held out, if this is its dataset; or else any, spread evenly.
+    """
     own = config.data.repo_id
     if (source := source or own) is None and not checkpoint.origin:
         raise UserError(f"{config.name} names no dataset. Pass --data with a recording of its robot.")
@@ -74,7 +77,7 @@ def choose_episodes(
 
 
 def replay(policy: Policy, episodes: Selection) -> list[Replay]:
-    """Each chunk is asked for at the recorded observation, and the next one where it ends."""
+    """Replay the episodes. Each chunk is asked for at the recorded observation, and the next one where it ends."""
     dataset, model, replays = episodes.dataset, policy.config.model, []
     with console.progress_bar() as bar:
         for position in bar.track(episodes.positions, description="Replaying"):
@@ -93,7 +96,7 @@ def replay(policy: Policy, episodes: Selection) -> list[Replay]:
 
 
 def request_at(policy: Policy, dataset: Episodes, row: int) -> dict[str, Any]:
-    """What the robot would have sent, with pictures at their recorded size."""
+    """The request that the robot would have sent at a row, with pictures at their recorded size."""
     robot, columns = policy.robot, dict[str | None, str](dataset.cameras.items())
     parts = np.split(dataset.state[row], range(1 - len(robot.state_keys), 0))  # they are only joined again
     return {
@@ -106,7 +109,10 @@ def request_at(policy: Policy, dataset: Episodes, row: int) -> dict[str, Any]:
 
 
 def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, Any]]:
-    """`spread` is the root mean square error of always answering the mean. All are None if no chunk was decoded."""
+    """The errors of each joint, which are None if no chunk was decoded.
+
+    `spread` is the root mean square error of always answering the mean.
+    """
     recorded = np.concatenate([episode.recorded for episode in replays]).astype(np.float64)
     errors = np.concatenate([episode.predicted for episode in replays]) - recorded
     errors = errors[np.isfinite(errors).all(axis=1)]

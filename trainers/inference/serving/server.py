@@ -32,7 +32,10 @@ _library_log.propagate = False
 
 
 def reserve(host: str, port: int) -> socket.socket:
-    """Take the address without listening yet. Until then clients are refused, at which openpi's tries again."""
+    """Bind the address without listening yet.
+
+    Until the server listens, clients are refused, and openpi's tries again.
+    """
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         with contextlib.ExitStack() as on_error:
@@ -47,6 +50,8 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 class Server:
+    """Serves a policy over openpi's websocket protocol."""
+
     def __init__(self, policy: Policy, *, api_key: str | None, max_message_bytes: int) -> None:
         self._policy, self._api_key, self._max_message_bytes = policy, api_key, max_message_bytes
         self._model_thread = ThreadPoolExecutor(1, "model")
@@ -93,7 +98,10 @@ class Server:
         return None
 
     async def _converse(self, connection: ServerConnection) -> None:
-        """A request that fails is answered in a text frame, which openpi's client raises. The connection stays."""
+        """Answer one client's requests.
+
+        A request that fails gets a text frame, which openpi's client raises, and the connection stays open.
+        """
         client, timing, complaints = connection.remote_address[0], dict[str, float](), 0
         log.info("%s connected.", client)
         try:

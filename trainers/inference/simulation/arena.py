@@ -35,16 +35,20 @@ class Episode:
 
 
 class Turn(NamedTuple):
+    """An episode that is waiting for the policy's answer to `request`."""
+
     episode: Episode
     request: dict[str, Any]
 
 
 Act = Callable[[Sequence[Turn | None]], Sequence[np.ndarray | None]]
-"""For each slot that has a turn, the actions to carry out. None is an answer that no robot could use: a failure."""
+"""A function that gives the actions for each slot with a turn. None is an unusable answer, and counts as a failure."""
 
 
 class Arena:
-    """All of a team play together, each on its share of the slots. `total` sums an array over them.
+    """Plays episodes in a pool of simulators.
+
+    All processes of a team play together, each on its share of the slots. `total` sums an array over the team.
 
     Attributes:
         waited: Seconds spent on simulators so far.
@@ -62,7 +66,7 @@ class Arena:
         return self._pool.restarts
 
     def play(self, starts: Sequence[Start], act: Act, *, may_stop: bool = False) -> Iterator[Episode]:
-        """This process's episodes, each as it ends."""
+        """Play the episodes of `starts`, and yield this process's own as each ends."""
         waiting = [
             collections.deque(numbers) for numbers in _dealt(starts, self.setup.slots)[self._own.start : self._own.stop]
         ]
@@ -114,7 +118,10 @@ class Arena:
 
 
 def _dealt(starts: Sequence[Start], slots: int) -> list[list[int]]:
-    """A few runs of episodes for each slot: runs, as a change of task is slow, and a few, as tasks differ in length."""
+    """Deal the episodes to the slots, in a few runs for each.
+
+    Runs are sorted by task, as a change of task is slow. A slot has several, as tasks differ in length.
+    """
     by_task = np.argsort([start.task for start in starts], kind="stable")
     runs = np.array_split(by_task, min(len(starts), _RUNS_PER_SLOT * slots))
     return [[number for run in runs[slot::slots] for number in run.tolist()] for slot in range(slots)]

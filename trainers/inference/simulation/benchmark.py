@@ -27,7 +27,7 @@ def benchmark(
     seed: int,
     actions_per_call: int,
 ) -> dict[str, Any]:
-    """Play so many `trials` of each task, and write the first of them as `videos` into `folder`."""
+    """Play `trials` episodes of each task, and write the first `videos` of each into `folder` as videos."""
     tasks, played = len(instructions), []
     with (
         contextlib.closing(Arena(setup, Team(), lambda own: own)) as arena,

@@ -1,4 +1,4 @@
-"""A policy's success in a simulator."""
+"""Measures a policy's success in a simulator."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ _Z = 1.96  # 95% of a normal distribution lie within so many deviations
 
 
 def usual_actions_per_call(suite: Suite, spec: PolicySpec) -> int:
-    """How many actions of a chunk an evaluation carries out, unless it is told."""
+    """How many actions of a chunk an evaluation carries out by default."""
     horizon = spec.shape.action_horizon
     return horizon if spec.runs_whole_chunks else min(suite.actions_per_call, horizon)
 
@@ -55,7 +55,10 @@ def evaluation(
     filmed: Collection[int] = (),
     may_stop: bool = False,
 ) -> Iterator[Episode]:
-    """The tasks take turns, and each goes through its stored initial states in order. Each episode as it ends."""
+    """Play an evaluation, and yield each episode as it ends.
+
+    The tasks take turns, and each goes through its stored initial states in order.
+    """
     suite = arena.setup.suite
 
     def start(number: int) -> Start:
@@ -74,7 +77,7 @@ def evaluation(
 
 
 def success(successes: int, episodes: int) -> dict[str, Any]:
-    """With Wilson's 95% interval. Without an episode there is no rate."""
+    """The success rate with Wilson's 95% interval. Both are None if there is no episode."""
     rate = interval = None
     if episodes:
         rate, pull = successes / episodes, _Z**2 / episodes

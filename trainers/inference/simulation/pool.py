@@ -24,7 +24,10 @@ Ending = Outcome | Literal["lost"]
 
 @attrs.frozen(kw_only=True)
 class Start:
-    """All that decides how an episode begins. `state` is one of the task's stored ones."""
+    """Everything that decides how an episode begins.
+
+    `state` is the index of one of the task's stored initial states.
+    """
 
     task: int
     state: int
@@ -33,11 +36,14 @@ class Start:
 
 
 Command = Start | np.ndarray
-"""To begin an episode, or to carry out actions [steps, width] until it ends."""
+"""What a simulator is told: to begin an episode, or to carry out actions [steps, width] until the episode ends."""
 
 
 class Report(NamedTuple):
-    """What a command has led to. `steps` and `reward` are its own, and `request` is None once the episode has ended."""
+    """The result of one command.
+
+    `steps` and `reward` cover that command alone, and `request` is None once the episode has ended.
+    """
 
     ending: Ending | None
     steps: int = 0
@@ -75,7 +81,10 @@ class Host:
 
 
 class _Process:
-    """A host in a worker. Each call must have a command for all of its episodes that are under way."""
+    """A `Host` in a worker process, which is restarted if it fails.
+
+    Each call must have a command for all of its episodes that are under way.
+    """
 
     def __init__(self, make: Callable[[], Simulator], seconds: float) -> None:
         self._host, self._seconds = Host(make), seconds
@@ -121,8 +130,8 @@ class Pool:
     """`slots` simulators, spread over so many processes. With none, they run in this one and are not restarted.
 
     Attributes:
-        restarts: So far.
-        last_cause: Of the latest.
+        restarts: The number of restarts so far.
+        last_cause: The cause of the latest restart.
     """
 
     def __init__(self, make: Callable[[], Simulator], slots: int, processes: int, seconds: float) -> None:
@@ -141,7 +150,7 @@ class Pool:
                 (self._resetting if only_resets else self._stepping).add(self._threads.submit(host, own))
 
     def receive(self, *, wait_for_resets: bool) -> dict[int, Report]:
-        """The reports of all that were stepping, and of the others that are ready, but of one at least."""
+        """Wait for the reports of all stepping simulators, and add those of finished resets. Gives one at least."""
         concurrent.futures.wait(self._stepping | (self._resetting if wait_for_resets else set()))
         ready, self._resetting = concurrent.futures.wait(
             self._stepping | self._resetting, return_when=concurrent.futures.FIRST_COMPLETED
@@ -163,7 +172,7 @@ class Pool:
 
 
 def brief(cause: str) -> str:
-    """Of a traceback, the error."""
+    """Shorten a traceback to its first line and its error."""
     first, *rest = cause.strip().splitlines()
     return f"{first} {rest[-1].rstrip('.')}." if rest else first
 

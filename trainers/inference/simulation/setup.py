@@ -27,7 +27,7 @@ class Setup:
     """The simulators of an evaluation or a run.
 
     Attributes:
-        slots: How many there are, in the whole team.
+        slots: The number of simulators in the whole team.
         processes: How many processes light simulators share. A heavy one has its own.
         seconds: A simulator that takes longer for a reset or a chunk is restarted.
     """
@@ -47,7 +47,10 @@ class Setup:
         return (self.slots if self.suite.heavy else self.processes) * self.suite.memory_bytes
 
     def instructions(self, *, start: bool) -> Sequence[str] | None:
-        """The tasks' prompts, or None for a heavy simulator that may not `start`. It raises why one cannot be used."""
+        """The tasks' prompts, or None for a heavy simulator that may not `start`.
+
+        Raises `UserError` if the simulator cannot be used.
+        """
         kind, name = class_of(self.suite.simulator, Simulator), self.suite.name
         if problems := list(kind.problems()):
             raise UserError(*problems)
@@ -73,19 +76,19 @@ def suite_named(name: str) -> Suite:
 
 
 def usual_slots(suite: Suite, episodes: int) -> int:
-    """The same on every machine, as a team must agree on them."""
+    """The default number of simulators. It is the same on every machine, as a team must agree on it."""
     return min(episodes, _HEAVY_SLOTS if suite.heavy else _LIGHT_SLOTS)
 
 
 def slots_for_this_machine(suite: Suite, episodes: int) -> int:
-    """One heavy simulator for each core, within half of the memory."""
+    """The number of simulators that suits this machine: a heavy one for each core, within half of the memory."""
     if not suite.heavy:
         return usual_slots(suite, episodes)
     return max(1, min(episodes, len(os.sched_getaffinity(0)), host.available_memory() // (2 * suite.memory_bytes)))
 
 
 def setup_of(config: Any, **rules: Any) -> Setup:
-    """That of a run whose algorithm names a `simulator`. `rules` are those besides the limit of steps."""
+    """The setup of a run whose algorithm names a `simulator`. `rules` are fields of `Rules` besides `max_steps`."""
     settings, suite = config.algorithm, suite_named(config.algorithm.simulator)
     return Setup(
         suite=suite,
