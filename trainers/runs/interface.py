@@ -1,4 +1,4 @@
-"""What the loop needs of a way of training."""
+"""The interface through which the loop drives any algorithm."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -28,7 +28,8 @@ class Training(Protocol):
     """A run in progress, with its weights on the device. This is all that the loop sees of an algorithm."""
 
     @property
-    def devices(self) -> Sequence[Device]: ...
+    def devices(self) -> Sequence[Device]:
+        """The devices that the run trains on."""
 
     @property
     def attachments(self) -> Attachments:
@@ -44,18 +45,19 @@ class Training(Protocol):
         """
 
     def inspect(self, step: int) -> Metrics:
-        """The metrics that are taken only for a row, after `step` steps."""
+        """The metrics that are measured only when a row is logged, such as `param_norm`, after `step` steps."""
 
     def evaluate(self) -> Metrics:
         """The validation metrics of the present weights. It may raise `StepAbandoned`, as a step may."""
 
     def take_samples(self) -> list[dict[str, Any]]:
-        """What the model has produced lately, for people to read."""
+        """Return what the model has produced since the last call, for `samples.jsonl`."""
 
     def save(self, folder: Path) -> Saving:
-        """Copy the state out of the next step's way, and go on writing its arrays into `folder`."""
+        """Copy the state so that training can go on, and write its arrays into `folder` in the background."""
 
     def finish(self, run: Run) -> None:
         """Report on the finished run."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the workers, simulators and other resources of the training."""

@@ -35,7 +35,10 @@ log = logging.getLogger(__name__)
 
 @attrs.define(kw_only=True)
 class Loop:
-    """`step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours."""
+    """The training loop.
+
+    `step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours.
+    """
 
     training: Training
     config: TrainConfig

@@ -84,7 +84,10 @@ def record(run: Run, launch: dict[str, Any]) -> None:
 
 
 def _code_digests(config: registry.TrainConfig) -> dict[str, str | None]:
-    """For each kind of the user's, a digest of its class and of what that points to. None without their source."""
+    """For each kind of the user's, a digest of its class and of the code that it points to.
+
+    None if there is no source.
+    """
 
     def digest(kind: type[Kind]) -> str | None:
         pointers = filter(None, (kind.code_on(config.backend), getattr(kind, "implementation", None)))
@@ -99,7 +102,7 @@ def _code_digests(config: registry.TrainConfig) -> dict[str, str | None]:
 
 
 def _repository() -> dict[str, Any] | None:
-    """That of the user's config files, or else of the working directory."""
+    """The commit, branch and diff of the repository of the user's config files, or else of the working directory."""
     files = [Path(module.__file__).resolve() for module in config_modules if module.__file__]
     folders = (*(file.parent for file in files), Path.cwd())
     root = next((Path(found) for folder in folders if (found := git.ask(folder, "rev-parse", "--show-toplevel"))), None)

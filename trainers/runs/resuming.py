@@ -66,7 +66,7 @@ def report_damage(error: DamagedError) -> None:
 
 
 def check_unchanged(run: Run, config: registry.TrainConfig, step: int, damaged: Sequence[Path]) -> None:
-    """Under the lock, that no other process has used the folder while this one loaded its weights."""
+    """Check, under the lock, that no other process has used the folder while this one loaded its weights."""
     run.check_may_start(config)
     newest = [saved for saved in run.steps if run.path.resolve() / str(saved) not in damaged][-1:]
     if config.resume and newest not in ([], [step]):

@@ -10,7 +10,7 @@ _VALIDATION = {"success_rate": 1, "val_reward": 1, "val_loss": -1}
 
 
 def best_step(rows: Sequence[Mapping[str, Any]], among: Collection[int] | None = None) -> int | None:
-    """The step with the best validation. Of equals the latest, which has trained longest."""
+    """The step with the best validation. Among equals it is the latest, which has trained longest."""
     for name, sign in _VALIDATION.items():
         scores = [(sign * row[name], row["step"]) for row in rows if name in row and row["step"]]
         if scores:

@@ -32,7 +32,10 @@ _OUTPUTS = (METRICS, SAMPLES, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id
 
 @attrs.frozen
 class Run:
-    """The folder of one run. It can be given wherever a checkpoint's path is expected, for its newest one."""
+    """The folder of one run.
+
+    It can be given wherever a checkpoint's path is expected, and then stands for its newest checkpoint.
+    """
 
     path: Path = attrs.field(converter=Path)
 
@@ -56,6 +59,7 @@ class Run:
 
     @property
     def config(self) -> registry.TrainConfig:
+        """The run's config, from its `config.json`."""
         return registry.from_dict(read_json(self.path / CONFIG))
 
     @property
@@ -65,11 +69,12 @@ class Run:
 
     @property
     def status(self) -> dict[str, Any]:
+        """The content of `status.json`: the `state`, the newest saved `step`, and the `reason` for an early end."""
         return read_json(self.path / STATUS)
 
     @property
     def state(self) -> str:
-        """That of `status`, but "killed" for a run that no process is running although it never said that it ended."""
+        """The state in `status`, or "killed" for a run that never said that it ended and that no process is running."""
         state = self.status["state"]
         return "killed" if state == "running" and not RunLock(self.path).seems_held else state
 
@@ -99,7 +104,10 @@ class Run:
         return self.path / str(step) if (step := best_step(self.metrics, self.steps)) else None
 
     def check_may_start(self, config: registry.TrainConfig) -> None:
-        """A folder with other files in it, such as a launcher's logs, is as good as a new one."""
+        """Raise `UserError` unless the config may start or resume here.
+
+        A folder with other files in it, such as a launcher's logs, counts as a new one.
+        """
         another = "another --run-dir" if config.run_dir else "another --exp-name"
         if self.exists:
             if not (config.resume or config.overwrite):
@@ -123,7 +131,7 @@ class Run:
         return RunLock(self.path)
 
     def begin(self, config: registry.TrainConfig, step: int, damaged: Sequence[Path] = ()) -> None:
-        """Make the folder that of a run after `step` steps. Files that trainbook did not write are left alone.
+        """Prepare the folder for a run that has taken `step` steps. Files that trainbook did not write are left alone.
 
         Args:
             damaged: Checkpoints after `step`. They are renamed, so that their steps can be saved again.
@@ -158,13 +166,16 @@ def folder_flag(config: registry.TrainConfig) -> str:
 
 
 def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:
-    """One of several runs that the same command starts. A `run_dir` becomes the folder that holds them."""
+    """The config of one of several runs that the same command starts.
+
+    A `run_dir` becomes the folder that holds them.
+    """
     run_dir = config.run_dir and str(Path(config.run_dir) / exp_name)
     return attrs.evolve(config, exp_name=exp_name, run_dir=run_dir)
 
 
 def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
-    """Without the flags that belong to one launch: training a stored config again must not overwrite its run."""
+    """The config without the flags of one launch, so that training a stored config again cannot overwrite its run."""
     return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
 
 
@@ -174,7 +185,7 @@ def _rows(file: Path) -> list[dict[str, Any]]:
 
 
 def _json_object(source: Path | bytes) -> dict[str, Any]:
-    """Empty for anything else."""
+    """The JSON object in a file or in bytes. Empty if they hold anything else."""
     try:
         value = json.loads(source if isinstance(source, bytes) else source.read_bytes())
     except (OSError, ValueError):

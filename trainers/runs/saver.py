@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """A checkpoint is written under a hidden name and renamed once it is synced. Only then do older ones go.
+    """Saves checkpoints in the background.
+
+    Each is written under a hidden name and renamed once it is synced. Only then are older ones removed.
 
     Args:
         check_lock: Raises if the run's folder is no longer ours.
@@ -33,7 +35,7 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def save(self, training: Training, step: int, facts: Facts, *, prune: bool) -> None:
-        """Returns when the state has been copied, and training can go on."""
+        """Begin a save, and return as soon as the state has been copied and training can go on."""
         self.wait()
         self._check_lock()
         start, destination = time.perf_counter(), self._run.path / str(step)

@@ -10,7 +10,10 @@ from trainers.core.batch import Metrics
 
 @attrs.define
 class Tally:
-    """`sums` has each metric's sum and count since the last row. `owes_row` if an evaluation was given up."""
+    """The loop's counts since its last row of metrics.
+
+    `sums` has each metric's sum and count. `owes_row` is set if an evaluation was given up.
+    """
 
     sums: dict[str, tuple[float, int]] = attrs.Factory(dict)
     skipped: int = 0
@@ -33,6 +36,6 @@ class Tally:
         return means | ({"skipped_steps": self.skipped} if self.skipped else {})
 
     def to_json(self) -> StoredTally:
-        """Without the timings, so that equal runs write equal checkpoints."""
+        """The tally as a checkpoint stores it: without the timings, so that equal runs write equal checkpoints."""
         sums = {name: pair for name, pair in self.sums.items() if not name.endswith(("_seconds", "_per_second"))}
         return stored(StoredTally, attrs.evolve(self, sums=sums))

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is as it was saved, and whether a run has all that a finished one must."""
+"""Checks that a checkpoint is as it was saved, and that a run has all that a finished one must."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from trainers.system.assets.digests import SUMS
 
 @attrs.frozen
 class Verdict:
+    """The result of `verify`: the checkpoints that were read, and the problems that were found."""
+
     path: Path
     checkpoints: list[Path]
     problems: list[str]

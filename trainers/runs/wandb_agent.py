@@ -1,4 +1,4 @@
-"""Being one trial of a sweep that `wandb agent` runs. The agent speaks through environment variables."""
+"""Makes a run one trial of a sweep that `wandb agent` runs. The agent speaks through environment variables."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")
 
 
 def named_for_trial(config: TrainConfig) -> TrainConfig:
-    """Every trial gets the same command, so the id of its wandb run goes into the name of its folder."""
+    """The config with its wandb run's id in the name of its folder, since every trial gets the same command."""
     sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
     if not (sweep and run) or (config.exp_name or "").endswith(f"-{run}"):
         return config

@@ -10,6 +10,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
 
 
 class TensorBoardSink:
+    """Writes one launch's TensorBoard event file."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         folder.mkdir(exist_ok=True)
         # TensorBoard's own file writer would import TensorFlow where that is installed.

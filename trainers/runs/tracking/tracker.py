@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 class Tracker:
+    """Logs a run's metrics and samples to all of its sinks."""
+
     def __init__(self, run: Run, config: TrainConfig, first_step: int) -> None:
         self._folder = run.path
         self._events = TensorBoardSink(run.path / "tensorboard", first_step)

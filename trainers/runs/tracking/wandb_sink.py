@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class WandbSink:
+    """The wandb run of a training run. A failure of wandb only gives a warning."""
+
     def __init__(self, run: Run, config: registry.TrainConfig) -> None:
         self._run: Any = None
         with self._guarded():
