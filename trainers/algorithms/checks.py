@@ -65,7 +65,7 @@ def simulator_fits(setup: Setup, robot: Robot | None) -> Iterator[str]:
 
 
 def fetch_for_policy(config: Any, findings: Findings) -> None:
-    """Download the statistics that a policy's run borrows, and start its simulator, which may fetch assets then."""
+    """Download the statistics that a policy's run borrows, and start its simulator, which may fetch assets."""
     if statistics.is_borrowed(config.data):
         with findings.check():
             log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
@@ -81,7 +81,7 @@ def no_moving_average(config: TrainConfig) -> Iterator[str]:
 
 
 def room(config: TrainConfig, each: int, *, validates: bool) -> Iterator[str]:
-    """Why the run's disk cannot hold its checkpoints, of `each` bytes."""
+    """Yield a problem if the run's disk cannot hold its checkpoints, of `each` bytes."""
     run = Run.of(attrs.evolve(config, exp_name=config.exp_name or "unnamed"))
     existing = nearest_existing(run.path)
     free = shutil.disk_usage(existing).free

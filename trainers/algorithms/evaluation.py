@@ -49,7 +49,7 @@ class RunEvaluation:
         return rate | ({"lost_eval_episodes": lost} if lost else {})
 
     def write_report(self, run: Run, curves: Sequence[str], plot: str, *, writes: bool) -> None:
-        """Film the first episodes, and plot the run's curves. All of a team take part, and one of them `writes`."""
+        """Film the first episodes, and plot the run's curves. All processes take part, and one `writes`."""
         count = min(_FILMED_EPISODES, self._config.algorithm.eval_episodes, self._arena.setup.slots)
         episodes = sorted(self._play(count, filmed=range(count * writes)), key=lambda episode: episode.number)
         if not writes:

@@ -1,4 +1,4 @@
-"""What an algorithm supplies to a launch, and what its preflight hands to its training."""
+"""The interface that an algorithm implements, and what its preflight hands to its training."""
 
 import abc
 import logging
@@ -30,14 +30,16 @@ log = logging.getLogger(__name__)
 
 @attrs.frozen(kw_only=True)
 class Ingredients:
-    """All that a run starts from. It is free of any framework, and is pickled for Ray. An algorithm may add to it.
+    """Everything that a run starts from, as preflight has found it.
+
+    It is free of any framework, and is pickled for Ray. An algorithm may subclass it.
 
     Attributes:
-        config: With what was read from the data filled in.
-        fingerprint: Stands for the content of the data, or for a simulator's tasks.
+        config: The config, with what was read from the data filled in.
+        fingerprint: A hash of the content of the data, or of a simulator's tasks.
         datasets: The files or folders that the data is read from.
-        changes: From the run that is resumed.
-        damaged: The run's checkpoints after `resumed`.
+        changes: How the config and the data differ from those of the run that is resumed.
+        damaged: The run's checkpoints after `resumed`, which could not be loaded.
     """
 
     config: TrainConfig
@@ -50,6 +52,7 @@ class Ingredients:
 
     @property
     def first_step(self) -> int:
+        """The number of steps that are done already: 0 for a new run."""
         return self.resumed.step if self.resumed else 0
 
     @property
@@ -59,12 +62,12 @@ class Ingredients:
 
     @property
     def folders(self) -> list[Path]:
-        """Those that every worker must be able to read."""
+        """The folders that every worker must be able to read."""
         start = self.model.start
         return [path for path in (self.resumed.folder if self.resumed else None, start.path if start else None) if path]
 
     def identify(self) -> dict[str, Any]:
-        """The `weights`, `datasets` and `data` of `provenance.json`."""
+        """The `weights`, `datasets` and `data` entries of `provenance.json`."""
         return {
             "weights": self.model.start.identify(self.config.weight_loader) if self.model.start else {},
             "datasets": list(map(str, self.datasets)),
@@ -89,7 +92,7 @@ class Ingredients:
 
 @attrs.frozen(kw_only=True)
 class PolicyIngredients(Ingredients):
-    """All that the run of a robot policy starts from."""
+    """The ingredients of a robot policy's run, which also has normalisation statistics."""
 
     model: PolicySpec
     statistics: Statistics
@@ -112,21 +115,29 @@ class Description(NamedTuple):
 
 
 class Algorithm(abc.ABC):
-    """A way of training. The `implementation` of an `algorithm` section points to one, or to its class.
+    """A way of training, such as imitation or GRPO.
+
+    The `implementation` of an `algorithm` section points to one, or to its class.
 
     Each method takes the whole `TrainConfig`.
     """
 
     @abc.abstractmethod
     def prepare(self, search: Search, config: Any, resumed: Checkpoint | None) -> Ingredients | None:
-        """Find and check all that the run needs. Problems go into `search`. None while something is missing."""
+        """Find and check everything that the run needs.
+
+        Problems go into `search`. Returns None while something is missing.
+        """
 
     @abc.abstractmethod
     def start(self, ingredients: Any, placement: Placement) -> Training:
-        """Load the model, in each process of the team. `ingredients` are what `prepare` has returned."""
+        """Load the model and return the training.
+
+        Each process of the team calls this. `ingredients` are what `prepare` has returned.
+        """
 
     def misfits(self, config: Any, devices: int) -> Iterator[str]:
-        """Why a step's work cannot be split over so many devices."""
+        """Yield the reasons why a step's work cannot be split over that number of `devices`."""
         return iter(())
 
     def prerequisites(self, config: Any) -> Sequence[TrainConfig]:
@@ -134,7 +145,7 @@ class Algorithm(abc.ABC):
         return ()
 
     def describe(self, config: Any) -> Description:
-        """The sizes that follow from the algorithm's settings."""
+        """The sizes that follow from the algorithm's settings, for `trainbook show`."""
         return Description({}, {})
 
     def fetch(self, config: Any, findings: Findings) -> None:  # noqa: B027
@@ -142,4 +153,5 @@ class Algorithm(abc.ABC):
 
 
 def algorithm_of(config: TrainConfig) -> Algorithm:
+    """The algorithm that the config's `algorithm` section points to."""
     return instance_of(config.algorithm.implementation, Algorithm)

@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 
 
 class LearnerTraining(abc.ABC):
-    """A `Training` around one served learner, and any number of others. A subclass calls `load`, and adds `step`.
+    """The base of an algorithm's `Training`, with one served learner and any number of others.
+
+    A subclass calls `load`, and adds `step`.
 
     Args:
         facts: What a resume needs to know of how this training was planned.
@@ -47,7 +49,8 @@ class LearnerTraining(abc.ABC):
         self._ingredients = ingredients
 
     @abc.abstractmethod
-    def step(self, step: int) -> Metrics: ...
+    def step(self, step: int) -> Metrics:
+        """Take the step that follows `step` finished ones, and return its metrics. See `Training.step`."""
 
     def load(self, *, recompute: bool = False, updates_per_step: int = 1) -> None:
         """Put the served model on the device, with its optimizer's state. If that fails, `resources` are closed."""
@@ -68,7 +71,7 @@ class LearnerTraining(abc.ABC):
         return self.others[name]
 
     def update(self, step: int, micro_batches: Iterable[Arrays], weight: float, *, replayable: bool = False) -> Update:
-        """One update of the served learner on the algorithm's objective, at the learning rate of `step`."""
+        """Take one update of the served learner on the algorithm's objective, at the learning rate of `step`."""
         config = self.config
         objective = Objective(config.algorithm.code_on(config.backend), config.algorithm, replayable)
         rate, max_norm = config.lr_schedule.learning_rate(step), config.optimizer.clip_gradient_norm

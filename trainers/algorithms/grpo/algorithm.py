@@ -83,7 +83,7 @@ class LanguageGRPO(Algorithm):
         return GRPOTraining(ingredients, placement)
 
     def misfits(self, config: LanguageConfig, devices: int) -> Iterator[str]:
-        """The workers' shares need not be equal."""
+        """Why the prompts of an update cannot be split over the workers. Their shares need not be equal."""
         if (prompts := config.algorithm.update_prompts) < devices:
             yield f"An update has {prompts} prompts for {devices} workers. Raise --algorithm.prompts-per-update."
 
@@ -107,7 +107,7 @@ def _settings(config: LanguageConfig) -> Iterator[str]:
 
 
 def _gold_answers(config: LanguageConfig, reward: rewards.Reward, examples: Sequence[Example]) -> Iterator[str]:
-    """A reward that refuses the data's own answers would make every group flat."""
+    """Try the reward on the data's own answers. A reward that refuses them would make every group flat."""
     name, is_own = config.algorithm.reward, config.algorithm.reward not in ("auto", *rewards.BUILT_IN)
     is_boxed = any(name == "boxed_math" or example.reward == "boxed_math" for example in examples)
     if is_boxed and not is_own and importlib.metadata.version(_ANTLR).startswith("4.9."):

@@ -23,7 +23,7 @@ class PromptSet:
 
 @attrs.frozen(kw_only=True)
 class LanguageIngredients(Ingredients):
-    """`reference_digest` stands for the weights that the run first started from."""
+    """The ingredients of GRPO on a language model. `reference_digest` is a hash of the run's first starting weights."""
 
     config: LanguageConfig
     model: GeneratingSpec

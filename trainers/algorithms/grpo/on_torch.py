@@ -1,4 +1,4 @@
-"""GRPO's objective for a language model. `rl.advantages` gives the weights that make it an update's."""
+"""GRPO's objective for a language model. The tokens' weights, from `rl.advantages`, scale it to a whole update."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from trainers.models.generation import Packed
 
 
 def objective(module: Any, batch: tuple[Packed, Targets], settings: GRPO) -> tuple[Tensor, dict[str, Tensor]]:
-    """The whole micro-batch counts as one row."""
+    """GRPO's loss and the sums for its metrics. The whole micro-batch counts as one row."""
     packed, targets = batch
     log_prob, entropy = module.scores(packed, settings.temperature)
     loss, sums = policy_loss(log_prob, entropy, targets, settings)
@@ -20,7 +20,7 @@ def objective(module: Any, batch: tuple[Packed, Targets], settings: GRPO) -> tup
 
 
 def policy_loss(log_prob: Tensor, entropy: Tensor, targets: Targets, settings: GRPO) -> tuple[Tensor, Tensor]:
-    """The weighted sum over the tokens; and their count with the sums of `STATISTICS`."""
+    """The weighted sum of the tokens' losses, and the count of tokens followed by the sums of `STATISTICS`."""
     old = log_prob.detach() if targets.old_log_prob is None else targets.old_log_prob
     log_ratio, advantage = (log_prob - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO), targets.advantage
     losses, is_clipped = clipped_losses(log_ratio.exp(), advantage, settings)

@@ -6,7 +6,10 @@ from trainers.core.batch import Array
 
 
 class Targets(NamedTuple):
-    """Float32 [R] each. A token of weight 0 counts in nothing. Old log-probs of None are the model's as it is."""
+    """What the objective is given for each response token, as float32 [R] each.
+
+    A token of weight 0 does not count. If `old_log_prob` is None, the model's present log-probs stand in.
+    """
 
     advantage: Array
     weight: Array

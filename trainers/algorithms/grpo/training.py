@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class _Answers(NamedTuple):
-    """Arrays [prompts, group] that the whole team has, and this process's own completions by prompt."""
+    """Scored responses: arrays [prompts, group] that the whole team has, and this process's completions by prompt."""
 
     rewards: np.ndarray
     outcomes: np.ndarray
@@ -197,7 +197,7 @@ class GRPOTraining(LearnerTraining):
 
 
 def _as_before(plan: Plan, ingredients: LanguageIngredients) -> Plan:
-    """A resumed run keeps its plan if that still fits: another would round in another way."""
+    """The plan to use. A resumed run keeps its earlier plan if that still fits, as another would round differently."""
     if "plan" not in ingredients.earlier or ingredients.config.algorithm.micro_batch_tokens:
         return plan
     before = Plan(**ingredients.earlier["plan"])

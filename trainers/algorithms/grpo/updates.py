@@ -26,7 +26,7 @@ Place = tuple[int, int]
 
 @attrs.frozen(kw_only=True)
 class Rollout:
-    """All processes know every length and advantage. Each has only its own completions.
+    """One step's responses. All processes know every length and advantage, and each has only its own completions.
 
     Attributes:
         names: Where each prompt is in the data.
@@ -103,7 +103,10 @@ class Updater:
         }
 
     def _micro_batches(self, rollout: Rollout, number: int) -> list[_MicroBatch]:
-        """Every process has as many as the one with most, since each is a turn of gathering the weights."""
+        """This process's micro-batches of one update.
+
+        Every process gets as many as the one with most, since each micro-batch is a turn of gathering the weights.
+        """
         algorithm = self.config.algorithm
         rows = slice(number * algorithm.update_prompts, (number + 1) * algorithm.update_prompts)
         weights = np.zeros(rollout.lengths.shape)
@@ -113,7 +116,7 @@ class Updater:
         return batches + [_idle() for _ in range(max(map(len, plans)) - len(batches))]
 
     def _grouped(self, rollout: Rollout, prompts: Sequence[int]) -> list[list[Place]]:
-        """Longest first, so that sequences of like length meet."""
+        """Group responses into micro-batches, longest first, so that sequences of like length meet."""
         algorithm = self.config.algorithm
         lengths = {
             (prompt, response): len(rollout.prompts[prompt]) + int(rollout.lengths[prompt, response])
@@ -133,7 +136,7 @@ class Updater:
         return groups
 
     def _matters(self, advantage: float) -> bool:
-        """Without an advantage, a response adds only to the KL and entropy terms."""
+        """Whether a response has to be trained on. Without an advantage, it adds only to the KL and entropy terms."""
         return bool(advantage or self.config.algorithm.kl_coef or self.config.algorithm.entropy_coef)
 
 

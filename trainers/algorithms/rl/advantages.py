@@ -1,4 +1,4 @@
-"""From rewards to what each token's loss is multiplied by. None of it depends on how the work is split."""
+"""Turns rewards into advantages and token weights. None of it depends on how the work is split."""
 
 import numpy as np
 
@@ -6,7 +6,10 @@ from registry.schema.algorithms.grpo import Aggregation
 
 
 def group_advantages(rewards: np.ndarray, *, divide_by_std: bool = True) -> np.ndarray:
-    """For rewards [groups, responses]. A group of one has nothing to compare with, and keeps its reward."""
+    """The advantage of each response over its group, for rewards [groups, responses].
+
+    A group of one has nothing to compare with, and keeps its reward.
+    """
     rewards = np.asarray(rewards, np.float64)
     if rewards.shape[1] == 1:
         return rewards
@@ -19,7 +22,7 @@ def is_flat(rewards: np.ndarray) -> np.ndarray:
 
 
 def whitened(advantages: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Standardised over all tokens, of which each response has its length."""
+    """Standardise the advantages over all tokens. A response counts as often as it has tokens."""
     centred = advantages - np.average(advantages, weights=lengths)
     return centred / (np.sqrt(np.average(centred**2, weights=lengths)) + 1e-5)
 

@@ -13,7 +13,7 @@ from robots.named import LIST_THE_FILE, Named
 from trainers.data.interface import Example
 
 Reward = Callable[[str, Example], bool | float | None]
-"""From a response and its example to right or wrong, to None if it gives no answer, or to the reward itself."""
+"""A function that judges a response to an example: right or wrong, None for no answer, or the reward itself."""
 
 Function = TypeVar("Function", bound=Reward)
 
@@ -27,18 +27,18 @@ _MAX_ANSWER_CHARACTERS = 1000
 
 
 def gsm8k(response: str, example: Example) -> bool | None:
-    """The number after the last `####`."""
+    """Whether the number after the last `####` is an answer."""
     _, marker, answer = response.rpartition("####")
     return _is_among(_number(answer, alone=True), example) if marker else None
 
 
 def leading_integer(response: str, example: Example) -> bool | None:
-    """The number with which the response begins."""
+    """Whether the number with which the response begins is an answer."""
     return _is_among(_number(response, alone=False), example)
 
 
 def boxed_math(response: str, example: Example) -> bool | None:
-    """What is in the last `\\boxed{}`, compared by math-verify."""
+    """Whether the content of the last `\\boxed{}` equals an answer, according to math-verify."""
     if not (answer := last_box(response)) or len(answer) > _MAX_ANSWER_CHARACTERS:
         return None
     golds = [last_box(gold) or gold for gold in example.answers]
@@ -52,7 +52,7 @@ def boxed_math(response: str, example: Example) -> bool | None:
 
 
 def last_box(text: str) -> str | None:
-    """None if there is none, or if it was cut off."""
+    """The content of the last `\\boxed{}`. None if there is no box, or if it was cut off."""
     if not (boxes := list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))):
         return None
     start, depth = boxes[-1].end(), 1
@@ -67,7 +67,7 @@ BUILT_IN: dict[str, Reward] = {"gsm8k": gsm8k, "boxed_math": boxed_math, "leadin
 
 
 def by_format(response: str, example: Example) -> bool | float | None:
-    """The built-in reward that suits the example's format."""
+    """Score with the built-in reward that suits the example's format."""
     return BUILT_IN[example.reward](response, example)
 
 
@@ -103,7 +103,10 @@ def gold_response(example: Example) -> str:
 
 
 def _number(text: str, *, alone: bool) -> Decimal | None:
-    """With `alone`, its line may go on with a unit, but with nothing that changes the number or offers another."""
+    """The number with which `text` begins, or None.
+
+    With `alone`, its line may go on with a unit, but with nothing that changes the number or offers another.
+    """
     if not (match := _NUMBER.match(text)):
         return None
     rest = text[match.end() :]
@@ -118,7 +121,7 @@ def _is_among(number: Decimal | None, example: Example) -> bool | None:
 
 @functools.lru_cache(4096)
 def _latex(text: str) -> list[Any]:
-    """Only the LaTeX grammar: math-verify's reader of plain expressions ends in `eval`."""
+    """Parse an answer with math-verify's LaTeX grammar alone: its reader of plain expressions ends in `eval`."""
     import math_verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limits are off

@@ -19,6 +19,8 @@ from trainers.system.workers import WorkerError, Workers
 
 
 class Outcome(enum.IntEnum):
+    """How a response was judged."""
+
     RIGHT = 0
     WRONG = 1
     UNPARSED = 2
@@ -26,13 +28,19 @@ class Outcome(enum.IntEnum):
 
 
 class Score(NamedTuple):
+    """A response's reward and outcome."""
+
     reward: float
     outcome: Outcome
     cause: str = ""  # of a crash
 
 
 class Scorer:
-    """Whatever may take long runs in processes, which an alarm ends. That works from any thread, and in any code."""
+    """Scores responses with a reward function.
+
+    A function that may take long runs in worker processes, which an alarm ends. That works from any thread, and in any
+    code.
+    """
 
     def __init__(self, reward: rewards.Reward, algorithm: GRPO, processes: int) -> None:
         self._reward, self._algorithm, self._processes = reward, algorithm, max(1, processes)
@@ -76,7 +84,7 @@ def _score_in_time(reward: rewards.Reward, algorithm: GRPO, response: str, examp
 
 
 def _load_math_verify() -> None:
-    """Its import takes seconds, which are not the response's fault."""
+    """Import math-verify before the clock starts: that takes seconds, which are not the response's fault."""
     import math_verify  # noqa: F401
 
 

@@ -1,4 +1,4 @@
-"""What the updates of one rollout come to together."""
+"""Sums up the updates of one rollout as metrics."""
 
 import collections
 import logging
@@ -15,10 +15,10 @@ def summarize(updates: Sequence[Update], culprits: str = "") -> tuple[Metrics, d
     """The mean `loss` and `grad_norm` of the updates that were applied, and the totals of their sums.
 
     Args:
-        culprits: What to say about the data of the first update that was not.
+        culprits: What to say about the data of the first update that was skipped.
 
     Raises:
-        SkippedUpdate: None was applied.
+        SkippedUpdate: No update was applied.
     """
     applied = [update for update in updates if update.was_applied]
     if len(applied) < len(updates):

@@ -1,4 +1,4 @@
-"""From how the episodes ended to what each action's loss is multiplied by."""
+"""Turns the episodes' returns into advantages and action weights."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,10 @@ class Targets(NamedTuple):
 
 
 def advantages(returns: np.ndarray, settings: RobotGRPO) -> np.ndarray:
-    """Of one group. 0 for all if it is flat or filtered out, and for a lost episode, whose return is NaN."""
+    """The advantage of each episode of one group.
+
+    It is 0 for all if the group is flat or filtered out, and for a lost episode, whose return is NaN.
+    """
     result, counted = np.zeros(len(returns)), np.isfinite(returns)
     if counted.sum() > 1:
         low, high, mean = settings.min_group_reward, settings.max_group_reward, returns[counted].mean()
@@ -28,7 +31,10 @@ def advantages(returns: np.ndarray, settings: RobotGRPO) -> np.ndarray:
 
 
 def action_weights(length: int, settings: RobotGRPO) -> np.ndarray:
-    """For an episode of so many steps: [chunks, actions]. Short and long episodes so weigh about the same."""
+    """The weights [chunks, actions] of an episode of `length` steps.
+
+    They make short and long episodes weigh about the same.
+    """
     chunks = -(-length // settings.actions_per_call)
     counted = np.arange(chunks * settings.actions_per_call).reshape(chunks, -1) < length
     return (counted | (settings.reward_level == "chunk")) * settings.max_episode_steps / length

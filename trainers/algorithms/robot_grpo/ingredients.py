@@ -10,7 +10,7 @@ from trainers.models.interface import ExploringSpec
 
 @attrs.frozen(kw_only=True)
 class RobotGRPOIngredients(PolicyIngredients):
-    """`setup` describes the simulators that it plays in."""
+    """The ingredients of GRPO on a robot policy. `setup` describes the simulators that it plays in."""
 
     config: RobotGRPOConfig
     model: ExploringSpec

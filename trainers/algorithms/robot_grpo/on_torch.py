@@ -1,4 +1,4 @@
-"""GRPO's objective for a robot policy. `credit` gives the weights that make it an update's."""
+"""GRPO's objective for a robot policy. The actions' weights, from `credit`, scale it to a whole update."""
 
 from typing import Any
 
@@ -12,15 +12,15 @@ from trainers.core.batch import Arrays
 
 
 def objective(module: Any, batch: tuple[Arrays, Targets], settings: RobotGRPO) -> tuple[Tensor, dict[str, Tensor]]:
-    """The whole micro-batch counts as one row."""
+    """GRPO's loss and the sums for its metrics. The whole micro-batch counts as one row."""
     loss, sums = robot_policy_loss(module.log_probs(batch[0]), batch[1], settings)
     return loss[None], {name: value[None] for name, value in sums.items()}
 
 
 def robot_policy_loss(log_prob: Tensor, targets: Targets, settings: RobotGRPO) -> tuple[Tensor, dict[str, Tensor]]:
-    """For `log_prob` [B, C, D]: the weighted sum over the chunks of each one's mean over its ratios.
+    """The loss for `log_prob` [B, C, D]: the weighted sum over the chunks of each one's mean over its ratios.
 
-    Also the sums for the metrics. `ratios` and `numbers` are counts, of which the sums that follow each give means.
+    Also returns the sums for the metrics. `ratios` and `numbers` are the counts that turn the other sums into means.
     """
     change, weight = log_prob - targets.old_log_prob, targets.weight[:, :, None]
     axes = {"token": (), "action": (2,), "chunk": (1, 2)}[settings.log_prob_level]

@@ -29,7 +29,10 @@ class Chunk(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Rollout:
-    """All processes know every episode's length and advantage. Each has the chunks of its own, where they matter.
+    """One step's episodes.
+
+    All processes know every episode's length and advantage. Each has the chunks of its own episodes that have an
+    advantage.
 
     Attributes:
         filler: Any chunk, to pad a batch with.
@@ -53,7 +56,7 @@ class Collector:
     total: Callable[[np.ndarray], np.ndarray]
 
     def starts(self, step: int) -> list[Start]:
-        """A group's episodes follow each other, and begin alike."""
+        """The start of each episode of a step. A group's episodes follow each other, and begin alike."""
         settings, suite, seed = self.config.algorithm, self.arena.setup.suite, self.config.seed
         groups, choices = (
             settings.episodes_per_step // settings.group_size,
@@ -94,7 +97,7 @@ class Collector:
         noise = settings.reward_noise * generator(self.config.seed, "reward noise", step).standard_normal(len(ended))
 
         def judge(group: int) -> np.ndarray:
-            """Frees the memory of the episodes that have nothing to teach."""
+            """The advantages of a group. The chunks of episodes that have nothing to teach are freed."""
             members = np.arange(group * size, (group + 1) * size)
             returns = np.where(lengths[members] > 0, settings.reward_coef * rewards[members] + noise[members], np.nan)
             advantages = credit.advantages(returns, settings)

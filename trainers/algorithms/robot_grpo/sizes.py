@@ -34,7 +34,7 @@ def rollout_bytes(config: RobotGRPOConfig, model: PolicySpec) -> int:
 
 
 def host_memory(config: RobotGRPOConfig, model: PolicySpec, setup: Setup, share: float = 1.0) -> Iterator[str]:
-    """Why this machine cannot hold its `share` of the episodes."""
+    """Yield a problem if this machine's memory cannot hold its `share` of the episodes."""
     rollout, simulators = share * rollout_bytes(config, model), share * setup.memory_bytes
     if rollout + simulators > (available := host.available_memory()):
         yield (

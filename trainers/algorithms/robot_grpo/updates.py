@@ -67,7 +67,10 @@ class Updater:
         return self.training.update(step, batches, self.training.placement.devices)
 
     def _micro_batch(self, rollout: Rollout, own: Sequence[Sequence[int]], places: int) -> tuple[Arrays, Targets]:
-        """On an accelerator it is filled up, so that there is one shape to compile."""
+        """One micro-batch of chunks.
+
+        On an accelerator it is padded to full size, so that there is one shape to compile.
+        """
         settings = self.config.algorithm
         size = self.micro_batch_size if self.training.placement.device.is_accelerator else max(1, len(own))
         chunks = [rollout.chunks[episode][call] for episode, call in own]

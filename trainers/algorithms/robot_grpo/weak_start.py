@@ -22,7 +22,7 @@ def find(config: RobotConfig) -> Path | None:
 
 
 def imitation_for(config: RobotConfig) -> TrainConfig:
-    """The run that makes the weights: once for each model, dataset and seed."""
+    """The config of the imitation run that makes the weights, once for each model, dataset and seed."""
     demo = registry.get("demo")
     imitation = attrs.evolve(
         demo,

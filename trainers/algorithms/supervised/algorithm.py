@@ -112,7 +112,10 @@ def _statistics(search: Search, config: SupervisedConfig, resumed: Checkpoint | 
 
 
 def _host_memory(model: PolicySpec, data: Mixture | None, setup: Setup | None) -> Iterator[str]:
-    """Each worker holds the dataset's numbers; some batches are in flight; weights pass through a leaf at a time."""
+    """Yield a problem if the host's memory is too small.
+
+    Each worker holds the dataset's numbers; some batches are in flight; weights pass through a leaf at a time.
+    """
     config, side = model.config, model.picture_size or BLANK_SIDE
     numbers = sum(dataset.state.nbytes + dataset.actions.nbytes for dataset in data.datasets) if data else 0
     batch = config.batch_size * (len(data.slots) if data else 3) * 3 * side**2

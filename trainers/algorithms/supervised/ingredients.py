@@ -12,7 +12,7 @@ from trainers.models.interface import ImitatingSpec
 
 @attrs.frozen(kw_only=True)
 class SupervisedIngredients(PolicyIngredients):
-    """`setup` is None for a run that evaluates in no simulator."""
+    """The ingredients of a supervised run. `setup` is None for a run that evaluates in no simulator."""
 
     config: SupervisedConfig
     model: ImitatingSpec
@@ -20,5 +20,5 @@ class SupervisedIngredients(PolicyIngredients):
     setup: Setup | None
 
     def batches(self) -> Batches:
-        """They are sent to the data workers, which have no use for the starting weights."""
+        """The run's batches. They are sent to the data workers, so the starting weights are left out of them."""
         return Batches(self.config, self.data, self.statistics.values, attrs.evolve(self.model, start=None))

@@ -10,5 +10,5 @@ def models_own_loss(module: Any, batch: Arrays, settings: object) -> tuple[Array
 
 
 def row_means(losses: Array) -> Array:
-    """A model's `loss` may have several values for each row."""
+    """The mean loss of each row, as a model's `loss` may have several values for each."""
     return losses.reshape(len(losses), -1).mean(1)
