@@ -10,7 +10,7 @@ __all__ = ["dry_run", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    """The two functions are imported on first use, so that `trainbook show` need not wait for all that they need."""
+    """Import `train` and `dry_run` on first use, so that `trainbook show` need not wait for all that they import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.stages"), name)

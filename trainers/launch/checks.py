@@ -23,7 +23,7 @@ def placeholders(config: TrainConfig) -> Iterator[str]:
 
 
 def devices(config: TrainConfig) -> Iterator[str]:
-    """Where their number is not known yet, the config must at least fit the fewest that it could run on."""
+    """Check the config against its devices. If their number is not known yet, the fewest that it could run on count."""
     yield from cluster.problems(config)
     if config.backend == "torch" and config.fsdp_devices > 1 and not cluster.is_wanted(config):
         yield (
@@ -44,7 +44,7 @@ def misfits(config: TrainConfig, devices: int) -> Iterator[str]:
 
 
 def backend(config: TrainConfig) -> Iterator[str]:
-    """The algorithm and the model must both exist in the config's framework, and that must be installed."""
+    """Check that the algorithm and the model both exist in the config's framework, and that it is installed."""
     if lacking := [section for section in (config.algorithm, config.model) if config.backend not in section.backends]:
         yield backends.only_on(lacking[0].title, lacking[0].backends)
     backends.require(config.backend)

@@ -1,4 +1,4 @@
-"""The way of a run: preflight, loading the model, run folder, loop."""
+"""Takes a run through its stages: preflight, loading the model, run folder, loop."""
 
 import contextlib
 import functools
@@ -38,12 +38,12 @@ log = logging.getLogger(__name__)
 
 
 def train(config: TrainConfig) -> Run:
-    """Train, and return the finished run.
+    """Train the config, and return the finished run.
 
     Raises:
         UserError: The run was refused, and its folder was not touched.
-        RunFailedError: It failed on the way. Its checkpoints so far are intact.
-        Stopped: A signal ended it, after it was saved.
+        RunFailedError: The run failed on the way. Its checkpoints so far are intact.
+        Stopped: A signal ended the run, after it was saved.
     """
     config = wandb_agent.named_for_trial(config)
     nodes = request.nodes(config)
@@ -79,7 +79,7 @@ def train(config: TrainConfig) -> Run:
 
 
 def dry_run(config: TrainConfig) -> None:
-    """The checks that need neither the network nor a framework. Nothing is written."""
+    """Run the checks that need neither the network nor a framework. Nothing is written."""
     with console.transcript():
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
         if isinstance(checked.ingredients, PolicyIngredients):
@@ -89,7 +89,10 @@ def dry_run(config: TrainConfig) -> None:
 
 
 def _train_prerequisites(config: TrainConfig) -> None:
-    """Only for a run that has passed its first checks and still lacks something. A stopped one goes on where it was."""
+    """Train the runs that this one needs first, if it has passed its first checks and still lacks something.
+
+    A stopped prerequisite goes on where it was.
+    """
     algorithm = algorithm_of(config)
     for earlier in algorithm.prerequisites(config):
         with console.transcript():
@@ -105,7 +108,10 @@ def _train_prerequisites(config: TrainConfig) -> None:
 
 
 def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Training]:
-    """Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the one before."""
+    """Run preflight and load the model.
+
+    Damage to a checkpoint's arrays shows only as they load. The checks then start over, with the checkpoint before.
+    """
     damaged: list[Path] = []
     while True:
         ingredients = _gather(config, damaged)

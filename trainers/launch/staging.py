@@ -9,7 +9,7 @@ from trainers.system import console
 
 
 def fetch(config: TrainConfig) -> None:
-    """One failure does not keep the rest from being fetched."""
+    """Download the config's data, model and whatever its algorithm needs. One failure does not stop the rest."""
     findings = Findings()
     with console.transcript():
         for part in (source_of(config), family_of(config.model), algorithm_of(config)):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Starter(contextlib.ExitStack):
-    """Leaving it closes all that it has started. `door` is where the other nodes wait, if there are any."""
+    """Starts trainings, and closes them all on exit. `door` is where the other nodes wait, if there are any."""
 
     def __init__(self, door: Door | None) -> None:
         super().__init__()
@@ -26,7 +26,10 @@ class Starter(contextlib.ExitStack):
         self._group: WorkerGroup | None = None
 
     def start(self, ingredients: Ingredients) -> Training:
-        """May be called again, after an attempt that failed or when the workers have been restarted."""
+        """Start the training.
+
+        This may be called again, after a failed attempt or when the workers have been restarted.
+        """
         config = ingredients.config
         if not cluster.is_wanted(config):
             return self.enter_context(contextlib.closing(_build(ingredients, None)))

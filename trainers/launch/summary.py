@@ -7,7 +7,10 @@ from trainers.models.interface import PolicySpec, family_of
 
 
 def summarize(config: registry.TrainConfig) -> Description:
-    """Tokens and memory are upper bounds: a run uses only the cameras and the prompt length that its data needs."""
+    """The sizes that `trainbook show` prints.
+
+    Tokens and memory are upper bounds: a run uses only the cameras and the prompt length that its data needs.
+    """
     fingerprint = registry.fingerprint(config)
     summary = Description({"fingerprint": fingerprint}, {"fingerprint": fingerprint})
     if outline := family_of(config.model).outline(config):

@@ -13,7 +13,10 @@ _LABELS = ("name", "exp_name", "description")  # they always differ, and say not
 
 
 def find_runs(wanted: Sequence[str], base: Path) -> dict[str, Run]:
-    """Runs by `<config>/<exp_name>`, or by path where that is not unique. All of `base` if none is named."""
+    """Find runs, or all under `base` if none is named.
+
+    They are keyed by `<config>/<exp_name>`, or by path where that is not unique.
+    """
     known, findings = _runs_in(base), Findings()
     found = [] if wanted else known
     for text in wanted:
@@ -41,7 +44,7 @@ def compare(runs: Mapping[str, Run]) -> list[dict[str, Any]]:
 
 
 def _describe(label: str, run: Run) -> tuple[dict[str, Any], Flat]:
-    """One damaged run does not hide the others."""
+    """A run's row and its flat config. A damaged run gets a row with its error, so that it does not hide the others."""
     row: dict[str, Any] = {"name": label, "path": str(run.path)}
     try:
         flat, metrics = run.values, run.latest

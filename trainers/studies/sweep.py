@@ -34,7 +34,10 @@ _PR_SET_PDEATHSIG = 1
 
 @attrs.define
 class Trial:
-    """`values` are the swept ones. `state` is a run's, or "waiting", or "failed" for one that was refused."""
+    """One run of a sweep.
+
+    `values` are the swept ones. `state` is the run's, or "waiting", or "failed" if it was refused.
+    """
 
     values: dict[str, Any]
     config: registry.TrainConfig
@@ -73,7 +76,7 @@ def plan(
 
 
 def run_trials(trials: Sequence[Trial]) -> signal.Signals | None:
-    """Run those that have not finished, each in a process of its own. Returns the signal that stopped it, if any."""
+    """Run the unfinished trials, each in a process of its own. Returns the signal that stopped the sweep, if any."""
     running: list[subprocess.Popen] = []
 
     def forward(received: int) -> None:
@@ -118,7 +121,10 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
 
 
 def _start(config_file: Path) -> subprocess.Popen:
-    """The trial hears signals only through us, so that one Ctrl-C is not two. It is killed if we are."""
+    """Start a trial's process.
+
+    It hears signals only through this one, so that one Ctrl-C is not two, and dies with it.
+    """
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "trainers.cli", "train", config_file],

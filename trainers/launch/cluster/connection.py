@@ -23,6 +23,8 @@ _CPU_WORKERS_A_CORE = 2
 
 
 class Capacity(NamedTuple):
+    """The workers that a cluster gives the run. `is_ours` says whether the run started the cluster."""
+
     workers: int
     use_gpu: bool
     is_ours: bool

@@ -10,12 +10,17 @@ _POLL_SECONDS = 0.5
 
 
 class Reply(NamedTuple):
+    """A worker's answer to a command: a value or an error."""
+
     value: Any = None
     error: BaseException | None = None
 
 
 class Mail(NamedTuple):
-    """`replies` are by rank, once all are in or one is an error."""
+    """What the driver collects from the mailbox.
+
+    `replies` are by rank, and None until all are in or one is an error.
+    """
 
     generation: int
     replies: list[Reply] | None
@@ -23,7 +28,10 @@ class Mail(NamedTuple):
 
 
 class Mailbox:
-    """Each start of the workers is a generation, and what belongs to an earlier one is dropped."""
+    """Passes commands to the workers and their replies to the driver.
+
+    Each start of the workers is a generation, and what belongs to an earlier one is dropped.
+    """
 
     def __init__(self, workers: int) -> None:
         self._workers, self._generation = workers, 0
@@ -41,7 +49,7 @@ class Mailbox:
         return self._generation
 
     async def send(self, generation: int, number: int, command: Any) -> None:
-        """The driver sends a command only when all have answered the one before."""
+        """Post a command for all workers. The driver does so only when all have answered the one before."""
         if generation == self._generation:
             self._commands = {number: command}
             await self._notify()
@@ -70,7 +78,7 @@ class Mailbox:
         self._log.append((level, message))
 
     async def collect(self, generation: int, key: object) -> Mail:
-        """Returns after a moment in any case, so that the driver can look around."""
+        """Wait for the replies under `key`, but only briefly, so that the driver can watch for signals and failures."""
 
         def is_in() -> bool:
             replies = self._replies.get(key, {})

@@ -33,7 +33,10 @@ _START_SECONDS = 300
 
 
 def prepare_environment(ip: str | None = None, token: str | None = None) -> None:
-    """Call before Ray is imported. `ip` is this machine's in a cluster of ours, and `token` that cluster's."""
+    """Set Ray's environment variables, before Ray is imported.
+
+    `ip` is this machine's in a cluster of ours, and `token` that cluster's.
+    """
     for name, value in _SWITCHES.items():
         os.environ.setdefault(name, value)
     if ip == LOOPBACK:
@@ -43,12 +46,15 @@ def prepare_environment(ip: str | None = None, token: str | None = None) -> None
 
 
 def among_nodes(ip: str) -> str:
-    """On 127.0.0.1 Ray lets no second node join, but on another address of the loopback interface it does."""
+    """The address for a node that others join.
+
+    Ray lets none join on 127.0.0.1, but does on other loopback addresses.
+    """
     return "127.0.0.2" if ip == LOOPBACK else ip
 
 
 def new_token() -> str | None:
-    """Whoever reaches a Ray without a token can run code on it. None where the user has settled that."""
+    """A new token for Ray, without which anyone who reaches it can run code. None if the user has set `RAY_AUTH_*`."""
     return None if any(name.startswith("RAY_AUTH_") for name in os.environ) else secrets.token_hex(32)
 
 
@@ -58,11 +64,11 @@ def free_port(ip: str) -> int:
 
 
 class Node:
-    """`ray start` in a session of its own, so that a signal to the terminal's processes leaves time to save.
+    """A Ray node in a session of its own, so that a signal to the terminal's processes leaves time to save.
 
     Args:
         head: The address to join. None makes this node the head, on `port`.
-        nodes: How many there are. Each offers its share of the workers' CPUs, which spreads workers that need no GPU.
+        nodes: The number of nodes. Each offers its share of the workers' CPUs, which spreads workers without a GPU.
     """
 
     def __init__(self, config: TrainConfig, ip: str, *, head: str | None = None, port: int = 0, nodes: int = 1) -> None:

@@ -174,10 +174,10 @@ class WorkerGroup:
         )
 
     def _cause_of_death(self) -> str:
-        """The kernel's kills are seen only on this node."""
+        """The message for a worker's death. The kernel's kills for memory are seen only on this node."""
         return f"A worker {host.killed_for_memory(since=self._kills) or 'has died.'}"
 
 
 def _merged(metrics: list[Mapping[str, float]]) -> Metrics:
-    """Workers agree on all but their timings, of which the longest is what a step costs."""
+    """Merge the workers' metrics. They agree on all but their timings, of which the longest is what a step costs."""
     return {name: max(own[name] for own in metrics) for name in metrics[0]}

@@ -1,4 +1,4 @@
-"""Nodes that all run the same line. Node 0 drives the run; the others lend it their devices and share its fate.
+"""Joins nodes that all run the same command. Node 0 drives the run; the others lend it devices and end as it does.
 
 Each of the others keeps a connection to node 0, with a JSON object a line. It learns Ray's address and the run's end
 through that, and passes on its signals.
@@ -37,10 +37,10 @@ _MAX_LINE = 2**20
 
 
 class Door:
-    """Node 0's side. Entering waits for all the others, and leaving tells them how the run ended.
+    """Node 0's side of the rendezvous. Entering waits for all the others, and leaving tells them how the run ended.
 
     Attributes:
-        ip: This node's address, as they reach it.
+        ip: This node's address, as the others reach it.
         problems: Why others could not join.
     """
 
@@ -95,7 +95,10 @@ class Door:
         return len(self._guests) == self.count - 1
 
     def announce(self, ray_address: str, token: str | None) -> None:
-        """The token goes through a file that only this user can read: anybody may call at the door."""
+        """Tell the other nodes Ray's address.
+
+        The token goes through a file that only this user can read, as anybody may connect.
+        """
         if token:
             self._token_file.parent.mkdir(parents=True, exist_ok=True)
             self._token_file.touch(0o600, exist_ok=False)
@@ -106,7 +109,7 @@ class Door:
                 _send(guest, self._welcome)
 
     def _admit(self) -> None:
-        """For as long as the run lasts: a node that was replaced calls again."""
+        """Accept nodes for as long as the run lasts, since a node that was replaced calls again."""
         while True:
             threading.Thread(target=self._attend, args=(self._server.accept()[0],), daemon=True).start()
 
@@ -168,7 +171,10 @@ def follow(config: TrainConfig, nodes: request.Nodes) -> Run:
 
 
 def _knock(config: TrainConfig, rank: int) -> tuple[socket.socket, dict[str, Any]]:
-    """The address may not resolve yet, and the file may be missing or left from an earlier launch."""
+    """Connect to node 0, with retries.
+
+    Its address may not resolve yet, and its file may be missing or left from an earlier launch.
+    """
     deadline, master = time.monotonic() + (seconds := request.join_seconds(config)), _master()
     while True:
         with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as on_failure:
@@ -217,7 +223,7 @@ def _send(connection: socket.socket, message: dict[str, Any]) -> None:
 
 
 def _messages(connection: socket.socket) -> Iterator[dict[str, Any]]:
-    """They end with the connection, or at anything that is no message. Nothing is read ahead."""
+    """Yield a connection's messages, until it ends or sends anything that is no message. Nothing is read ahead."""
     with contextlib.suppress(OSError, ValueError), connection.makefile("rb", buffering=0) as lines:
         while isinstance(message := json.loads(lines.readline(_MAX_LINE)), dict):
             yield message
@@ -232,7 +238,7 @@ def _identity(config: TrainConfig) -> list[Any]:
 
 
 def _address_file(config: TrainConfig) -> Path:
-    """Beside the run's folder, which is not touched before preflight."""
+    """The file with node 0's address. It lies beside the run's folder, which is not touched before preflight."""
     path = Run.of(config).path
     return path.with_name(f".{path.name}.head")
 
@@ -255,7 +261,10 @@ def _own_ip(config: TrainConfig) -> str:
 
 
 def _is_ours(host: str) -> bool:
-    """A service's name may stand for an address in front of this machine, and its own name here for loopback."""
+    """Whether node 0 can listen on `host`.
+
+    A service's name may stand for an address in front of this machine, and the machine's own name for loopback.
+    """
     with contextlib.suppress(OSError):
         socket.create_server((host, 0)).close()
         return host.startswith(("127.", "localhost")) or not socket.gethostbyname(host).startswith("127.")

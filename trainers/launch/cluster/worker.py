@@ -39,7 +39,7 @@ _PHASES = {"step": "taking a step", "evaluate": "evaluating", "inspect": "taking
 
 @attrs.frozen(kw_only=True)
 class Briefing:
-    """The driver's surroundings.
+    """What a worker is told about the driver's surroundings.
 
     Attributes:
         shared: Paths that every worker must see, each with what to do if it does not.
@@ -56,7 +56,10 @@ class Briefing:
 
 
 def serve(briefing: Briefing) -> None:
-    """An error that the user can mend goes to the driver. Any other ends the worker, and Ray Train restarts all."""
+    """The main function of a worker.
+
+    An error that the user can mend goes to the driver. Any other ends the worker, and Ray Train restarts all.
+    """
     context = ray.train.get_context()
     team = Team(
         rank=context.get_world_rank(),
@@ -88,6 +91,8 @@ def serve(briefing: Briefing) -> None:
 
 
 class _Worker:
+    """Carries out the driver's commands on this process's part of the training."""
+
     def __init__(self, briefing: Briefing, team: Team, generation: int, meeting: Meeting) -> None:
         self._briefing, self._team, self._generation, self._meeting = briefing, team, generation, meeting
         self._training: Training | None = None
@@ -150,7 +155,10 @@ def _outcome(function: Callable[..., Any], *args: Any) -> Reply:
 
 
 class _ToDriver(logging.Handler):
-    """All workers would say the same, so of the others only warnings and details are passed on."""
+    """Sends a worker's log to the driver.
+
+    All would say the same, so ranks above 0 pass on only warnings and details.
+    """
 
     def __init__(self, mailbox: Any, rank: int) -> None:
         super().__init__()
@@ -181,7 +189,7 @@ def _settle_in(briefing: Briefing, team: Team, ip: str) -> None:
 
 
 def _listen(mailbox: Any) -> None:
-    """Hears the driver in the middle of a command: that it wants to stop, and that it has given up."""
+    """Listen during a command for two things: that the driver wants to stop, and that it has given up."""
     with contextlib.suppress(ray.exceptions.RayActorError):
         ray.get(mailbox.stopping.remote())
         signals.stopping.set()
