@@ -47,6 +47,7 @@ class Camera:
     Attributes:
         key: Where a request holds the picture. A slash also reaches into nested dictionaries.
         slot: The name under which a model receives the picture. None is a camera that the model ignores.
+            The usual names are `robots.SLOTS`: `base_0_rgb`, `left_wrist_0_rgb` and `right_wrist_0_rgb`.
         required: Whether a request without it is an error. Otherwise its slot is masked.
     """
 

@@ -17,10 +17,10 @@ class Suite:
         simulator: The class that fills `robots.sim.Simulator`, or a pointer to it such as "worlds:Desk". It is built
             as `simulator(suite, rules)`.
         robot: The robot whose requests the simulator sends, and whose actions it takes.
-        num_tasks: How many instructions it has.
+        num_tasks: The number of the simulator's instructions.
         stored_states: Initial states of each task. Without any, each scene is drawn from its seed.
         actions_per_call: How many actions of a chunk an evaluation carries out.
-        frames_per_second: The speed of its videos.
+        frames_per_second: The frame rate of the simulator's videos.
         heavy: Whether each simulator needs a process of its own, and is slow to start. Light ones share processes.
         memory_bytes: The host memory of one such process.
         stand_in: The light simulator of the same robot that takes its place under `--tiny`.

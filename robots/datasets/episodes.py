@@ -28,8 +28,8 @@ class Episodes(abc.ABC):
         cameras: For each slot, the name by which `picture` knows its camera.
         indices: The number of each episode, as `--data.episodes` and messages give it.
         episode_bounds: Episode e has the rows from `episode_bounds[e]` up to `episode_bounds[e + 1]`.
-        state: [rows, state width].
-        actions: [rows, action width].
+        state: The states of all rows, [rows, state width].
+        actions: The actions of all rows, [rows, action width].
         tasks: The distinct instructions that rows have.
     """
 

@@ -13,7 +13,8 @@ The built-in transforms that change the state and the actions also take leading 
 class Transform:
     """One step between a robot's sample and a model's.
 
-    Its methods return a new sample, and leave their input as it is.
+    A built-in transform returns a new sample, and leaves its input as it is. A user's own is given copies, which it
+    may change.
     """
 
     def forward(self, sample: Sample) -> Sample:

@@ -34,7 +34,7 @@ class LearnerTraining(abc.ABC):
     Attributes:
         others: The learners that are saved but not served, by name.
         progress: JSON values that a resume gets back. Change them only when a step completes.
-        resources: What is closed when the training is.
+        resources: An `ExitStack` of whatever must be closed along with the training.
     """
 
     learner: Learner

@@ -60,7 +60,7 @@ class PolicySpec(ModelSpec):
 
     Attributes:
         shape: The cameras that the model sees, and the room that its batches have for tokens.
-        tokenizer: None for a model that reads no prompt, and where none has been opened.
+        tokenizer: The text tokenizer. None for a model that reads no prompt, and where none has been opened.
         runs_whole_chunks: Whether an evaluation carries out all of a chunk, whatever is usual in its simulator.
         smaller_model: What to train instead on a device that is too small.
     """
@@ -160,9 +160,9 @@ class Attempts(NamedTuple):
     """The actions that an exploring policy has drawn for B rows. Of each chunk, C actions of D numbers are carried out.
 
     Attributes:
-        actions: Normalised, [B, T, A].
+        actions: The normalised actions, [B, T, A].
         decisions: What the policy saw and did: all that its module's `log_probs` needs to score that again.
-        log_probs: float32 [B, C, D].
+        log_probs: The log-probability of each number that is carried out, float32 [B, C, D].
     """
 
     actions: np.ndarray
