@@ -20,6 +20,10 @@ test *args:
 snapshot:
     ./run trainbook snapshot
 
+# Write docs/reference.md from the docstrings
+reference:
+    ./run python scripts/reference.py > docs/reference.md
+
 # Format the code, and fix what ruff can
 format:
     ./run ruff check --fix .
