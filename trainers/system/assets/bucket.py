@@ -20,6 +20,8 @@ _RETRY = DEFAULT_RETRY.with_timeout(20)
 
 
 class StoredObject(NamedTuple):
+    """One object in the listing of a bucket."""
+
     name: str
     size: int
     md5: str | None  # objects that were uploaded in parts have none
