@@ -94,7 +94,7 @@ def class_blocks(cls: type, node: ast.ClassDef) -> Iterator[str]:
     lines += [signature(own, node.name) for own in methods if own.name == "__init__"]
     yield f"### `class {node.name}({', '.join(map(ast.unparse, node.bases))})`".replace("()", "")
     if lines:
-        yield "\n".join(["```python", *lines, "```"])
+        yield "\n".join(["```", *lines, "```"])  # ruff would reformat a block that is marked as Python
     yield from explanation(node)
     if fields:
         yield "\n".join(["| Field | Type | Default | Meaning |", "| --- | --- | --- | --- |", *map(field_row, fields)])
