@@ -39,9 +39,11 @@ def random_batch(config: registry.TrainConfig, vocab_size: int, rng: np.random.G
 def random_batches(config: registry.TrainConfig, count: int, rng: np.random.Generator) -> tuple[FlowSpec, list[dict]]:
     """Batches with their noise and times, and the model at the shape that they need."""
     model = family_of(config.model).outline(config)
-    batches = [random_batch(config, model.vocab_size, rng) for _ in range(count)]
-    for batch in batches:
-        batch |= {"noise": rng.standard_normal(batch["actions"].shape), "time": rng.uniform(size=config.batch_size)}
+    batches = []
+    for _ in range(count):
+        batch = random_batch(config, model.vocab_size, rng)
+        noise, times = rng.standard_normal(batch["actions"].shape), rng.uniform(size=config.batch_size)
+        batches.append(batch | {"noise": noise, "time": times})
     return attrs.evolve(model, shape=BatchShape.covering(batches[0], config.model.action_horizon)), batches
 
 

@@ -6,7 +6,7 @@ The rules work on flat values, since the old side may come from a release with o
 from collections.abc import Iterator
 
 from registry.flat import Flat
-from registry.schema import AlgorithmConfig
+from registry.schema import AlgorithmConfig, ModelConfig, ModuleConfig
 from registry.schema.models.interface import BYTE_TOKENIZER
 
 _RECORDING = (
@@ -66,6 +66,8 @@ def consequences(old: Flat, new: Flat) -> list[str]:
             causes.append("model.tokenizer")
         if causes:
             yield f"Old checkpoints no longer load into this model, as {', '.join(causes)} changed."
+        elif causes := changed(*_module_arguments(new)):
+            yield f"Old checkpoints may no longer load into this module, as {', '.join(causes)} changed."
         elif changed("model.freeze") and set(old["model.freeze"]) - set(new["model.freeze"]):
             yield "Old checkpoints cannot be resumed: they have no optimizer state for what was frozen."
 
@@ -83,6 +85,13 @@ def consequences(old: Flat, new: Flat) -> list[str]:
             yield "Other episodes are held out, so val_loss is not comparable with earlier runs."
 
     return list(texts())
+
+
+def _module_arguments(flat: Flat) -> list[str]:
+    """The fields from which a user's module may take the shapes of its weights."""
+    kind = ModelConfig.registered.get(flat.get("model.type", ""))
+    is_module = kind is not None and issubclass(kind, ModuleConfig)
+    return [path for path in flat if is_module and path.startswith("model.") and path != "model.dtype"]
 
 
 def _schedule_gap(flat: Flat) -> str | None:

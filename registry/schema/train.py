@@ -33,7 +33,7 @@ class TrainConfig:
     name: str = operational(attrs.NOTHING, "The entry's name in the registry.", FOLDER_NAME)
     description: str = operational("", "One line on what the entry is for.")
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
-    backend: BackendName = operational("jax", "The framework that trains. Checkpoints move freely between the two.")
+    backend: BackendName = operational("jax", "The framework that trains. Checkpoints of the pi0 family open on both.")
 
     model: ModelConfig = setting(Pi0Config(), "The model.")
     weight_loader: WeightLoader = setting(WeightLoader(), "The weights to start from.")
@@ -67,7 +67,9 @@ class TrainConfig:
         at_most(1024),
     )
     frame_cache_gb: float = operational(50.0, "Disk space for decoded pictures. 0 decodes each time.", NOT_NEGATIVE)
-    frame_cache_dir: str | None = operational(None, "Their folder. None is ~/.cache/trainbook/frames.", NOT_EMPTY)
+    frame_cache_dir: str | None = operational(
+        None, "The frame cache's folder. None is ~/.cache/trainbook/frames.", NOT_EMPTY
+    )
 
     log_interval: int = operational(100, "Steps between rows of metrics.", POSITIVE)
     eval_interval: int = operational(1_000, "Steps between evaluations.", POSITIVE)
@@ -98,7 +100,9 @@ class TrainConfig:
     overwrite: bool = operational(False, "Delete the run of this name and start again.")
 
     checkpoint_base_dir: str = operational("./checkpoints", "Runs go in <this>/<name>/<exp_name>.", NOT_EMPTY)
-    run_dir: str | None = operational(None, "The run's exact folder, in place of that one.", NOT_EMPTY)
+    run_dir: str | None = operational(
+        None, "The run's exact folder, in place of one under checkpoint_base_dir.", NOT_EMPTY
+    )
     assets_base_dir: str = operational("./assets", "Computed statistics go under <this>/<name>.", NOT_EMPTY)
     project_name: str = operational("trainbook", "The wandb project.", NOT_EMPTY)
     wandb_enabled: bool = operational(True, "Log to wandb; offline when there is no login.")

@@ -92,11 +92,8 @@ class Episodes(abc.ABC):
 
     def choose(self, wanted: Collection[int], excluded: Collection[int]) -> "Episodes":
         """The recording with only the `wanted` episodes, or all if none is named, less the `excluded` ones."""
-        kept = [index not in excluded and (index in wanted or not wanted) for index in self.indices]
-        if (unknown := sorted(set(wanted) - {*self.indices, *excluded})) or not any(kept):
-            cause = f"has no episode {unknown[0]}" if unknown else "has no episode left"
-            raise DataError(f"{self.root} {cause}. Correct --data.episodes or --data.exclude-episodes.")
-        return self if all(kept) else _Chosen(self, np.array(kept))
+        kept = np.isin(self.indices, list(chosen_indices(self.root, self.indices, wanted, excluded)))
+        return self if kept.all() else _Chosen(self, kept)
 
     def check_finite(self) -> None:
         """Raises `DataError` if a state or an action is not a finite number."""
@@ -132,3 +129,17 @@ class _Chosen(Episodes):
 
     def clip_identity(self, camera: str, episode: int) -> tuple | None:
         return self._whole.clip_identity(camera, int(self._positions[episode]))
+
+
+def chosen_indices(
+    root: Path, present: Collection[int], wanted: Collection[int], excluded: Collection[int]
+) -> set[int]:
+    """The `wanted` episodes, or all if none is named, less the `excluded` ones. Each that is named must be present."""
+    fix = "Correct --data.episodes or --data.exclude-episodes."
+    if unknown := sorted({*wanted, *excluded} - set(present)):
+        raise DataError(
+            f"{root} has no episode {unknown[0]}; its {len(present)} run from {min(present)} to {max(present)}. {fix}"
+        )
+    if not (kept := set(wanted or present) - set(excluded)):
+        raise DataError(f"No episode is left. {fix}")
+    return kept

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from robots.datasets import parquet
+from robots.datasets.episodes import chosen_indices
 from robots.errors import DataError, Findings
 from robots.files import read_json, read_json_lines
 
@@ -71,14 +72,7 @@ class Metadata:
 
         Both are by `episode_index`.
         """
-        present = {episode.index for episode in self.episodes}
-        if unknown := sorted({*included, *excluded} - present):
-            raise DataError(
-                f"{self.root} has no episode {unknown[0]}; its {len(present)} run from {min(present)} to "
-                f"{max(present)}. Correct --data.episodes or --data.exclude-episodes."
-            )
-        if not (kept := set(included or present) - set(excluded)):
-            raise DataError("No episode is left. Correct --data.episodes or --data.exclude-episodes.")
+        kept = chosen_indices(self.root, {episode.index for episode in self.episodes}, included, excluded)
         return attrs.evolve(self, episodes=[episode for episode in self.episodes if episode.index in kept])
 
 

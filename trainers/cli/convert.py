@@ -11,7 +11,7 @@ def main(
     destination: Path,
     /,
     *,
-    to: Literal["trainbook", "openpi-torch", "rlinf", "hf"],
+    to: Literal["trainbook", "openpi-torch", "rlinf", "hf"] | str,
     dtype: Precision | None = None,
     norm_stats: Path | None = None,
     asset_id: str | None = None,
@@ -21,7 +21,7 @@ def main(
     Args:
         source: A checkpoint or run in any layout: a path, gs:// URL or Hub id.
         destination: A folder that does not exist yet.
-        to: The layout to write.
+        to: The layout to write. A model family of your own may have further ones.
         dtype: The type of the written tensors. Without it, each keeps its own.
         norm_stats: A file of statistics to write in place of the checkpoint's.
         asset_id: The name under which the statistics are kept.

@@ -20,6 +20,9 @@ Arrays = Any
 
 Metrics = dict[str, float]
 
+USUAL_PROMPT_LENGTH = 64
+"""The tokens that a served model is first compiled for, where its checkpoint does not say."""
+
 
 @attrs.frozen
 class BatchShape:

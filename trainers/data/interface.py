@@ -47,7 +47,14 @@ class Examples:
 
 
 class DataSource(abc.ABC):
-    """Reads one format of data. The `implementation` of a `data` section points to one, or to its class."""
+    """Reads one format of data. The `implementation` of a `data` section points to one, or to its class.
+
+    Attributes:
+        chooses_episodes: Whether `open` applies `episodes` and `exclude_episodes` itself, as it must if it is to skip
+            broken files. Otherwise they are applied to what it returns.
+    """
+
+    chooses_episodes = False
 
     @abc.abstractmethod
     def open(self, search: Search, config: Any) -> Episodes | Examples | None:

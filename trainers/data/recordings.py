@@ -15,7 +15,7 @@ from robots.errors import DataError, Findings
 from robots.norm_stats import NormStats
 from trainers.core.search import Search
 from trainers.data.chain import action_space, model_prompts, training_prompt
-from trainers.data.interface import DataSpec, Drawn, source_of
+from trainers.data.interface import DataSource, DataSpec, Drawn, source_of
 from trainers.system.assets.sources import looks_like_hub_id
 
 Config = TypeVar("Config", bound=RobotConfig)
@@ -41,7 +41,7 @@ def open_data(search: Search, config: RobotConfig) -> Mixture | None:
             problems = len(findings.problems)
             if (dataset := source.open(search, attrs.evolve(config, data=own))) is not None:
                 is_sound = len(findings.problems) == problems
-                datasets.append(_checked(dataset, own, search) if is_sound else cast(Episodes, dataset))
+                datasets.append(_checked(dataset, source, own, search) if is_sound else cast(Episodes, dataset))
     if len(datasets) < len(recordings):
         return None
     return Mixture(datasets, data.weights if len(data.weights) == len(datasets) else ())
@@ -88,13 +88,13 @@ def describe_to_model(config: RobotConfig, data: Mixture, stats: NormStats | Non
     )
 
 
-def _checked(dataset: object, settings: EpisodeData, search: Search) -> Episodes:
+def _checked(dataset: object, source: DataSource, settings: EpisodeData, search: Search) -> Episodes:
     """Check what a source has returned, and apply the selection of episodes if the source has not done that."""
     if not isinstance(dataset, Episodes):
         raise DataError(f"The source of {settings.type!r} must give robots.datasets.Episodes, not {dataset!r:.100}.")
     if (robot := settings.robot) and (robot.state, robot.actions) != (dataset.robot.state, dataset.robot.actions):
         raise DataError(f"{dataset.root} has other joints than the robot {robot.name}. Correct --data.robot.")
-    chosen = dataset.choose(settings.episodes, settings.exclude_episodes)
+    chosen = dataset if source.chooses_episodes else dataset.choose(settings.episodes, settings.exclude_episodes)
     chosen.check_finite()
     for camera in chosen.cameras.values() if search.needs_pictures else ():
         picture = np.asarray(chosen.picture(camera, 0))

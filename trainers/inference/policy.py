@@ -17,7 +17,7 @@ from robots.tokenizers import Tokenizer
 from robots.transforms import Chain, ReadRequest, Sample
 from trainers.backends.interface import Network
 from trainers.checkpoint.folder import Checkpoint, PathLike
-from trainers.core.batch import Batch, BatchShape, stack
+from trainers.core.batch import USUAL_PROMPT_LENGTH, Batch, BatchShape, stack
 from trainers.data.chain import action_space
 from trainers.models import loading
 from trainers.models.interface import PolicySpec
@@ -42,7 +42,7 @@ class Policy:
         stats: NormStats,
         tokenizer: Tokenizer | None,
         slots: Collection[str],
-        prompt_length: int = 64,
+        prompt_length: int = USUAL_PROMPT_LENGTH,
     ) -> None:
         assert config.data.robot is not None
         self.model, self.config, self.robot = model, config, config.data.robot

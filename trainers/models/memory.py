@@ -54,17 +54,19 @@ def fit(
     """Choose the micro-batch: the config's, or else the fastest that fits.
 
     The fastest is the largest whose activations can be kept, unless it is too small to keep the device busy. Then it
-    is the largest for which they can be recomputed. A model without an estimate takes a device's whole share at once.
+    is the largest for which they can be recomputed. A model without an estimate takes a device's whole share at once,
+    also in a resumed run, as splitting it would change what BatchNorm sees.
 
     Args:
         earlier: The micro-batch of the run that is being resumed, which is kept if it still fits.
     """
     config = spec.config
-    sizes = micro_batch_sizes(max(1, config.batch_size // devices), earlier or at_most)
+    share = max(1, config.batch_size // devices)
+    sizes = micro_batch_sizes(share, earlier or at_most)
     sizes = [config.micro_batch_size] if config.micro_batch_size else sizes
     needs = {(size, again): spec.step_bytes(size, device, recompute=again) for size in sizes for again in (False, True)}
     if (needed := needs[sizes[-1], True]) is None:
-        return Fit(sizes[0], False, None)
+        return Fit(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
     if fits := [Fit(*way, need) for way, need in needs.items() if need and need <= device.memory_bytes * _HEADROOM]:
         fewest = (_BUSY_TOKENS_ON_A_MESH if devices > 1 or is_spread(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)

@@ -17,7 +17,7 @@ from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.backends.interface import Network
 from trainers.checkpoint.folder import TOKENIZER, Checkpoint
 from trainers.checkpoint.store import CheckpointError
-from trainers.core.batch import Batch, BatchShape, padded_length
+from trainers.core.batch import USUAL_PROMPT_LENGTH, Batch, BatchShape, padded_length
 from trainers.core.search import Search
 from trainers.data.interface import DataSpec
 from trainers.models import starting_weights
@@ -28,8 +28,6 @@ from trainers.system import assets
 from trainers.system.assets import pins
 
 log = logging.getLogger(__name__)
-
-USUAL_PROMPT_LENGTH = 64
 
 
 class PromptedSpec(PolicySpec):

@@ -24,7 +24,9 @@ class GRPO(AlgorithmConfig):
     on_torch = "trainers.algorithms.grpo.on_torch:objective"
 
     prompts_per_step: int = setting(128, "Prompts in one rollout, on all workers.", POSITIVE, at_most(1_000_000))
-    responses_per_prompt: int = setting(8, "The size of a group.", POSITIVE, at_most(4096))
+    responses_per_prompt: int = setting(
+        8, "Responses that are sampled for each prompt. They form a group.", POSITIVE, at_most(4096)
+    )
     prompts_per_update: int | None = setting(
         None, "Prompts whose responses make one optimizer update. None, or more than a rollout has, is all.", POSITIVE
     )
@@ -33,8 +35,10 @@ class GRPO(AlgorithmConfig):
         None, "End after so many passes over the prompts, if that is before num_train_steps.", POSITIVE
     )
 
-    max_response_tokens: int = setting(1024, "A response is cut off there.", POSITIVE, at_most(1_000_000))
-    min_response_tokens: int = setting(0, "So many tokens come before an end token may.", NOT_NEGATIVE)
+    max_response_tokens: int = setting(
+        1024, "The most tokens in a response. A longer one is cut off.", POSITIVE, at_most(1_000_000)
+    )
+    min_response_tokens: int = setting(0, "The fewest tokens in a response before it may end.", NOT_NEGATIVE)
     temperature: float = setting(1.0, "Divides the logits, in sampling and in the loss alike.", POSITIVE)
 
     reward: str = setting(
@@ -50,12 +54,12 @@ class GRPO(AlgorithmConfig):
     reward_seconds: float = operational(10.0, "Scoring a response counts as crashed after so long.", POSITIVE)
 
     divide_by_std: bool = setting(True, "Divide a group's advantages by its standard deviation.")
-    whiten_advantages: bool = setting(False, "Then standardise them over all response tokens of the rollout.")
+    whiten_advantages: bool = setting(False, "Standardise the advantages over all of a rollout's response tokens.")
     clip_low: float = setting(0.2, "The probability ratio is clipped at 1 minus this.", NOT_NEGATIVE)
     clip_high: float = setting(0.2, "The probability ratio is clipped at 1 plus this.", NOT_NEGATIVE)
     dual_clip: float | None = setting(3.0, "Caps the ratio where the advantage is negative.", ABOVE_ONE)
     kl_coef: float = setting(0.0, "Weight in the loss of the KL divergence from the starting weights.", NOT_NEGATIVE)
-    kl_estimator: KLEstimator = setting("k3", "How that is estimated for a token.")
+    kl_estimator: KLEstimator = setting("k3", "How a token's KL divergence is estimated.")
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.")
     aggregation: Aggregation = setting("token-mean", "How tokens' losses become an update's, over all its responses.")
 

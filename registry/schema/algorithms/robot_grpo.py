@@ -28,17 +28,21 @@ class RobotGRPO(AlgorithmConfig):
     start_order: Literal["shuffled", "uniform"] = setting(
         "uniform", "Go through all initial states before any repeats, or draw each anew."
     )
-    max_episode_steps: int = setting(240, "An episode has failed after so many actions.", POSITIVE, at_most(100_000))
-    actions_per_call: int = setting(5, "So many of a chunk's actions are carried out.", POSITIVE)
+    max_episode_steps: int = setting(
+        240, "The number of actions after which an episode has failed.", POSITIVE, at_most(100_000)
+    )
+    actions_per_call: int = setting(5, "How many of a chunk's actions are carried out.", POSITIVE)
     settle_steps: int = setting(15, "Idle steps in which LIBERO's objects come to rest.", NOT_NEGATIVE, at_most(1000))
-    settle_gripper: float = setting(-1.0, "The gripper's command meanwhile. -1 opens it.")
+    settle_gripper: float = setting(-1.0, "The gripper's command during settle_steps. -1 opens it.")
 
     flow_steps: int = setting(
         4, "Steps from noise to actions, also when the result is served.", POSITIVE, at_most(1000)
     )
-    noise_level: float = setting(0.5, "Of the one flow step that explores.", POSITIVE)
+    noise_level: float = setting(0.5, "The scale of the noise in the one flow step that explores.", POSITIVE)
 
-    reward_coef: float = setting(1.0, "Multiplies the simulator's rewards. Ours give 1 for a success.", POSITIVE)
+    reward_coef: float = setting(
+        1.0, "Multiplies the simulator's rewards. Built-in ones give 1 for a success.", POSITIVE
+    )
     reward_noise: float = setting(
         0.0,
         "Deviation of seeded noise on the returns, so that a policy which never succeeds still trains.",

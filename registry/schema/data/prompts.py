@@ -19,12 +19,16 @@ class Prompts(DataConfig):
     train_files: tuple[str, ...] = setting(
         (), "Paths, gs:// URLs, hf://datasets/OWNER/NAME/FILE, or builtin:sums. Their rows are joined."
     )
-    val_files: tuple[str, ...] = setting((), "The same for validation. Without any, val_fraction is held out.")
+    val_files: tuple[str, ...] = setting(
+        (), "Files of validation prompts. Without any, val_fraction of train_files is held out."
+    )
     val_fraction: float = setting(0.0, "Share of the data that is held out for validation.", FRACTION)
     revision: str | None = setting(None, "Hub revision of the data. None takes the default.", NOT_EMPTY)
     sha256: tuple[str, ...] = operational((), "Digests that the data must have: FILE:HEX, or the HEX alone.", PINS)
     max_prompt_tokens: int = setting(1024, "The longest prompt, with its chat template.", POSITIVE, at_most(1_000_000))
-    overlong_prompts: Literal["drop", "error"] = setting("drop", "What becomes of longer ones. None is ever cut.")
+    overlong_prompts: Literal["drop", "error"] = setting(
+        "drop", "What becomes of prompts over max_prompt_tokens. No prompt is ever cut."
+    )
 
     def tiny(self) -> Self:
         """These settings for `--tiny`: generated sums, in the format of the files that they stand in for."""

@@ -25,7 +25,9 @@ class CausalLM(ModelConfig):
         POSITIVE,
         at_most(4096),
     )
-    lora_alpha: float | None = setting(None, "Adapters are scaled by this over the rank. None is the rank.", POSITIVE)
+    lora_alpha: float | None = setting(
+        None, "Adapters are scaled by lora_alpha / lora_rank. None makes that 1.", POSITIVE
+    )
     freeze_embeddings: bool = setting(False, "Leave the token embeddings and the output head as they are.")
     tokenizer_path: str | None = setting(None, "A tokenizer's folder or Hub id. None takes the model's.", NOT_EMPTY)
     tiny_family: Family = setting("qwen2", "Architecture of the tiny fresh model that stands in without weights.")

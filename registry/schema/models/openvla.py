@@ -23,7 +23,9 @@ class OpenVLAOFTConfig(PolicyConfig):
     lora_rank: int | None = setting(
         None, "Train adapters of this rank on every linear layer, and nothing else.", POSITIVE, at_most(4096)
     )
-    lora_alpha: float | None = setting(None, "Adapters are scaled by this over the rank. None is the rank.", POSITIVE)
+    lora_alpha: float | None = setting(
+        None, "Adapters are scaled by lora_alpha / lora_rank. None makes that 1.", POSITIVE
+    )
     action_dim: int = setting(7, "Numbers in one of the robot's actions.", POSITIVE, at_most(10_000))
     action_horizon: int = setting(8, *HORIZON)
     max_token_len: int = setting(128, "The most tokens in a prompt.", POSITIVE, at_most(100_000))

@@ -36,6 +36,8 @@ _TINY_EXPERT_EPISODES = 40
 class LeRobotSource(DataSource):
     """Finds, downloads or generates a LeRobot dataset, and checks it against the config."""
 
+    chooses_episodes = True
+
     def open(self, search: Search, config: Any) -> Dataset | None:
         data: LeRobotData = config.data
         if data.repo_id is None:
