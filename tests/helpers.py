@@ -15,6 +15,7 @@ from robots.datasets import Dataset, read_metadata, resolve_layout
 from robots.datasets.writer import Recording, write_dataset
 from trainers.cli import main
 from trainers.launch.preflight import Preflight
+from trainers.models.interface import family_of
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"
@@ -121,6 +122,11 @@ def flip_byte(file, position=-1):
     content = bytearray(file.read_bytes())
     content[position] ^= 1
     file.write_bytes(content)
+
+
+def outline(config):
+    """The config's model, as far as that is known without weights and data."""
+    return family_of(config.model).outline(config)
 
 
 def batches_of(config):

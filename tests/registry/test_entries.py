@@ -2,6 +2,7 @@ import attrs
 import pytest
 
 import registry
+from robots.named import Named
 from tests.vectors import read_json
 
 OPENPI = read_json("configs.json")
@@ -47,8 +48,7 @@ def test_a_typo_gets_the_nearest_names():
 
 
 def test_a_registered_variant_is_found_and_cannot_be_replaced(monkeypatch):
-    monkeypatch.setattr(registry.lookup, "_entries", dict(registry.lookup._entries))
-    monkeypatch.setattr(registry.lookup, "_registered_at", {})
+    monkeypatch.setattr(registry.lookup, "_entries", Named("config", registry.lookup._entries, registry.ConfigError))
     mine = registry.register(attrs.evolve(registry.get("pi05_libero"), name="mine", batch_size=64))
     assert registry.get("mine") == mine
     with pytest.raises(registry.ConfigError, match="exists already"):

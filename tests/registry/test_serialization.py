@@ -36,7 +36,7 @@ def test_a_union_keeps_its_member():
         ("data.state_keys", ["a", 1], "data.state_keys.1 must be text"),
         ("data.robot.control_hz", "fast", "data.robot.control_hz must be a finite number"),
         ("lr_schedule.peak_lr", -1, "lr_schedule.peak_lr must be greater than 0"),
-        ("lr_schedule.type", "linear", "lr_schedule.type must be 'cosine' or 'rsqrt'"),
+        ("lr_schedule.type", "linear", "lr_schedule: No kind of schedule is named 'linear'. Known: constant, cosine"),
         ("optimizer.epss", 1, "optimizer.epss is not a field of AdamW. Did you mean eps?"),
         ("model", 3, "model must be a JSON object"),
         ("model.action_expert_variant", "dummy", "model.action_expert_variant must have the depth"),

@@ -4,15 +4,17 @@ import numpy as np
 
 from robots import sim
 from robots.randomness import generator
+from robots.sim.reach import Reach
 from robots.sim.record import record_expert
+from robots.suites import suite
 from tests.helpers import open_dataset
 
 
 def success_rate(act):
-    world, successes = sim.make("reach"), 0
+    world, successes = Reach(suite("reach"), sim.Rules()), 0
     for episode in range(150):
-        world.reset(episode % world.num_tasks, generator(0, "test", episode))
-        while (outcome := world.step(act(world))) is None:
+        world.reset(episode % world.suite.num_tasks, generator(0, "test", episode))
+        while (outcome := world.step(act(world)).ending) is None:
             pass
         successes += outcome == "success"
     return successes / 150
@@ -39,9 +41,9 @@ def test_the_camera_and_the_instruction_are_enough_and_both_are_needed():
 
 
 def test_the_recording_is_a_lerobot_dataset_of_the_robot():
-    world = sim.make("reach")
+    world = Reach(suite("reach"), sim.Rules())
     record_expert(world, Path("data"), episodes=20)
-    dataset = open_dataset("data", robot=world.robot)
+    dataset = open_dataset("data", robot=world.suite.robot)
     assert len(dataset.metadata.episodes) == 20
     assert sorted(dataset.tasks) == ["go to blue", "go to green", "go to red"]
     assert dataset.picture(dataset.layout.cameras["base_0_rgb"], 3).shape == (56, 56, 3)

@@ -12,11 +12,10 @@ import transformers
 
 import registry
 import trainers
-from tests.helpers import flip_byte, train
+from tests.helpers import flip_byte, outline, train
 from tests.language import save_model
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers.cli import main
-from trainers.models.families import leaves_of
 from trainers.models.pi0 import torch_names
 
 STATS = "demo/tiny_arm/norm_stats.json"
@@ -87,7 +86,7 @@ def test_our_output_is_the_peers_and_the_way_back_loses_no_bit(name, to):
 
 @pytest.mark.parametrize(("name", "layout"), FILES)
 def test_the_table_gives_the_full_size_manifests(name, layout):
-    leaves = leaves_of(registry.Pi0Config(pi05=name.startswith("pi05")))
+    leaves = outline(registry.TrainConfig(name=name, model=registry.Pi0Config(pi05=name.startswith("pi05")))).leaves
     ours = {
         place.tensor: list(place.tensor_shape(leaf))
         for leaf in leaves

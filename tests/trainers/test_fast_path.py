@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import registry
+from tests.helpers import outline, tiny
+from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
@@ -13,7 +15,6 @@ from trainers.backends.on_torch import stack
 from trainers.backends.on_torch.adamw import plain_update
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.weights import halves, joined
-from trainers.backends.update import update
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble, fresh_weights
@@ -35,7 +36,7 @@ def test_halves_lose_no_bit_and_one_is_the_nearest_bfloat16():
 
 def bfloat16_learner(backend, **options):
     checkpoint, given = Checkpoint(REFERENCE / "pi05"), read_arrays("pi05/vectors.npz")["in"]
-    blueprint = backends.Blueprint(architecture=architecture_of(checkpoint)[0], dtype="bfloat16", **options)
+    blueprint = pi0_blueprint(architecture_of(checkpoint)[0], backend, "bfloat16", **options)
     learner = backends.load(backend).learner(blueprint, registry.AdamW(), 0.5, {"params": checkpoint.weights}, 0)
     batch = flow_batch(given, given["noise"], given["time"], BatchShape.covering(given, 5), blueprint.architecture)
     return learner, blueprint, batch
@@ -56,7 +57,7 @@ def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
         np.testing.assert_array_equal(average, weight)
 
     for share in (0.25, 0.75):
-        learner.accumulate(batch, share)
+        learner.accumulate(IMITATION, batch, share)
     gradients = held("gradient")
     np.testing.assert_allclose([np.linalg.norm(g) for g in gradients], vectors["out"]["grad_norms"], 0.05, 2e-3)
 
@@ -73,11 +74,11 @@ def test_a_step_whose_loss_is_not_finite_changes_no_bit_and_leaves_no_gradient(b
     def held(*groups):
         return [learner.fetch(g, leaf, layer)() for g in groups for leaf in blueprint.leaves for layer in leaf.layers]
 
-    assert update(learner, [batch], 1e-3, 1).is_finite
+    assert imitate(learner, [batch], 1e-3, 1).was_applied
     before, spoilt = held("params", "ema", "adam_mu", "adam_nu"), batch.velocity.copy()
     for velocity in (np.nan, 3e19):  # the second overflows the loss, but not its gradient
         spoilt[0, 0, 0] = velocity
-        assert np.isnan(update(learner, [batch._replace(velocity=spoilt), batch], 1e-3, 1).grad_norm)
+        assert np.isnan(imitate(learner, [batch._replace(velocity=spoilt), batch], 1e-3, 1).grad_norm)
         np.testing.assert_equal(held("params", "ema", "adam_mu", "adam_nu"), before)
         assert not any(gradient.any() for gradient in held("gradient"))
 
@@ -88,7 +89,7 @@ def test_a_deterministic_step_on_jax_repeats_to_the_bit_without_cudnn(monkeypatc
 
     def gradient():
         learner, blueprint, batch = bfloat16_learner("jax", deterministic=True)
-        learner.accumulate(batch, 1)
+        learner.accumulate(IMITATION, batch, 1)
         assert learner.norm("gradient", blueprint.leaves) > 0
         return [learner.fetch("gradient", leaf, layer)() for leaf in blueprint.leaves for layer in leaf.layers]
 
@@ -100,16 +101,16 @@ def test_compiled_layers_keep_less_when_they_recompute_and_give_the_same_gradien
     compiled = torch.compile(stack._run, backend="aot_eager", fullgraph=True, dynamic=False)
     monkeypatch.setattr(stack, "can_compile", lambda _: True)
     monkeypatch.setattr(stack, "compiled", lambda *_: compiled)
-    tiny = backends.Blueprint.from_config(registry.tiny(registry.get("pi05_libero")))
-    wide = attrs.evolve(tiny.architecture, vision=attrs.evolve(tiny.architecture.vision, width=96, mlp_dim=384))
+    usual = outline(tiny()).architecture
+    wide = attrs.evolve(usual, vision=attrs.evolve(usual.vision, width=96, mlp_dim=384))
     pictures = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (4, 56, 56, 3), np.uint8))
 
     def kept_and_gradient(recompute):
-        blueprint = attrs.evolve(tiny, architecture=wide, dtype="bfloat16", recompute=recompute)
+        blueprint = pi0_blueprint(wide, "torch", "bfloat16", recompute=recompute)
         learner = backends.load("torch").learner(blueprint, registry.AdamW(), None, {"params": fresh_weights(0)}, 0)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-            tokens = learner._model.vision(pictures)
+            tokens = learner._runner.module.vision(pictures)
         tokens.square().sum().backward()
         return sum(x.shape == (64, 384) for x in kept), learner.norm("gradient", blueprint.leaves)
 

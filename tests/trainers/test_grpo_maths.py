@@ -7,11 +7,10 @@ import torch
 from registry import GRPO
 from tests.vectors import assert_matches, case
 from trainers.algorithms.grpo.on_torch import policy_loss
+from trainers.algorithms.grpo.targets import STATISTICS, Targets
 from trainers.algorithms.rl.advantages import group_advantages, token_weights, whitened
 from trainers.algorithms.rl.on_torch import kl_estimate
-from trainers.models.causal_lm.backend import Targets
 from trainers.models.causal_lm.on_torch.model import score_logits
-from trainers.models.openvla.files import STATISTICS
 
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 

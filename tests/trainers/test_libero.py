@@ -8,30 +8,30 @@ import pytest
 
 import trainers
 from robots import sim
-from robots.sim import libero
+from robots.sim.libero import Libero
 from robots.suites import SUITES
-from tests.helpers import column, tiny
+from tests.helpers import column, outline, tiny
 from trainers.cli import main
 from trainers.core.leaves import assemble, fresh_weights
-from trainers.models.families import leaves_of
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(any(libero.problems()), reason="LIBERO or its GL library is missing; .ci/run installs both"),
+    pytest.mark.skipif(any(Libero.problems()), reason="LIBERO or its GL library is missing; .ci/run installs both"),
 ]
 
 
 def test_an_episode_depends_on_its_start_alone_and_its_pictures_are_liberos_own():
     def episode(gripper):
         world.reset(0, np.random.default_rng(0), 3)
-        assert [world.step(np.array([0.5, 0, 0, 0, 0, 0, gripper])) for _ in range(4)] == [None, None, None, "failure"]
+        steps = [world.step(np.array([0.5, 0, 0, 0, 0, 0, gripper])) for _ in range(4)]
+        assert steps == [sim.Transition()] * 3 + [sim.Transition(timed_out=True)]
         return world.observe()
 
-    suites = {name: sim.make(name).instructions for name, suite in SUITES.items() if not suite.is_built_in}
+    suites = {name: Libero(SUITES[name], sim.Rules()).instructions for name in SUITES if name.startswith("libero")}
     assert all(len(instructions) == SUITES[name].num_tasks for name, instructions in suites.items())
     assert suites["libero_130"][30:] == suites["libero_90"] + suites["libero_10"]
 
-    world = sim.make("libero_spatial", sim.Rules(max_steps=4, settle_steps=2))
+    world = Libero(SUITES["libero_spatial"], sim.Rules(max_steps=4, settle_steps=2))
     closed, opened, again = episode(1), episode(-1), episode(1)
     np.testing.assert_equal(again, closed)
     assert closed["observation/state"][6] < opened["observation/state"][6]
@@ -70,7 +70,7 @@ def test_a_tiny_policy_plays_updates_and_is_evaluated(entry, suite):
     )
     assert column(run, "simulator_restarts") == [0]
     saved, fresh = trainers.read_params(run.path), fresh_weights(config.seed)
-    change = {leaf: np.abs(saved[leaf.name] - assemble(leaf, fresh(leaf))).max() for leaf in leaves_of(config.model)}
+    change = {leaf: np.abs(saved[leaf.name] - assemble(leaf, fresh(leaf))).max() for leaf in outline(config).leaves}
     assert not any(size for leaf, size in change.items() if not leaf.trained)
     assert sum(size > 1e-4 for size in change.values()) >= 5  # more than the weights' decay
     assert (run.path / "rollouts.mp4").stat().st_size > 5_000

@@ -130,7 +130,7 @@ def fill(caches, cap_bytes=10**9):
 
 def cached(root):
     return frame_caches(
-        tiny("pi05_lerobot", "--frame-cache-gb=1", "--frame-cache-dir=cache"), Mixture([open_dataset(root)])
+        tiny("pi05_lerobot", "--frame-cache-gb=1", "--frame-cache-dir=cache"), Mixture([open_dataset(root)]), 56
     )
 
 

@@ -15,10 +15,9 @@ import trainers
 from registry.schema.models.sizes import OPENVLA_SIZES
 from robots import UserError
 from robots.catalog import LIBERO
-from tests.helpers import edit_json, request_for, tiny, train, train_tokenizer
+from tests.helpers import edit_json, outline, request_for, tiny, train, train_tokenizer
 from trainers.cli import main
-from trainers.models.families import leaves_of
-from trainers.models.openvla.architecture import DINO, SIGLIP
+from trainers.models.openvla.architecture import DINO, SIGLIP, leaf_table
 from trainers.models.openvla.model import actions_of
 
 ENTRY, SIZE = "libero_90_grpo_openvlaoft", OPENVLA_SIZES["tiny"]
@@ -30,7 +29,7 @@ LOW, HIGH = np.linspace(-0.9, -0.3, 7), np.linspace(0.2, 0.8, 7)
 def weights():
     """Saved in `published`, with constants other than the defaults."""
     rng, folder = np.random.default_rng(0), Path("published")
-    leaves = leaves_of(registry.OpenVLAOFTConfig(variant="tiny"))
+    leaves = leaf_table(registry.OpenVLAOFTConfig(variant="tiny"))
     weights = {
         leaf.name: (rng.standard_normal(leaf.shape) * 0.1 + (leaf.init.scale == 1)).astype(np.float32)
         for leaf in leaves
@@ -149,7 +148,7 @@ def test_it_agrees_with_transformers_and_only_if_attention_is_not_causal(weights
 
 
 def test_the_full_size_has_the_published_number_of_parameters():
-    assert sum(leaf.size for leaf in leaves_of(registry.get(ENTRY).model)) == 7_541_237_184
+    assert sum(leaf.size for leaf in outline(registry.get(ENTRY)).leaves) == 7_541_237_184
 
 
 def test_tokens_decode_to_the_bins_that_encoded_them():

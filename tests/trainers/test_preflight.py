@@ -14,7 +14,7 @@ import trainers
 from robots import UserError, catalog
 from robots.datasets.video import write_video
 from robots.datasets.writer import Recording, write_dataset
-from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, record, sample_dataset, tiny
+from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, outline, record, sample_dataset, tiny
 from tests.vectors import REFERENCE
 from trainers.algorithms import checks
 from trainers.cli import main
@@ -211,14 +211,15 @@ def test_a_containers_memory_limit_counts(monkeypatch, line, file):
     monkeypatch.setattr(host, "OWN_CGROUPS", Path("cgroup"))
     monkeypatch.setattr(host, "CGROUP_ROOT", Path())
     Path(file).write_text("max")
-    assert not list(checks.host_memory(tiny(), None))
+    Preflight(tiny(), fetch=False)
     Path(file).write_text(str(2**31))
-    assert "GiB of host memory" in next(checks.host_memory(registry.get("pi05_libero"), None))
+    with pytest.raises(UserError, match=r"GiB of host memory, and this machine or its container has 2\.0 GiB"):
+        Preflight(attrs.evolve(registry.get("pi05_libero"), exp_name="x"), fetch=False)
 
 
 def test_the_disk_must_hold_the_next_checkpoint_beside_the_last(monkeypatch):
     config = attrs.evolve(registry.get("pi05_libero"), exp_name="x")
-    usage, each = shutil.disk_usage("."), memory.checkpoint_bytes(config)
+    usage, each = shutil.disk_usage("."), memory.checkpoint_bytes(outline(config))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=60 * 10**9))
     assert "53.7 GB, the run needs room for 2" in next(checks.room(config, each, validates=False))
     assert not list(checks.room(attrs.evolve(config, num_train_steps=12), each, validates=False))

@@ -13,14 +13,13 @@ import pytest
 import registry
 import trainers
 from robots import UserError
-from tests.helpers import batches_of, edit_json, record, tiny
+from tests.helpers import batches_of, edit_json, outline, record, tiny
 from tests.vectors import REFERENCE
 from trainers.backends import interface as backends
 from trainers.core.batch import BatchShape, split
 from trainers.core.leaves import assemble, fresh_weights
 from trainers.launch.preflight import Preflight
 from trainers.models import memory
-from trainers.models.families import leaves_of
 from trainers.system.workers import WorkerError, Workers
 
 LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, action_horizon=10)
@@ -119,7 +118,7 @@ def test_a_sample_depends_on_its_place_and_not_on_its_neighbours():
 
 def test_fresh_weights_depend_on_the_seed_and_the_name_alone():
     def fresh(entry, seed):
-        leaf = next(leaf for leaf in leaves_of(tiny(entry).model) if leaf.name.endswith("mlp/linear"))
+        leaf = next(leaf for leaf in outline(tiny(entry)).leaves if leaf.name.endswith("mlp/linear"))
         return assemble(leaf, fresh_weights(seed)(leaf))
 
     np.testing.assert_array_equal(fresh("pi05_libero", 0), fresh("pi0_libero_low_mem_finetune", 0))
@@ -130,9 +129,9 @@ def test_fresh_weights_depend_on_the_seed_and_the_name_alone():
 
 def test_the_micro_batch_is_the_fastest_that_fits():
     def fit(gib, *, earlier=None, devices=1, has_compiler=True, **changes):
-        config = attrs.evolve(registry.get("pi05_libero"), **changes)
+        model = attrs.evolve(outline(attrs.evolve(registry.get("pi05_libero"), **changes)), shape=LIBERO_SHAPE)
         card = backends.Device("card", gib * memory.GIB, is_accelerator=True, has_compiler=has_compiler)
-        return attrs.astuple(memory.fit(config, LIBERO_SHAPE, card, devices=devices, earlier=earlier))[:2]
+        return attrs.astuple(memory.fit(model, card, devices=devices, earlier=earlier))[:2]
 
     assert [fit(gib) for gib in (68, 75, 139)] == [(8, True), (8, False), (32, False)]
     assert fit(75, backend="torch", has_compiler=False) == (32, True)

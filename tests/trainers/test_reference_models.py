@@ -9,17 +9,16 @@ import pytest
 import registry
 import trainers
 from registry.schema.models.sizes import GemmaSize, VisionSize
+from tests.helpers import outline
+from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers.backends import interface as backends
-from trainers.backends.update import update
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble, fresh_weights
-from trainers.models.families import leaves_of
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import covering, token_batch
 from trainers.models.pi0.inputs import flow_batch
-from trainers.models.pi0.table import is_kernel
 
 each_model = pytest.mark.parametrize("name", ["pi0", "pi05", "pi05_lora"])
 with_fast = pytest.mark.parametrize("name", ["pi0", "pi05", "pi05_lora", "pi0_fast"])
@@ -38,9 +37,7 @@ class Training:
         self.settings = read_json(f"{name}/sizes.json")["train"]
         self.architecture = trainers.load_model(REFERENCE / name, backend, "float32").architecture
         freeze = ("language_model", "action_expert") if "lora" in name else ()
-        blueprint = backends.Blueprint(
-            architecture=self.architecture, dtype="float32", freeze=freeze, recompute=recompute
-        )
+        blueprint = pi0_blueprint(self.architecture, backend, "float32", freeze, recompute=recompute)
         self.leaves = blueprint.leaves
         self.trained = [leaf for leaf in self.leaves if leaf.trained]
         self.optimizer = self._section(registry.AdamW)
@@ -101,7 +98,7 @@ def test_gradient_norms_summed_over_micro_batches(name, backend):
     given, expected = vectors(name)["in"], vectors(name)["out"]
     run = Training(name, backend, recompute=False)
     for row in range(3):
-        run.learner.accumulate(run.batch(given, rows=slice(row, row + 1)), 1 / 3)
+        run.learner.accumulate(IMITATION, run.batch(given, rows=slice(row, row + 1)), 1 / 3)
 
     assert [leaf.name for leaf in run.leaves] == list(vectors(name)["param_names"])
     assert [leaf.trained for leaf in run.leaves] == list(vectors(name)["param_trainable"])
@@ -117,8 +114,8 @@ def test_five_step_run(name, backend):
     for step in range(5):
         rate = run.schedule.learning_rate(step)
         batch = run.batch(expected, step)
-        result = update(run.learner, [batch], rate, run.optimizer.clip_gradient_norm)
-        param_norm = run.learner.norm("params", list(filter(is_kernel, run.leaves)))
+        result = imitate(run.learner, [batch], rate, run.optimizer.clip_gradient_norm)
+        param_norm = run.learner.norm("params", [leaf for leaf in run.leaves if leaf.is_kernel])
         assert rate == pytest.approx(expected["lr"][step], rel=5e-4)
         np.testing.assert_allclose(
             [result.loss, result.grad_norm, param_norm],
@@ -137,7 +134,7 @@ def test_five_step_run(name, backend):
         np.testing.assert_allclose(
             final["PaliGemma/img/head/kernel"], expected[f"{prefix}final_img_head_kernel"], rtol=1e-3, atol=1e-5
         )
-    loss = run.learner.served.loss(run.batch(given))
+    loss = run.learner.served.call("loss", run.batch(given))
     np.testing.assert_allclose(loss, expected["ema_final_loss"].reshape(len(loss), -1), rtol=1e-3, atol=1e-6)
 
 
@@ -149,7 +146,9 @@ def test_skipping_masked_cameras_and_padding_changes_nothing(backend):
     untrimmed = flow_batch(given, given["noise"], given["time"], everything, run.architecture)
 
     assert (trimmed.observation.prefix.order.shape[1], untrimmed.observation.prefix.order.shape[1]) == (528, 968)
-    np.testing.assert_allclose(run.learner.served.loss(trimmed), run.learner.served.loss(untrimmed), rtol=1e-5)
+    np.testing.assert_allclose(
+        run.learner.served.call("loss", trimmed), run.learner.served.call("loss", untrimmed), rtol=1e-5
+    )
 
 
 def test_backends_agree_at_sizes_that_no_entry_has():
@@ -159,9 +158,10 @@ def test_backends_agree_at_sizes_that_no_entry_has():
     architecture = Architecture(
         pi05=False, vision=vision, language=size, expert=size.with_lora(3), image_size=224, vocab_size=311, action_dim=9
     )
-    blueprint, given = backends.Blueprint(architecture=architecture, dtype="float32"), vectors("pi0")["in"]
-    assert Architecture.from_shapes({leaf.name: leaf.shape for leaf in blueprint.leaves}) == architecture
-    networks = [backends.load(name).network(blueprint, fresh_weights(0)) for name in ("jax", "torch")]
+    blueprints = {name: pi0_blueprint(architecture, name, "float32") for name in ("jax", "torch")}
+    assert Architecture.from_shapes({leaf.name: leaf.shape for leaf in blueprints["jax"].leaves}) == architecture
+    networks = [backends.load(name).network(blueprint, fresh_weights(0)) for name, blueprint in blueprints.items()]
+    given = vectors("pi0")["in"]
     actions = [trainers.Model(net, architecture, 5).sample_actions(given, noise=given["noise"]) for net in networks]
     np.testing.assert_allclose(*actions, rtol=0, atol=1e-4)
 
@@ -176,11 +176,11 @@ def test_backends_agree_at_sizes_that_no_entry_has():
     ],
 )
 def test_full_size_shapes_equal_the_manifests(entry, manifest):
-    model, expected = registry.get(entry).model, read_json(f"manifests/{manifest}_jax.json")
-    assert {leaf.name: list(leaf.shape) for leaf in leaves_of(model)} == expected
-    assert Architecture.from_shapes(expected) == Architecture.from_config(model)
+    config, expected = registry.get(entry), read_json(f"manifests/{manifest}_jax.json")
+    assert {leaf.name: list(leaf.shape) for leaf in outline(config).leaves} == expected
+    assert Architecture.from_shapes(expected) == Architecture.from_config(config.model)
 
 
 def test_lora_trains_as_many_parameters_as_in_openpi():
-    leaves = leaves_of(registry.get("pi05_lerobot_lora").model)
+    leaves = outline(registry.get("pi05_lerobot_lora")).leaves
     assert sum(leaf.size for leaf in leaves if leaf.trained) == 466_957_072

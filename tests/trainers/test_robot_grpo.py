@@ -13,8 +13,8 @@ import registry
 import trainers
 from robots.catalog import LIBERO
 from tests.helpers import column, command, outcome, read_until, request_for, start, tiny, train, train_args
+from tests.trainers.learners import one_device
 from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
-from trainers.backends.placement import Placement
 from trainers.launch.preflight import Preflight
 from trainers.system import host
 
@@ -59,7 +59,7 @@ def test_updates_make_the_better_episodes_likelier(entry):
 def test_groups_share_a_start_episodes_stop_at_success_and_flat_groups_are_dropped():
     config = tiny(OFT, "--algorithm.reward-noise=0", "--algorithm.episodes-per-step=48")
     with contextlib.closing(
-        RobotGRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config))
+        RobotGRPOTraining(Preflight(config, fetch=True).ingredients, one_device("torch"))
     ) as training:
         rollout, starts = training._collector.collect(0), training._collector.starts(0)
         assert not set(starts) & set(training._collector.starts(1))

@@ -12,7 +12,6 @@ from trainers.algorithms.robot_grpo.credit import Targets
 from trainers.algorithms.robot_grpo.on_torch import robot_policy_loss
 from trainers.models.pi0 import flow
 from trainers.models.pi0.on_torch.pi0 import step_log_probs
-from trainers.system.assets.digests import SUMS
 
 OFT = {
     "reward_coef": 5.0,
@@ -51,7 +50,6 @@ def test_credit_and_loss(name, numbers_in_a_ratio):
     targets = given["old_logp"].reshape(96, 4, 7), np.tile(advantages, 3).astype(np.float32), weights.reshape(96, 4)
     loss, sums = robot_policy_loss(log_prob.flatten(0, 1), Targets(*map(torch.tensor, targets)), settings)
     loss.backward()
-    sums = dict(zip(SUMS, sums.tolist(), strict=True))
     assert_matches(loss, given["rlinf.loss"])
     assert_matches(log_prob.grad, given["rlinf.grad"])
     assert_matches(sums["ratio"] / sums["ratios"], given["rlinf.ratio"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes.util
+import functools
 import importlib.util
 import itertools
 import json
@@ -43,7 +44,7 @@ def play(fault=None, *, times=1, tasks=(1,), processes=3):
             return super().step(action)
 
     class FaultySetup(Setup):
-        make = Faulty
+        make = functools.partial(Faulty, SUITES["reach"], sim.Rules())
 
     def act(turns):
         return [turn and turn.request["state"][None] + [0.2, 0.1 * turn.episode.calls] for turn in turns]
