@@ -4,6 +4,7 @@ import pytest
 import registry
 from robots.named import Named
 from tests.vectors import read_json
+from trainers.cli import main
 
 OPENPI = read_json("configs.json")
 UP_TO_ALOHA_SIM = list(OPENPI)[: list(OPENPI).index("pi0_aloha_sim") + 1]
@@ -63,6 +64,8 @@ def test_configs_are_frozen_and_hashable():
 
 @pytest.mark.parametrize("name", registry.names())
 def test_tiny_needs_no_download(name):
+    """The tests run offline and with empty caches, so `fetch` fails if there is anything to download."""
+    assert main(["fetch", name, "--tiny"]) == 0
     config = registry.tiny(registry.get(name))
     assert "://" not in registry.to_json(config)
     assert config.weight_loader.params_path is None

@@ -255,8 +255,12 @@ def test_two_workers_match_one_with_unequal_shares_and_a_users_reward():
 @pytest.mark.long
 def test_smollm_learns_its_sums():
     online = os.environ | {"HF_HUB_OFFLINE": "0"}
-    if (fetched := command("trainbook", "fetch", "smollm_grpo", env=online)).returncode:
-        pytest.skip(f"SmolLM2 cannot be downloaded: {fetched.stderr[-200:]}")
+    # The Hub's own client decides whether to skip, so that a defect of `fetch` cannot.
+    ask = "import huggingface_hub as hub; hub.hf_hub_download('HuggingFaceTB/SmolLM2-135M-Instruct', 'config.json')"
+    if (asked := command("python", "-c", ask, env=online | {"HF_HOME": "asked"})).returncode:
+        pytest.skip(f"the Hub does not serve SmolLM2: {asked.stderr[-200:]}")
+    fetched = command("trainbook", "fetch", "smollm_grpo", env=online)
+    assert fetched.returncode == 0, fetched.stderr
     result = command("train", "smollm_grpo", "--run-dir=run")
     assert result.returncode == 0, result.stderr
     first, *_, last = column(RUN, "val_sampled_accuracy")
