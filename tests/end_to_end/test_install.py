@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[1] / "scripts/install.py"
+SCRIPT = Path(__file__).parents[2] / "scripts/install.py"
 INSTALLER = runpy.run_path(str(SCRIPT))
 
 
