@@ -152,3 +152,21 @@ def test_a_short_or_broken_video_is_named():
         dataset.picture(TOP, 20)
     with pytest.raises(DataError, match="git lfs pull"):
         dataset.picture(TOP, 41)
+
+
+@pytest.mark.parametrize("spelling", ["{}.pos", "main_{}", "{}_joint"])
+def test_joint_names_match_however_recorders_decorate_them(spelling):
+    names = ["extra", *(spelling.format(joint.name) for joint in reversed(catalog.SO101.state))]
+    assert open_dataset(record("data", width=7, names=names), robot=catalog.SO101).layout.state_picks == (
+        6,
+        5,
+        4,
+        3,
+        2,
+        1,
+    )
+
+
+def test_joints_can_be_picked_by_name_or_position():
+    layout = open_dataset(record("data", names=["a", "b", "c"]), state_joints=["c", "0"]).layout
+    assert ([joint.name for joint in layout.robot.state], layout.state_picks) == (["c", "a"], (2, 0))

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from robots import DataError, UserError
 from robots.datasets.compute import compute
 from robots.norm_stats import read_norm_stats, to_bytes
-from robots.norm_stats.summary import Summary
-from robots.transforms import DeltaActions
+from robots.norm_stats.ranges import widened
+from robots.norm_stats.summary import Summary, pooled
+from robots.transforms import DeltaActions, Normalize
 from tests.helpers import open_dataset, record
 from tests.vectors import REFERENCE
 
@@ -64,3 +65,34 @@ def test_broken_json_names_its_line():
     Path("stats.json").write_text('{\n"norm_stats": ,}')
     with pytest.raises(UserError, match="line 2"):
         read_norm_stats(Path("stats.json"))
+
+
+def test_weighted_statistics_equal_those_of_repeated_data():
+    rng = np.random.default_rng(0)
+    streams = [rng.standard_normal((4000, 2)), 3 + rng.standard_normal((500, 2)), -9 + rng.standard_normal((40, 2))]
+    repeats = np.array([1, 6, 2])
+    sizes = repeats * [len(values) for values in streams]
+    parts = [Summary(len(values), weight) for values, weight in zip(streams, sizes / sizes.sum(), strict=True)]
+    for part, values in zip(parts, streams, strict=True):
+        for block in np.array_split(values, 8):
+            part.add(block)
+    stats, repeated = (
+        pooled(parts),
+        np.concatenate([values.repeat(count, 0) for values, count in zip(streams, repeats, strict=True)]),
+    )
+    np.testing.assert_allclose([stats.mean, stats.std], [repeated.mean(0), repeated.std(0)], rtol=1e-12)
+    for found, share in ((stats.q01, 0.01), (stats.q99, 0.99)):
+        below, up_to = (repeated < found).mean(0), (repeated <= found).mean(0)
+        assert (below - 7 / len(repeated) <= share).all()
+        assert (share <= up_to + 7 / len(repeated)).all()
+
+
+@pytest.mark.parametrize("quantiles", [False, True])
+def test_flat_dimensions_are_widened_and_no_others(quantiles):
+    noise = np.random.default_rng(0).standard_normal(1000)
+    values = np.column_stack([np.full(1000, 2.0), 1e-7 * noise, np.arange(1000) < 4, 0.01 * noise])
+    summary = Summary(1000)
+    summary.add(values)
+    stats = widened(summary.result())
+    assert np.abs(Normalize({"state": stats}, quantiles).forward({"state": values + 0.01})["state"]).max() < 20
+    assert (stats.q01[3], stats.std[3]) == (summary.result().q01[3], summary.result().std[3])

@@ -4,10 +4,12 @@ import numpy as np
 
 from robots import sim
 from robots.randomness import generator
+from robots.sim.libero import axis_angle
 from robots.sim.reach import Reach
 from robots.sim.record import record_expert
 from robots.suites import suite
 from tests.helpers import open_dataset
+from tests.vectors import assert_matches, case
 
 
 def success_rate(act):
@@ -47,3 +49,8 @@ def test_the_recording_is_a_lerobot_dataset_of_the_robot():
     assert len(dataset.metadata.episodes) == 20
     assert sorted(dataset.tasks) == ["go to blue", "go to green", "go to red"]
     assert dataset.picture(dataset.layout.cameras["base_0_rgb"], 3).shape == (56, 56, 3)
+
+
+def test_quaternions():
+    given = case("quat")
+    assert_matches(np.stack([axis_angle(quaternion) for quaternion in given["xyzw"]]), given["rlinf"])

@@ -1,4 +1,4 @@
-"""Several datasets, masked losses, flat dimensions, and the frame cache."""
+"""Several datasets, masked losses, the table of statistics, and the frame cache."""
 
 import json
 import os
@@ -13,9 +13,6 @@ import trainers
 from robots.datasets import Mixture
 from robots.datasets.frame_cache import FrameCache
 from robots.norm_stats import read_norm_stats
-from robots.norm_stats.ranges import widened
-from robots.norm_stats.summary import Summary, pooled
-from robots.transforms import Normalize
 from tests.helpers import batches_of, column, open_dataset, record, tiny
 from tests.vectors import REFERENCE, read_arrays
 from trainers.cli import main
@@ -23,26 +20,6 @@ from trainers.data.cache_filler import CacheFiller, frame_caches
 from trainers.data.order import Order
 
 TOP = "observation.images.top"
-
-
-def test_weighted_statistics_equal_those_of_repeated_data():
-    rng = np.random.default_rng(0)
-    streams = [rng.standard_normal((4000, 2)), 3 + rng.standard_normal((500, 2)), -9 + rng.standard_normal((40, 2))]
-    repeats = np.array([1, 6, 2])
-    sizes = repeats * [len(values) for values in streams]
-    parts = [Summary(len(values), weight) for values, weight in zip(streams, sizes / sizes.sum(), strict=True)]
-    for part, values in zip(parts, streams, strict=True):
-        for block in np.array_split(values, 8):
-            part.add(block)
-    stats, repeated = (
-        pooled(parts),
-        np.concatenate([values.repeat(count, 0) for values, count in zip(streams, repeats, strict=True)]),
-    )
-    np.testing.assert_allclose([stats.mean, stats.std], [repeated.mean(0), repeated.std(0)], rtol=1e-12)
-    for found, share in ((stats.q01, 0.01), (stats.q99, 0.99)):
-        below, up_to = (repeated < found).mean(0), (repeated <= found).mean(0)
-        assert (below - 7 / len(repeated) <= share).all()
-        assert (share <= up_to + 7 / len(repeated)).all()
 
 
 def test_datasets_get_their_shares_and_each_goes_through_whole_epochs():
@@ -92,17 +69,6 @@ def test_padding_can_be_left_out_of_the_loss(backend):
     loss = model.loss({**given, "action_mask": mask}, noise=given["noise"], time=given["time"])
     errors = np.square(expected["v_t"] - (given["noise"] - given["actions"]))[:, :3, :7]
     np.testing.assert_allclose(loss.mean(axis=1), errors.mean(axis=(1, 2)), atol=3e-4)
-
-
-@pytest.mark.parametrize("quantiles", [False, True])
-def test_flat_dimensions_are_widened_and_no_others(quantiles):
-    noise = np.random.default_rng(0).standard_normal(1000)
-    values = np.column_stack([np.full(1000, 2.0), 1e-7 * noise, np.arange(1000) < 4, 0.01 * noise])
-    summary = Summary(1000)
-    summary.add(values)
-    stats = widened(summary.result())
-    assert np.abs(Normalize({"state": stats}, quantiles).forward({"state": values + 0.01})["state"]).max() < 20
-    assert (stats.q01[3], stats.std[3]) == (summary.result().q01[3], summary.result().std[3])
 
 
 def test_compute_norm_stats_prints_a_table_and_plots(capsys):

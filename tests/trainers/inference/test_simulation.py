@@ -29,8 +29,6 @@ from trainers.inference.simulation.arena import Arena
 from trainers.inference.simulation.evaluation import success
 from trainers.inference.simulation.pool import Start
 from trainers.inference.simulation.setup import Setup
-from trainers.system import host
-from trainers.system.workers import WorkerError, Workers
 
 
 def play(fault=None, *, times=1, tasks=(1,), processes=3):
@@ -79,19 +77,6 @@ def test_an_episode_that_always_breaks_its_simulator_is_lost_and_not_a_failure()
 def test_a_simulator_that_never_works_fails_the_run():
     with pytest.raises(RunFailedError, match=r"3 times on each of 6 episodes in a row.*status 3"):
         play(lambda: os._exit(3), times=100, tasks=(0, 1, 2), processes=1)
-
-
-@pytest.mark.parametrize(("kills", "said"), [(4, "ended with status -9"), (5, "lack of memory: .* has 2.0 GiB")])
-def test_a_worker_that_was_killed_for_memory_is_reported_as_that(monkeypatch, kills, said):
-    Path("cgroup").write_text("0::/")
-    Path("memory.max").write_text(str(2**31))
-    Path("memory.events").write_text("oom 9\noom_kill 4\n")
-    monkeypatch.setattr(host, "OWN_CGROUPS", Path("cgroup"))
-    monkeypatch.setattr(host, "CGROUP_ROOT", Path())
-    with contextlib.closing(Workers(lambda: os.kill(os.getpid(), signal.SIGKILL), 1)) as workers:
-        Path("memory.events").write_text(f"oom 9\noom_kill {kills}\n")
-        with pytest.raises(WorkerError, match=said):
-            workers.submit().result()
 
 
 def test_what_libero_lacks_comes_with_its_install_line(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Every problem of a recording, before the first step."""
+"""Every problem of a config and its recording, before the first step."""
 
 import json
 import re
@@ -17,6 +17,7 @@ from robots.datasets.writer import Recording, write_dataset
 from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, outline, record, sample_dataset, tiny
 from tests.vectors import REFERENCE
 from trainers.algorithms import checks
+from trainers.backends import interface as backends
 from trainers.cli import main
 from trainers.launch.preflight import Preflight
 from trainers.models import memory
@@ -117,24 +118,6 @@ def test_names_in_another_order_get_a_warning_and_a_flag(capsys):
     expected = open_dataset(record_aloha("plain", JOINTS)).state
     np.testing.assert_array_equal(open_dataset(swapped, robot=catalog.ALOHA).state[:, :7], expected[:, 7:])
     np.testing.assert_array_equal(open_dataset(swapped, robot=catalog.ALOHA, joints_by_name=True).state, expected)
-
-
-@pytest.mark.parametrize("spelling", ["{}.pos", "main_{}", "{}_joint"])
-def test_joint_names_match_however_recorders_decorate_them(spelling):
-    names = ["extra", *(spelling.format(joint.name) for joint in reversed(catalog.SO101.state))]
-    assert open_dataset(record("data", width=7, names=names), robot=catalog.SO101).layout.state_picks == (
-        6,
-        5,
-        4,
-        3,
-        2,
-        1,
-    )
-
-
-def test_joints_can_be_picked_by_name_or_position():
-    layout = open_dataset(record("data", names=["a", "b", "c"]), state_joints=["c", "0"]).layout
-    assert ([joint.name for joint in layout.robot.state], layout.state_picks) == (["c", "a"], (2, 0))
 
 
 @pytest.mark.parametrize("name", catalog.names())
@@ -295,3 +278,35 @@ def test_each_sample_info_file_is_understood_or_refused_with_its_cause(capsys):
         problems[file.stem] = "\n".join(raised.value.problems[1:])
     assert {name for name in problems if problems[name]} == {"franka_split_keys_v21", "so101_dual_empty_v21"}
     assert "--data.action-sequence-keys with one or more of: action.joints" in problems["franka_split_keys_v21"]
+
+
+def test_all_problems_are_reported_together_and_nothing_is_written():
+    record("data", width=44, task="")
+    flags = ["--micro-batch-size=5", "--fsdp-devices=2", "--resume", "--model.tokenizer=/nowhere.model"]
+    with pytest.raises(UserError) as raised:
+        trainers.train(tiny("pi05_lerobot", "--data.repo-id=./data", *flags))
+    for fix in (
+        "--micro-batch-size 3",
+        "--fsdp-devices 1",
+        "no run to resume",
+        "--model.action-dim 44",
+        "--data.default-prompt",
+        "nowhere.model",
+    ):
+        assert fix in str(raised.value)
+    assert [path.name for path in Path().iterdir()] == ["data"]
+
+
+def test_a_full_size_model_starts_from_random_weights_only_on_request():
+    config = registry.override(registry.get("pi05_lerobot"), ["exp_name=x", "weight_loader.params_path=None"])
+    with pytest.raises(UserError, match="would start from random weights"):
+        Preflight(config, fetch=False)
+    with pytest.raises(UserError) as raised:  # it still lacks a dataset
+        Preflight(registry.override(config, ["--weight-loader.allow-random"]), fetch=False)
+    assert "random weights" not in str(raised.value)
+
+
+def test_a_missing_backend_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(backends._PACKAGES, "jax", ("no_such_package",))
+    with pytest.raises(UserError, match=r"pip install '\.\[jax\]'.*--backend torch"):
+        trainers.train(tiny("demo", "--backend=jax"))

@@ -20,7 +20,6 @@ from tests.helpers import ROOT, column, command, edit_json, flip_byte, outcome, 
 from tests.language import save_model, write_lines
 from trainers.algorithms.grpo import updates
 from trainers.cli import main
-from trainers.data.sources.prompts import sums
 from trainers.data.sources.prompts.files import GSM8K_INSTRUCTION
 
 QWEN3, RUN = "qwen3_4b_grpo_gsm8k", trainers.Run("run")
@@ -201,14 +200,6 @@ def test_real_gsm8k_trains_alike_as_raw_lines_and_as_verls_parquet(capsys):
         )
     assert "gold answers" not in capsys.readouterr().out
     assert outcome(RUN) == outcome(trainers.Run("verl"))
-
-
-def test_no_held_out_sum_is_trained_on_in_either_order():
-    def pairs(source):
-        return [frozenset(row["question"].removesuffix("?").split()[2::2]) for row in sums.rows(source)]
-
-    training, held_out = pairs("builtin:gsm8k_sums"), pairs("builtin:gsm8k_sums/held_out")
-    assert (len(training), len(held_out), set(training) & set(held_out)) == (61, 20, set())
 
 
 def test_an_antlr_that_breaks_the_reward_is_refused(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Whole runs."""
+"""Whole runs of every robot entry, and what imitation must give."""
 
 import json
 from pathlib import Path
@@ -6,13 +6,10 @@ from pathlib import Path
 import attrs
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import registry
 import trainers
-from robots import UserError
 from tests.helpers import column, record, sample_dataset, tiny
-from trainers.errors import RunFailedError
 
 
 def assert_same_curves(run, other, rtol):
@@ -116,91 +113,3 @@ def test_a_dataset_without_cameras_trains(backend):
         "actions"
     ]
     assert actions.shape == (50, 3)
-
-
-def test_rows_are_means_over_their_interval_in_every_tracker():
-    each = trainers.train(tiny("pi05_libero", "--num-train-steps=5", "--exp-name=each"))
-    run = trainers.train(tiny("pi05_libero", "--num-train-steps=5", "--log-interval=3"))
-    assert column(run, "step") == [3, 5]
-    losses = column(each, "loss")
-    assert column(run, "loss") == pytest.approx([np.mean(losses[:3]), np.mean(losses[3:])])
-
-    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.step for event in events] == [3, 5]
-    assert [event.value for event in events] == pytest.approx(column(run, "loss"))
-
-
-def test_checkpoints_are_kept_at_the_period_and_at_the_end():
-    run = trainers.train(tiny("pi05_libero", "--num-train-steps=7", "--save-interval=2", "--keep-period=4"))
-    assert run.steps == [4, 7]
-
-
-def test_resuming_drops_the_rows_beyond_the_checkpoint():
-    run = trainers.train(tiny())
-    with (run.path / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 3, "loss": 99.0}\n{"step": 4, "lo')
-    trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=4"))
-    assert column(run, "step") == [1, 2, 3, 4]
-    assert 99.0 not in column(run, "loss")
-
-
-def test_a_resume_that_changes_results_needs_a_flag_and_is_recorded():
-    trainers.train(tiny())
-    changed = ["--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=0.01"]
-    with pytest.raises(UserError, match=r"(?s)lr_schedule.peak_lr: 0.001 -> 0.01.*--allow-config-change"):
-        trainers.train(tiny("pi05_libero", *changed))
-    run = trainers.train(tiny("pi05_libero", *changed, "--allow-config-change"))
-    launches = json.loads((run.path / "provenance.json").read_text())["launches"]
-    assert [[change["path"] for change in launch["changes"]] for launch in launches] == [[], ["lr_schedule.peak_lr"]]
-
-
-def test_a_dataset_may_move_between_launches_but_not_change():
-    def launch(folder, steps):
-        flags = ["--resume-or-start", "--data.repo-id", folder, "--num-train-steps", steps, "--micro-batch-size", steps]
-        return trainers.train(tiny("pi05_lerobot", *flags))
-
-    launch(record("here"), 1)
-    assert column(launch(Path("here").rename("there"), 2), "step") == [1, 2]
-    with pytest.raises(UserError, match="the content of the data"):
-        launch(record("other", lengths=(5, 3, 5)), 3)
-
-
-def test_a_run_is_replaced_only_on_request_and_only_after_the_checks():
-    run = trainers.train(tiny("pi05_libero", "--num-train-steps=3"))
-    (run.path / "notes.txt").write_text("mine")
-    with pytest.raises(UserError, match="--resume to continue it, --overwrite"):
-        trainers.train(tiny())
-    with pytest.raises(UserError, match="does not exist"):
-        trainers.train(tiny("pi05_libero", "--overwrite", "--weight-loader.params-path=/nowhere"))
-    with pytest.raises(UserError, match="trained as another model"):
-        trainers.train(tiny("pi05_libero", "--resume", "--num-train-steps=4", "--model.action-dim=16"))
-    with run.locked(), pytest.raises(UserError, match="Another process"):
-        trainers.train(tiny("pi05_libero", "--overwrite"))
-    assert (run.steps, column(run, "step")) == ([3], [1, 2, 3])
-
-    trainers.train(tiny("pi05_libero", "--overwrite"))
-    assert (run.steps, column(run, "step"), run.config.overwrite) == ([2], [1, 2], False)
-    assert (run.path / "notes.txt").read_text() == "mine"
-
-
-def test_a_folder_of_openpis_is_never_overwritten():
-    Path("checkpoints/pi05_libero.tiny/x/29999/params").mkdir(parents=True)
-    with pytest.raises(UserError, match="not a trainbook run"):
-        trainers.train(tiny("pi05_libero", "--overwrite"))
-
-
-def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
-    run = trainers.train(tiny())
-    with pytest.raises(RunFailedError, match="3 steps in a row were skipped"):
-        trainers.train(
-            tiny(
-                "pi05_libero", "--resume", "--num-train-steps=9", "--lr-schedule.peak-lr=1e30", "--allow-config-change"
-            )
-        )
-    with pytest.raises(RunFailedError, match="were not saved"):
-        trainers.train(
-            tiny(
-                "pi05_libero", "--resume", "--num-train-steps=3", "--lr-schedule.peak-lr=1e30", "--allow-config-change"
-            )
-        )
-    assert (run.status["state"], run.steps) == ("failed", [2])

@@ -9,12 +9,14 @@ import torch
 
 import registry
 from tests.language import save_model
+from tests.vectors import assert_matches, case
 from trainers.algorithms.grpo.on_torch import objective
 from trainers.algorithms.grpo.targets import Targets
 from trainers.backends import interface as backends
 from trainers.models.causal_lm import weights
 from trainers.models.causal_lm.family import CausalSpec
 from trainers.models.causal_lm.on_torch import model as torch_model
+from trainers.models.causal_lm.on_torch.model import score_logits
 from trainers.models.causal_lm.on_torch.sampler import draw
 from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
 from trainers.models.generation import Packed, Sampling
@@ -130,3 +132,10 @@ def test_text_gets_one_start_token_and_only_a_chat_gets_the_template():
     plain, started, chat = tokenizer.encode(["hi", "<s>hi", [{"role": "user", "content": "hi"}]])
     assert (plain, plain[0], chat.count(0), tokenizer.end_ids) == (started, 0, 1, [1])
     assert tokenizer.decode([plain, [*chat, 259]]) == ["hi", "user: hiA:"]
+
+
+def test_log_probs_and_entropy_at_a_temperature():
+    given = case("logits")
+    log_prob, entropy = score_logits(torch.tensor(given["logits"]), torch.tensor(given["target"]), 1.6)
+    assert_matches(log_prob, given["rlinf.logp"])
+    assert_matches(entropy, given["verl.entropy"])

@@ -9,6 +9,7 @@ import pytest
 import registry
 import trainers
 from registry.schema.models.sizes import GemmaSize, VisionSize
+from robots import DataError
 from tests.helpers import outline
 from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays, read_json
@@ -184,3 +185,10 @@ def test_full_size_shapes_equal_the_manifests(entry, manifest):
 def test_lora_trains_as_many_parameters_as_in_openpi():
     leaves = outline(registry.get("pi05_lerobot_lora")).leaves
     assert sum(leaf.size for leaf in leaves if leaf.trained) == 466_957_072
+
+
+def test_a_wrong_batch_is_explained():
+    given, model = read_arrays("pi05/vectors.npz")["in"], trainers.load_model(REFERENCE / "pi05", "torch")
+    wrong = {**given, "state": given["state"][:, :7], "tokenized_prompt": given["tokenized_prompt"] + 1000}
+    with pytest.raises(DataError, match=r"(?s)outside the model's vocabulary.*state must be padded"):
+        model.sample_actions(wrong, noise=given["noise"])

@@ -1,0 +1,28 @@
+"""The choice of a micro-batch from a device's memory."""
+
+import attrs
+import pytest
+
+import registry
+from robots import UserError
+from tests.helpers import outline
+from trainers.backends import interface as backends
+from trainers.core.batch import BatchShape
+from trainers.models import memory
+
+LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, action_horizon=10)
+
+
+def test_the_micro_batch_is_the_fastest_that_fits():
+    def fit(gib, *, earlier=None, devices=1, has_compiler=True, **changes):
+        model = attrs.evolve(outline(attrs.evolve(registry.get("pi05_libero"), **changes)), shape=LIBERO_SHAPE)
+        card = backends.Device("card", gib * memory.GIB, is_accelerator=True, has_compiler=has_compiler)
+        return attrs.astuple(memory.fit(model, card, devices=devices, earlier=earlier))[:2]
+
+    assert [fit(gib) for gib in (68, 75, 139)] == [(8, True), (8, False), (32, False)]
+    assert fit(75, backend="torch", has_compiler=False) == (32, True)
+    assert fit(75, devices=8) == (32, True)
+    assert fit(75, earlier=32) == (32, True)
+    assert fit(75, micro_batch_size=64) == (64, True)
+    with pytest.raises(UserError, match=r"62 of them for weights.*LoRA"):
+        fit(40)
