@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 
@@ -14,9 +15,9 @@ from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer
 from robots.transforms import Chain, ReadRequest
 from robots.transforms.fast import FastTokenizer
 from robots.transforms.images import resize_with_pad
-from tests.helpers import train_tokenizer
+from tests.helpers import outline, train_tokenizer
 from tests.vectors import read_arrays, read_json
-from trainers.data.chain import model_chain
+from trainers.data.chain import action_space
 
 CASES = {name: case for name, case in read_json("transforms.json").items() if name != "msgpack"}
 ARRAYS = read_arrays("transforms.npz")
@@ -44,7 +45,8 @@ def run_case(case, given, tokenizer):
         return chain.forward(given) if op.endswith("_inputs") else chain.inverse(given)
     if op.endswith("_chain"):
         config = registry.get(case["config"])
-        chain = Chain(ReadRequest(config.data.robot), model_chain(config, stats, tokenizer))
+        model = attrs.evolve(outline(config), tokenizer=tokenizer)
+        chain = Chain(ReadRequest(config.data.robot), action_space(config.data), model.chain(stats))
         return chain.forward(given) if op == "input_chain" else chain.inverse(given)
     if op.startswith("resize"):
         return {"image": resize_with_pad(given["image"], case["height"], case["width"])}
