@@ -3,12 +3,15 @@
 import io
 from collections import OrderedDict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
 from robots.datasets import parquet
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _CACHE_BYTES = 256 * 2**20
 
@@ -40,7 +43,7 @@ class EmbeddedPictures:
         except (KeyError, OSError, TypeError) as error:
             raise parquet.unreadable(root / file, f"row {row} holds no picture for {key!r} ({error})") from error
 
-    def _group(self, root: Path, file: str, key: str, group: int) -> pa.ChunkedArray:
+    def _group(self, root: Path, file: str, key: str, group: int) -> "pa.ChunkedArray":
         if (column := self._groups.pop((file, key, group), None)) is None:
             with parquet.opened(root / file) as opened:
                 column = opened.read_row_group(group, [key], use_threads=False)[key]

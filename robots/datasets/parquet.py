@@ -3,13 +3,16 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from robots.errors import DataError
 from robots.files import is_lfs_pointer
+
+if TYPE_CHECKING:  # pyarrow is slow to import, and commands such as `show` need only this package's classes
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
 
 def unreadable(path: Path, cause: object) -> DataError:
@@ -22,7 +25,10 @@ def unreadable(path: Path, cause: object) -> DataError:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[pq.ParquetFile]:
+def opened(path: Path) -> Iterator["pq.ParquetFile"]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     try:
         with pq.ParquetFile(path) as file:
             yield file
@@ -35,7 +41,7 @@ def columns(path: Path) -> list[str]:
         return file.schema_arrow.names
 
 
-def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> pa.Table:
+def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> "pa.Table":
     with opened(path) as file:
         present = file.schema_arrow.names
         if missing := [name for name in required if name not in present]:
@@ -45,8 +51,10 @@ def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> p
         return file.read([name for name in dict.fromkeys((*required, *optional)) if name in present], use_threads=False)
 
 
-def matrix(table: pa.Table, name: str, width: int, path: Path) -> np.ndarray:
+def matrix(table: "pa.Table", name: str, width: int, path: Path) -> np.ndarray:
     """A column of scalars or lists as [rows, width]: float64 if it is stored so, otherwise float32."""
+    import pyarrow as pa
+
     values = table[name].combine_chunks()
     while pa.types.is_nested(values.type):
         values = values.flatten()

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 
 from robots.datasets import parquet
 from robots.datasets.embedded import EmbeddedPictures
@@ -13,6 +13,9 @@ from robots.datasets.layout import Layout
 from robots.datasets.metadata import Episode, Metadata
 from robots.datasets.video import VideoFrames
 from robots.errors import DataError, Findings
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Dataset(Episodes):
@@ -75,12 +78,12 @@ class Dataset(Episodes):
         state, actions = map(np.concatenate, zip(*(parts[position] for position in sorted(parts)), strict=True))
         return state, actions, list(tasks)
 
-    def _joined(self, table: pa.Table, keys: Sequence[str], picks: Sequence[int] | None, file: str) -> np.ndarray:
+    def _joined(self, table: "pa.Table", keys: Sequence[str], picks: Sequence[int] | None, file: str) -> np.ndarray:
         features = self.metadata.features
         values = np.hstack([parquet.matrix(table, key, features[key].width, self.root / file) for key in keys])
         return values if picks is None else values[:, list(picks)]
 
-    def _integers(self, table: pa.Table, name: str, file: str) -> np.ndarray | None:
+    def _integers(self, table: "pa.Table", name: str, file: str) -> np.ndarray | None:
         if name not in table.column_names:
             return None
         return parquet.matrix(table, name, 1, self.root / file)[:, 0].astype(np.int64)

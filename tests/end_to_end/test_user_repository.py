@@ -96,7 +96,7 @@ def test_reading_the_registry_imports_no_framework(args):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "trainers.cli" in imported
-    assert not imported & {"jax", "torch", "ray", "wandb", "pyarrow", "av", "tensorstore"}
+    assert not imported & {"jax", "torch", "ray", "wandb", "pyarrow", "av", "tensorstore", "ml_dtypes"}
 
 
 def test_show_derives_sizes_and_a_fingerprint_that_any_process_agrees_on():

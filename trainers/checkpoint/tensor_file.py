@@ -1,5 +1,6 @@
 """Reads and writes safetensors files one tensor, or one part of a tensor, at a time."""
 
+import functools
 import itertools
 import json
 import math
@@ -8,26 +9,31 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
 from robots.files import is_lfs_pointer
 from trainers.checkpoint.store import CheckpointError, DamagedError
 
-_TYPES = {
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "BOOL": np.dtype(np.bool),
-    "C64": np.dtype(np.complex64),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-}
+
+@functools.cache
+def _types() -> dict[str, np.dtype]:
+    """Return the dtype for each of the format's codes."""
+    import ml_dtypes  # can take seconds, which `show` and the data workers should not pay
+
+    return {
+        **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+        **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+        "BF16": np.dtype(ml_dtypes.bfloat16),
+        "BOOL": np.dtype(np.bool),
+        "C64": np.dtype(np.complex64),
+        "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+        "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+        "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+        "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+        "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+    }
 
 
 class Stored(NamedTuple):
@@ -56,11 +62,13 @@ class TensorFile:
         except (OSError, safetensors.SafetensorError) as error:
             fix = "Run `git lfs pull` in its repository" if path.is_file() and is_lfs_pointer(path) else "Copy it again"
             raise DamagedError(f"{path} is cut short, or is not a safetensors file: {error}. {fix}.") from error
-        if packed := {view.get_dtype() for view in views.values()} - _TYPES.keys():
+        if packed := {view.get_dtype() for view in views.values()} - _types().keys():
             raise CheckpointError(
                 f"{path} has tensors of type {min(packed)}, which cannot be read. Use weights of 8 bits or more."
             )
-        self.tensors = {name: Stored(tuple(view.get_shape()), _TYPES[view.get_dtype()]) for name, view in views.items()}
+        self.tensors = {
+            name: Stored(tuple(view.get_shape()), _types()[view.get_dtype()]) for name, view in views.items()
+        }
         # The library has checked that the tensors follow each other without a gap, up to the end of the file.
         sizes = [stored.nbytes for stored in self.tensors.values()]
         starts = itertools.accumulate(sizes, initial=path.stat().st_size - sum(sizes))
@@ -90,7 +98,7 @@ def write_tensors(
         values: In any order, a tensor's name, the index of one of its equal parts, and that part. Whatever is left
             out is stored as zeros.
     """
-    codes, starts, end = {dtype: code for code, dtype in _TYPES.items()}, {}, 0
+    codes, starts, end = {dtype: code for code, dtype in _types().items()}, {}, 0
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     for name, stored in sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):  # for alignment
         starts[name], end = end, end + stored.nbytes
