@@ -149,7 +149,6 @@ def nodes(*flags, variables, entry="libero_sft"):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_two_nodes_run_the_same_line_with_a_users_entry_and_stop_and_finish_together():
     Path("mine.py").write_text(USER_CODE)
     run, own = trainers.Run("run"), {"TRAINBOOK_CONFIGS": "mine.py"}

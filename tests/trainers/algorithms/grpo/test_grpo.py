@@ -243,7 +243,6 @@ def test_two_workers_match_one_with_unequal_shares_and_a_users_reward():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_smollm_learns_its_sums():
     online = os.environ | {"HF_HUB_OFFLINE": "0"}
     # The Hub's own client decides whether to skip, so that a defect of `fetch` cannot.

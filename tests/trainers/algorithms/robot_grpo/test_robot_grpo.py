@@ -150,7 +150,6 @@ def test_two_workers_match_one(entry):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_demo_gains_thirty_points():
     result = command("train", "demo_grpo", "--run-dir=run")
     assert result.returncode == 0, result.stderr
