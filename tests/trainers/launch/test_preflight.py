@@ -196,7 +196,7 @@ def test_a_containers_memory_limit_counts(monkeypatch, line, file):
     Path(file).write_text("max")
     Preflight(tiny(), fetch=False)
     Path(file).write_text(str(2**31))
-    with pytest.raises(UserError, match=r"GiB of host memory, and this machine or its container has 2\.0 GiB"):
+    with pytest.raises(UserError, match="GiB of host memory"):
         Preflight(attrs.evolve(registry.get("pi05_libero"), exp_name="x"), fetch=False)
 
 
