@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
 import pytest
 import safetensors
