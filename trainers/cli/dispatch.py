@@ -1,5 +1,7 @@
 """Runs the command that a command line names, and turns the way it ends into an exit status."""
 
+import functools
+import gc
 import io
 import os
 import signal
@@ -58,6 +60,7 @@ def _run(name: str, args: list[str]) -> int | None:
         return 0
     from trainers.cli import arguments
 
+    _settle()
     command = commands.function(name)
     try:
         bound = arguments.parse(command, f"trainbook {name}", args)
@@ -68,6 +71,12 @@ def _run(name: str, args: list[str]) -> int | None:
         if ending.code != 2:
             raise
         return 2  # tyro has printed the mistake
+
+
+@functools.cache
+def _settle() -> None:
+    """Hide the imported modules from the garbage collector, which would spend a tenth of a quick command on them."""
+    gc.freeze()
 
 
 def _end(message: str, status: int) -> int:

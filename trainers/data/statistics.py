@@ -20,7 +20,7 @@ from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.data.chain import action_space
 from trainers.data.recordings import dataset_name, open_or_raise, written_out
-from trainers.system import assets, console
+from trainers.system import assets
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,8 @@ def compute_norm_stats(config: TrainConfig, *, max_frames: int | None = None) ->
 
 
 def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
+    from trainers.system import console  # `trainbook show` should not wait for rich
+
     config = for_robots(config)
     with console.transcript():
         config = written_out(config, data := open_or_raise(config, needs_pictures=False))

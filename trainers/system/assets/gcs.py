@@ -6,10 +6,8 @@ import shutil
 from pathlib import Path
 
 from filelock import FileLock
-from rich.progress import DownloadColumn, TransferSpeedColumn
 
 from trainers.system.assets.sources import AssetError, is_offline, not_here
-from trainers.system.console import progress_bar
 from trainers.system.threads import map_ahead
 
 log = logging.getLogger(__name__)
@@ -38,7 +36,11 @@ def resolve(url: str, *, fetch: bool) -> Path | None:
 
 
 def _download(bucket_name: str, name: str, destination: Path) -> None:
-    from trainers.system.assets.bucket import Bucket, StoredObject  # Google's client is slow to import
+    # Google's client and rich are slow to import.
+    from rich.progress import DownloadColumn, TransferSpeedColumn
+
+    from trainers.system.assets.bucket import Bucket, StoredObject
+    from trainers.system.console import progress_bar
 
     bucket = Bucket(bucket_name)
     if not (objects := bucket.objects(name)):
