@@ -1,0 +1,73 @@
+"""Buffers, dropout, frozen and scalar weights, precision and cameras of a user's module, in both frameworks."""
+
+import numpy as np
+import pytest
+
+import trainers
+from tests.extensions.lab import FAST_RATE, refusal, train
+from robots.randomness import generator
+from tests.helpers import column, record, request_for
+
+SKIP_A_STEP = """
+@registry.kind("my_lab.unlucky")
+class Unlucky(registry.Supervised):
+    on_torch = on_jax = lambda module, batch, settings: (
+        module.loss(batch).mean((1, 2)) / (batch["noise"][0, 0, 0] != settings.noise), {}
+    )
+    noise: float = 0.0
+"""
+
+
+@pytest.fixture
+def entry(backend, repository):
+    repository("torch_stateful.py" if backend == "torch" else "flax_stateful.py", extra=SKIP_A_STEP)
+    return "stateful" if backend == "torch" else "flax_stateful"
+
+
+def buffers(path):
+    return {name: array for name, array in trainers.read_params(path).items() if "mean" in name or "var" in name}
+
+
+def test_the_average_has_the_newest_buffers_and_only_trained_weights_move(entry):
+    averaged = train(entry, "averaged", 3, *FAST_RATE, "--save-interval=1", "--keep-last=3")
+    live = train(entry, "live", 3, *FAST_RATE, "--ema-decay=None")
+    np.testing.assert_equal(buffers(averaged), buffers(live))
+    assert len(buffers(live)) == 2
+
+    first, last = trainers.read_params(averaged.path / "1"), trainers.read_params(averaged)
+    assert [name for name in first if np.array_equal(first[name], last[name])] in (["fixed"], ["first.bias", "fixed"])
+    assert (last["passes"].dtype, last["passes"].tolist(), last["gain"].shape) == (np.int32, 3, ())
+    assert last["gain"] != trainers.read_params(live)["gain"]
+
+
+def test_a_skipped_step_leaves_the_buffers_as_they_were(entry):
+    noise = generator(42, "sample", 1, 0).standard_normal(dtype=np.float32)  # of the second step's first row
+    unlucky = ("--algorithm.type=my_lab.unlucky", f"--algorithm.noise={float(noise)}")
+    run = train(entry, "run", 3, *FAST_RATE, *unlucky, "--save-interval=1", "--keep-last=3")
+    assert "Step 2 was skipped" in (run.path / "train.log").read_text()
+    np.testing.assert_equal(trainers.read_params(run.path / "2"), trainers.read_params(run.path / "1"))
+    assert trainers.read_params(run)["passes"] == 2
+
+
+def test_dropout_acts_in_training_only(entry):
+    def run(dropout):
+        return train(entry, dropout, 1, f"--model.dropout={dropout}", "--data.val-fraction=0.1")
+
+    without, half = run("0"), run("0.5")
+    assert column(half, "val_loss")[0] == column(without, "val_loss")[0]
+    assert column(half, "loss")[0] > 1.05 * column(without, "loss")[0]
+
+
+def test_bfloat16_rounds_the_arithmetic_and_keeps_float32_weights(entry):
+    wide, narrow = (train(entry, dtype, 3, *FAST_RATE, f"--model.dtype={dtype}") for dtype in ("float32", "bfloat16"))
+    assert column(narrow, "loss") != column(wide, "loss")
+    np.testing.assert_allclose(column(narrow, "loss"), column(wide, "loss"), rtol=0.02)
+    types = [{name: array.dtype for name, array in trainers.read_params(run).items()} for run in (wide, narrow)]
+    assert types[0] == types[1]
+    policy = trainers.load_policy(narrow)
+    assert policy.infer(request_for(policy.robot))["actions"].shape == (20, 6)
+
+
+def test_settings_that_a_module_would_get_wrong_are_refused(entry, capsys):
+    assert "Pass --micro-batch-size None" in refusal(capsys, entry, "--micro-batch-size=4")
+    assert 'does not read batch["action_mask"]' in refusal(capsys, entry, "--algorithm.mask-padded-steps")
