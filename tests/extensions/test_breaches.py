@@ -73,3 +73,10 @@ def test_a_checkpoint_is_not_served_by_a_module_that_it_no_longer_fits(repositor
     train("conv", "run", 1)
     assert main(["eval", "run", "--model.width=8"]) == 2
     assert "eye.0.weight is [64, 3, 8, 8], not [8, 3, 8, 8]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("horizon", [2, 3, 4, 5])
+def test_a_loss_for_each_step_is_never_taken_for_one_for_each_row(repository, capsys, horizon):
+    repository("experiments.py")
+    edit("experiments.py", "mean(dim=(1, 2))", "mean(dim=(0, 2))")
+    assert "a value for each row" in refusal(capsys, "conv", f"--model.action-horizon={horizon}")

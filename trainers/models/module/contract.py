@@ -16,8 +16,6 @@ from trainers.core.leaves import Leaf
 from trainers.core.pointers import resolve
 from trainers.data.interface import DataSpec
 
-_ROWS = 3
-
 
 @attrs.frozen
 class Arguments:
@@ -97,19 +95,21 @@ def examine(blueprint: Blueprint[Arguments]) -> Examination:
     if lacking := [method for method in ("loss", "predict") if not callable(getattr(module, method, None))]:
         raise UserError(f"{name} lacks the method {' and '.join(lacking)}. Add {lacking[0]}(self, batch) to it.")
 
-    batch, chunk = made_up_batch(blueprint.architecture, _ROWS), (config.action_horizon, data.action_width)
+    chunk = (config.action_horizon, data.action_width)
+    rows = min({3, 4, 5} - {*chunk})  # so that no other axis can pass for that of the rows
+    batch = made_up_batch(blueprint.architecture, rows)
     with blaming(f"{name}.predict"):
         predicted = own.trial(module, blueprint, "predict", for_predicting(batch), training=False)
-    if predicted.shape != (_ROWS, *chunk):
+    if predicted.shape != (rows, *chunk):
         raise UserError(
-            f"{name}.predict must return actions [rows, action_horizon, action_width], which for {_ROWS} rows is "
-            f"{[_ROWS, *chunk]}. It returned {_described(predicted)}."
+            f"{name}.predict must return actions [rows, action_horizon, action_width], which for {rows} rows is "
+            f"{[rows, *chunk]}. It returned {_described(predicted)}."
         )
     with blaming(f"{name}.loss"):
         loss = own.trial(module, blueprint, "loss", batch, training=True)
-    if (loss.shape or ())[:1] != (_ROWS,):
+    if (loss.shape or ())[:1] != (rows,):
         raise UserError(
-            f"{name}.loss must return a value for each row, which for {_ROWS} rows is [{_ROWS}]. It returned "
+            f"{name}.loss must return a value for each row, which for {rows} rows is [{rows}]. It returned "
             f"{_described(loss)}. Take the mean over the other axes only."
         )
     return Examination(leaves, own.aliases(module), loss)
