@@ -16,6 +16,35 @@ class Unlucky(registry.Supervised):
     )
     noise: float = 0.0
 """
+EVERY_CAMERA = """
+import torch
+from flax import nnx
+
+class Looks:
+    def predict(self, batch):
+        assert tuple(batch["image"]) == tuple(batch["image_mask"]) == self.slots
+        seen = sum(picture[:, :1, :1, 0] * 0.0 for picture in batch["image"].values())
+        return self.layer(batch["state"])[:, None] + seen
+
+    def loss(self, batch):
+        return self.predict(batch) ** 2
+
+class OnTorch(Looks, torch.nn.Module):
+    def __init__(self, config, data):
+        super().__init__()
+        self.slots, self.layer = tuple(data.cameras), torch.nn.Linear(3, 3)
+
+class OnJax(Looks, nnx.Module):
+    def __init__(self, config, data, rngs):
+        self.slots, self.layer = tuple(data.cameras), nnx.Linear(3, 3, rngs=rngs)
+
+@registry.kind("my_lab.looks")
+class Config(registry.ModuleConfig):
+    on_torch, on_jax = OnTorch, OnJax
+
+data = registry.LeRobotData(repo_id="./four")
+registry.register(registry.TrainConfig(name="looks", model=Config(action_horizon=1), data=data))
+"""
 
 
 @pytest.fixture
@@ -71,3 +100,15 @@ def test_bfloat16_rounds_the_arithmetic_and_keeps_float32_weights(entry):
 def test_settings_that_a_module_would_get_wrong_are_refused(entry, capsys):
     assert "Pass --micro-batch-size None" in refusal(capsys, entry, "--micro-batch-size=4")
     assert 'does not read batch["action_mask"]' in refusal(capsys, entry, "--algorithm.mask-padded-steps")
+
+
+def test_four_cameras_reach_a_module_in_the_order_that_it_was_told(backend, repository):
+    repository(extra=EVERY_CAMERA)
+    record("four", cameras=[f"observation.images.{name}" for name in ("top", "left_wrist", "ceiling", "aisle")])
+    policy = trainers.load_policy(train("looks", "run", 2, f"--backend={backend}"))
+    assert len(policy.slots) == 4
+    request = {
+        "observation.state": np.zeros(3),
+        **{own.key: np.zeros((32, 48, 3), np.uint8) for own in policy.robot.cameras},
+    }
+    assert policy.infer(request)["actions"].shape == (1, 3)

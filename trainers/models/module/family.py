@@ -56,10 +56,8 @@ class PlainModule(Family):
             search.pending.append("the module and its leaves")
             return None
         search.findings.raise_if_any()
-        side = config.model.image_size
-        sizes = DataSpec(
-            robot=data.robot, cameras={slot: (side, side) if side else own for slot, own in data.cameras.items()}
-        )
+        side, cameras = config.model.image_size, sorted(data.cameras.items())  # JAX hands over any dict sorted
+        sizes = DataSpec(robot=data.robot, cameras={slot: (side, side) if side else own for slot, own in cameras})
         options = RunOptions(backend=config.backend)
         blueprint = contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
         examine = functools.partial(_examine, config, blueprint, is_new=resumed is None)
