@@ -80,3 +80,18 @@ def test_a_loss_for_each_step_is_never_taken_for_one_for_each_row(repository, ca
     repository("experiments.py")
     edit("experiments.py", "mean(dim=(1, 2))", "mean(dim=(0, 2))")
     assert "a value for each row" in refusal(capsys, "conv", f"--model.action-horizon={horizon}")
+
+
+@pytest.mark.parametrize(
+    ("where", "made", "changed", "message"),
+    [
+        (TORCH, "self.register_buffer('seen', torch.zeros(1), False)", "self.seen += 1", "checkpoints would not hold"),
+        (TORCH, "self.register_buffer('seen', None)", "self.seen = batch['state']", "shape or type of seen"),
+        (TORCH, "self.register_buffer('seen', torch.tensor(0))", "self.seen = self.seen + 0.1", "or type of seen"),
+        (FLAX, "self.seen = nnx.BatchStat(jnp.int32(0))", "self.seen = nnx.BatchStat(self.seen + 0.1)", "type of seen"),
+    ],
+)
+def test_a_buffer_that_a_checkpoint_could_not_hold(repository, capsys, where, made, changed, message):
+    repository(where[0])
+    edit(where[0], CHUNK, f"        {made}\n{CHUNK}", LOSS, f"{LOSS}        {changed}\n")
+    assert message in refusal(capsys, where[1])

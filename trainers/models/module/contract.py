@@ -9,7 +9,7 @@ import numpy as np
 
 from registry.schema import ModuleConfig
 from registry.user_code import blaming
-from robots.errors import UserError
+from robots.errors import UserError, abridged
 from trainers.backends.interface import Blueprint, RunOptions
 from trainers.core.batch import Batch
 from trainers.core.leaves import Leaf
@@ -113,6 +113,19 @@ def examine(blueprint: Blueprint[Arguments]) -> Examination:
             f"{_described(loss)}. Take the mean over the other axes only."
         )
     return Examination(leaves, own.aliases(module), loss)
+
+
+def check_buffers(module: object, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """Refuse a module whose buffers a call has given other shapes or types, as those would be cast back silently."""
+    # One type of float may stand for another, as under bfloat16.
+    old, new = (
+        {name: (own.shape, "float" in str(own.dtype)) for name, own in arrays.items()} for arrays in (before, after)
+    )
+    if changed := sorted({name for name, _ in old.items() ^ new.items()}):
+        raise UserError(
+            f"{type(module).__name__} changes the shape or type of {abridged(changed)} when it is called. Make each "
+            "buffer in the constructor, in the shape and type that it keeps."
+        )
 
 
 def made_up_batch(arguments: Arguments, rows: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax import plain
 from trainers.checkpoint.store import CheckpointError
 from trainers.core.batch import Batch
-from trainers.models.module.contract import Trial, WatchedBatch
+from trainers.models.module.contract import Trial, WatchedBatch, check_buffers
 
 MODULE, MODULE_NAME = nnx.Module, "flax.nnx.Module"
 
@@ -30,7 +30,8 @@ def trial(module: nnx.Module, blueprint: Blueprint, method: str, batch: Batch, *
         traced, watched = nnx.merge(graph, state), WatchedBatch(batch)
         traced.train() if training else traced.eval()
         before, result = plain.values_of(traced), getattr(traced, method)(watched)
-        changes = any(value is not before.get(name) for name, value in plain.values_of(traced).items())
+        check_buffers(module, before, after := plain.values_of(traced))
+        changes = any(value is not before[name] for name, value in after.items())
         found.append(Trial(result.shape if isinstance(result, jax.Array) else None, changes, watched.keys_read))
 
     jax.eval_shape(trace, state, batch)
