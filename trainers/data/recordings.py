@@ -1,5 +1,6 @@
 """A config's recordings, opened by its source and joined into a mixture."""
 
+import contextlib
 import functools
 from pathlib import Path
 from typing import TypeVar, cast
@@ -9,6 +10,7 @@ import numpy as np
 
 from registry.schema import EpisodeData, RobotConfig
 from registry.schema.data.interface import BUILTIN
+from registry.user_code import blaming
 from robots import SLOTS, Camera, Robot, transforms
 from robots.datasets import Episodes, Mixture, compute
 from robots.errors import DataError, Findings
@@ -34,10 +36,12 @@ def open_data(search: Search, config: RobotConfig) -> Mixture | None:
             f"There are {len(recordings)} datasets and {len(data.weights)} weights. Pass --data.weights with one each."
         )
     datasets: list[Episodes] = []
+    is_users = data.registered.is_users(data.type)
+    blamed = functools.partial(blaming, f"The source of {data.type!r}") if is_users else contextlib.nullcontext
     for own in recordings:
         if datasets and data.robot is None:
             own = attrs.evolve(own, robot=_with_every_slot(datasets[0].robot))
-        with findings.check():
+        with findings.check(), blamed():
             problems = len(findings.problems)
             if (dataset := source.open(search, attrs.evolve(config, data=own))) is not None:
                 is_sound = len(findings.problems) == problems
