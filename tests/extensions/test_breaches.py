@@ -98,3 +98,16 @@ def test_a_buffer_that_a_checkpoint_could_not_hold(repository, capsys, where, ma
     repository(where[0])
     edit(where[0], CHUNK, f"        {made}\n{CHUNK}", LOSS, f"{LOSS}        {changed}\n")
     assert message in refusal(capsys, where[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (("(losses * counts).mean(dim=(1, 2))", "losses.mean()"), "An objective returns (losses, sums)"),
+        (("(losses * counts).mean(dim=(1, 2))", "losses.mean(dim=(0, 2))"), "An objective returns (losses, sums)"),
+    ],
+)
+def test_an_objective_with_a_wrong_shape_fails_the_first_step(dock, capsys, changes, message):
+    edit("losses.py", *changes)
+    assert main(train_line("dock", "run", 2, "--algorithm.simulator=None")) == 1
+    assert message in capsys.readouterr().err

@@ -122,13 +122,20 @@ class Objective:
 
     def __call__(self, module: Any, batch: Arrays) -> tuple[Any, dict[str, Any]]:
         """Call the function, and check that it returns `(losses, sums)` with a value for each row."""
+        lengths = {1}  # an objective may treat the whole micro-batch as one row, as GRPO does
+        map_arrays(lambda array: lengths.update(array.shape[:1]), batch)
         match result := resolve(self.function)(module, batch, self.settings):
-            case (losses, dict(sums)) if all(len(getattr(rows, "shape", ())) == 1 for rows in (losses, *sums.values())):
+            case (losses, dict(sums)) if all(_has_a_length_among(lengths, rows) for rows in (losses, *sums.values())):
                 return losses, sums
         shapes = map_arrays(lambda value: list(getattr(value, "shape", ())), result)
         raise UserError(
             f"An objective returns (losses, sums): an array [rows], and a dict of such arrays. This one gave {shapes}."
         )
+
+
+def _has_a_length_among(lengths: set[int], rows: Any) -> bool:
+    shape = getattr(rows, "shape", ())
+    return len(shape) == 1 and shape[0] in lengths
 
 
 @attrs.frozen
