@@ -1,4 +1,4 @@
-"""The lab's data format: an .npz file for each episode, with `state`, `actions`, `task` and an array for each camera."""
+"""The lab's data format: an .npz file for each episode, with `state`, `actions`, `task` and each camera's array."""
 
 from pathlib import Path
 

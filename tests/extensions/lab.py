@@ -58,7 +58,7 @@ def inside(folder):
         for table in _TABLES:
             stack.enter_context(mock.patch.multiple(table, _items=dict(table._items), _origins=dict(table._origins)))
         stack.callback(_forget_modules, folder)
-        yield
+        yield folder
 
 
 def _forget_modules(folder):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import trainers
-from tests.extensions.lab import FAST_RATE, refusal, train
 from robots.randomness import generator
+from tests.extensions.lab import FAST_RATE, refusal, train
 from tests.helpers import column, record, request_for
 
 SKIP_A_STEP = """
