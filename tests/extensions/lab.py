@@ -27,7 +27,7 @@ BLOCKS = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', (ROOT / "docs/e
 FILES = {title: code for _, title, code in BLOCKS if title and "/" not in title}
 FILES |= {file.name: file.read_text() for file in Path(__file__).with_name("modules").glob("*.py")}
 QUICK = ("--no-wandb-enabled", "--num-workers=0", "--frame-cache-gb=0", "--batch-size=8", "--log-interval=1")
-FAST_RATE = ("--lr-schedule.type=constant", "--lr-schedule.peak-lr=1e-2", "--ema-decay=0.5")
+FAST_RATE = ("--lr-schedule.warmup-steps=0", "--lr-schedule.peak-lr=1e-2", "--ema-decay=0.5")
 
 _TABLES = [table for table in gc.get_objects() if type(table) is Named]
 
