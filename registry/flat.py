@@ -10,7 +10,7 @@ import attrs
 
 from registry import lookup
 from registry.schema import ConfigError, TrainConfig
-from registry.schema.fields import members
+from registry.schema.fields import conforms, members
 from registry.schema.kinds import kinds, until_next_kind
 from registry.serialization import from_dict, to_dict, unknown_kinds
 from robots.spec import Robot
@@ -99,7 +99,7 @@ def section_paths() -> frozenset[str]:
 def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
     """A copy of `config` with values, in JSON's types, set at dotted paths.
 
-    Changing a section's `type` keeps those of its fields that the new kind has too.
+    Changing a section's `type` keeps those of its fields that the new kind has too, unless their types differ.
     """
     fields = to_dict(config)
     # Sections first, then their kinds, then what is in them.
@@ -120,5 +120,8 @@ def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
 
 def _drop_foreign_fields(section: dict[str, Any], kind: type | None) -> None:
     if kind is not None:
-        for name in section.keys() - attrs.fields_dict(kind).keys():
-            del section[name]
+        fields, is_new = attrs.fields_dict(kind), section.get("type") != attrs.fields_dict(kind)["type"].default
+        for name, value in list(section.items()):
+            is_scalar = name != "type" and isinstance(value, int | float | str)
+            if name not in fields or (is_new and is_scalar and not conforms(value, fields[name].type)):
+                del section[name]

@@ -43,6 +43,7 @@ def test_flags_and_help_are_those_of_the_chosen_class(repository, capsys):
     assert registry.cli(["conv", "--model.width", "12"]).model.width == 12
     assert registry.cli(["conv", "--model.width", "12", "--model.type", "my_lab.wordy"]).model.width == "12"
     assert main(["show", "conv", "--model.width=wide"]) == main(["show", "conv", "--model.widht=1"]) == 2
+    assert registry.cli(["conv", "--model.type=my_lab.wordy"]).model.width == "narrow"
     assert main(["show", "demo", "--model.width=1"]) == 2
     assert "Did you mean --model.width" in capsys.readouterr().err
     with pytest.raises(SystemExit, match="0"):
@@ -62,7 +63,7 @@ def test_new_prints_a_variant_with_other_kinds(repository, capsys):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        (WORDY.replace("wordy", "conv"), "'my_lab.conv' exists already, from {0}/experiments.py:24. Give the one at"),
+        (WORDY.replace("wordy", "conv"), "'my_lab.conv' exists already, from {0}/experiments.py:23. Give the one at"),
         (WORDY.replace("my_lab.", ""), "needs a prefix of your own"),
         (WORDY.replace('("my_lab.wordy")', ""), "is registered under a tag"),
         (
