@@ -41,8 +41,9 @@ def edit(old, new):
 
 @pytest.fixture
 def lab():
-    """The example, with its snapshots committed on main."""
+    """The example's desk arm entries, with their snapshots committed on main."""
     shutil.copytree(ROOT / "examples/my_lab", ".", dirs_exist_ok=True)
+    Path("pyproject.toml").write_text("[tool.trainbook]\nconfigs = ['experiments.py']")
     trainbook("snapshot")
     git("init", "--initial-branch=main")
     git("add", ".")
