@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import registry
+from registry.consequences import consequences
 from robots import catalog, suites
 from robots.named import TRANSFORMS
 from tests.extensions import lab
@@ -127,3 +128,27 @@ def test_a_sweep_varies_a_users_field(repository, capsys):
     assert main(["sweep", "sweep.yaml"]) == 0
     configs = [json.loads(file.read_text()) for file in Path("checkpoints/conv").glob("*/1/config.json")]
     assert sorted(config["model"]["width"] for config in configs) == [4, 8]
+
+
+def test_a_diff_of_a_modules_field_warns_about_old_checkpoints(repository):
+    repository("experiments.py")
+    old, wider, narrow = (
+        registry.flatten(registry.cli(["conv", flag]))
+        for flag in ("--seed=42", "--model.width=8", "--model.dtype=bfloat16")
+    )
+    assert consequences(old, wider) == ["Old checkpoints may no longer load into this module, as model.width changed."]
+    assert consequences(old, narrow) == []
+
+
+def test_a_users_objective_may_be_the_one_that_reads_the_mask(dock):
+    flags = ("--algorithm.simulator=None", "--model.action-horizon=16")
+    plain, masked = (
+        train("dock", "plain", 1, *flags),
+        train("dock", "masked", 1, *flags, "--algorithm.mask-padded-steps"),
+    )
+    assert masked.latest["loss"] < plain.latest["loss"]
+
+
+@pytest.mark.parametrize("flag", ["--data.episodes", "--data.exclude-episodes"])
+def test_an_episode_that_a_users_source_lacks_is_refused(dock, capsys, flag):
+    assert "has no episode 10; its 10 run from 0 to 9" in lab.refusal(capsys, "dock", flag, "3", "10")

@@ -112,3 +112,10 @@ def test_four_cameras_reach_a_module_in_the_order_that_it_was_told(backend, repo
         **{own.key: np.zeros((32, 48, 3), np.uint8) for own in policy.robot.cameras},
     }
     assert policy.infer(request)["actions"].shape == (1, 3)
+
+
+def test_a_resume_takes_the_whole_share_even_if_the_run_took_less(repository):
+    """As when a run of two workers goes on in one process, where BatchNorm must not see two halves."""
+    repository("experiments.py")
+    train("conv", "run", 1, "--micro-batch-size=4")
+    assert "batch 8 as 1 x 8" in (train("conv", "run", 2, "--resume").path / "train.log").read_text()

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from registry.overrides import flag
+from registry.schema import Supervised
 from robots.errors import Findings, UserError, abridged
 from robots.files import read_json
 from trainers.backends import interface as backends
@@ -127,7 +128,8 @@ def _unhonoured(config: Any, loss: contract.Trial) -> Iterator[str]:
             f"The module of {config.model.type!r} updates its buffers from each batch, as BatchNorm does, so smaller "
             "micro-batches would change its results. Pass --micro-batch-size None."
         )
-    if getattr(config.algorithm, "mask_padded_steps", False) and "action_mask" not in loss.keys_read:
+    trains_on_loss = config.algorithm.code_on(config.backend) == Supervised.code_on(config.backend)
+    if trains_on_loss and getattr(config.algorithm, "mask_padded_steps", False) and "action_mask" not in loss.keys_read:
         yield (
             f'The loss of {config.model.type!r} does not read batch["action_mask"]. Use that in the loss, or pass '
             f"{flag('algorithm.no_mask_padded_steps')}."
