@@ -134,7 +134,7 @@ class Objective:
 
 
 def _has_a_length_among(lengths: set[int], rows: Any) -> bool:
-    shape = getattr(rows, "shape", ())
+    shape: Sequence[int] = getattr(rows, "shape", ())
     return len(shape) == 1 and shape[0] in lengths
 
 
