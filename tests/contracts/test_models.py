@@ -39,6 +39,8 @@ def test_a_policy_is_served_alike_by_its_backends(tag):
     run = trainers.train(config)
     policy = trainers.load_policy(run, config.backend)
     request, noise = request_for(policy.robot), np.random.default_rng(0).standard_normal((1, *policy.spec.noise_shape))
+    first, *others = policy.robot.state_keys  # each of the others holds one value, as a gripper does
+    request |= {first: request[first][len(others) :], **{key: np.zeros(1) for key in others}}
     (expected,) = policy.outputs([request], noise=noise)
     for backend in policy.spec.backends:
         (found,) = trainers.load_policy(run, backend).outputs([request], noise=noise)
