@@ -111,3 +111,20 @@ def test_an_objective_with_a_wrong_shape_fails_the_first_step(dock, capsys, chan
     edit("losses.py", *changes)
     assert main(train_line("dock", "run", 2, "--algorithm.simulator=None")) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("tail", "flags", "message"),
+    [
+        (".exp().add_(1)", (), "modified by an inplace operation"),
+        (
+            ".put_(torch.tensor([0]), torch.ones(1))",
+            ("--deterministic",),
+            "does not have a deterministic implementation",
+        ),
+    ],
+)
+def test_a_loss_that_the_first_step_could_not_take(repository, capsys, tail, flags, message):
+    repository("experiments.py")
+    edit("experiments.py", "mean(dim=(1, 2))", f"mean(dim=(1, 2)){tail}")
+    assert message in refusal(capsys, "conv", *flags)

@@ -59,7 +59,7 @@ class PlainModule(Family):
         search.findings.raise_if_any()
         side, cameras = config.model.image_size, sorted(data.cameras.items())  # JAX hands over any dict sorted
         sizes = DataSpec(robot=data.robot, cameras={slot: (side, side) if side else own for slot, own in cameras})
-        options = RunOptions(backend=config.backend)
+        options = RunOptions(backend=config.backend, deterministic=config.deterministic)
         blueprint = contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
         examine = functools.partial(_examine, config, blueprint, is_new=resumed is None)
         # Ray's workers need the whole device, so their driver leaves that to a process which ends.
