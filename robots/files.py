@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from robots.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -109,8 +112,14 @@ def sync(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Hide the folder in one step before deleting it, so that no part of it is ever seen under its name."""
-    shutil.rmtree(path.rename(draft_of(path)))
+    """Hide the folder in one step before deleting it, so that no part of it is ever seen under its name.
+
+    NFS cannot delete a file that someone is reading. What is left stays hidden, until `remove_drafts` clears it.
+    """
+    hidden = path.rename(draft_of(path))
+    shutil.rmtree(hidden, ignore_errors=True)
+    if hidden.exists():
+        log.warning("%s could not be deleted completely. What is left is in %s, until the next launch.", path, hidden)
 
 
 def remove_drafts(folder: Path) -> None:

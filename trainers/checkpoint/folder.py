@@ -16,6 +16,7 @@ from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.checkpoint.manifest import FORMAT, FORMAT_VERSION, Facts, Manifest, checksum, file_record
 from trainers.checkpoint.plain_tree import INDEX, PlainTree
+from trainers.checkpoint.storage import patiently
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
 from trainers.core.leaves import Leaf, misfits
 
@@ -86,8 +87,9 @@ class Checkpoint:
     @functools.cached_property
     def manifest(self) -> Manifest | None:
         """The content of `manifest.json`. None for a checkpoint that trainbook did not write."""
+        file = self.manifest_file
         try:
-            manifest = read_json(self.manifest_file) if self.manifest_file.is_file() else None
+            manifest = patiently(lambda: read_json(file), file) if file.is_file() else None
         except UserError as error:
             raise DamagedError(f"{error} Copy the checkpoint again.") from error
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -110,7 +112,7 @@ class Checkpoint:
         for name, record in manifest["files"].items():
             if not (self.folder / name).is_file():
                 raise self._damaged(f"{name} is missing")
-            if file_record(self.folder / name) != record:
+            if patiently(functools.partial(file_record, self.folder / name), self.folder / name) != record:
                 raise self._damaged(f"{name} is not as it was saved")
 
     @functools.cached_property

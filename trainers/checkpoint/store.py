@@ -4,10 +4,8 @@ We write the plain one: a zarr folder for each leaf, uncompressed, with a chunk 
 default, OCDBT, in which openpi saves.
 """
 
-import contextlib
 import math
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +16,7 @@ import xxhash
 
 from robots.errors import UserError
 from robots.files import read_json, write_json
+from trainers.checkpoint.storage import error_number, patiently
 from trainers.core.leaves import Leaf
 from trainers.system.threads import map_ahead
 
@@ -72,15 +71,20 @@ def write_tree(folder: Path, entries: Sequence[Entry]) -> Records:
 
 
 def write_slice(folder: Path, path: str, leaf: Leaf, layer: int | None, piece: np.ndarray) -> Written:
-    """Write and sync one slice. No two share a file, so any thread or process may write any of them."""
+    """Write and sync one slice. Any thread or process may write any of them.
+
+    Slices share only their array's description, which all write alike. So no file locks are taken, which many shared
+    file systems lack, or hold only within a node.
+    """
     spec = _spec(folder, path.split("/"), ocdbt=False, zarr3=False)
     spec |= {"store_data_equal_to_fill_value": True, "metadata": {"compressor": None, "chunks": _chunks(leaf)}}
+    spec["context"] = {"file_io_locking": {"mode": "none"}}
     try:
         array = _tensorstore().open(spec, create=True, open=True, dtype=piece.dtype, shape=leaf.shape).result()
         array[... if layer is None else layer].write(piece, can_reference_source_data_indefinitely=True).result()
     except ValueError as error:  # tensorstore's name for any failure, a full disk too
-        code = re.search(r"os_error_code='(\d+)'", str(error))
-        raise OSError(f"Cannot write {path}: {os.strerror(int(code[1])) if code else _cause(error)}") from error
+        number = error_number(error)
+        raise OSError(f"Cannot write {path}: {os.strerror(number) if number else _cause(error)}") from error
     return Written(folder.name, path, layer, leaf.shape, piece.dtype.name, checksum(piece))
 
 
@@ -109,7 +113,7 @@ class Tree:
         self.folder = folder.resolve()
         self._records = records or {}
         try:
-            metadata = read_json(folder / METADATA)
+            metadata = patiently(lambda: read_json(folder / METADATA), folder)
             paths = [[str(key["key"]) for key in item["key_metadata"]] for item in metadata["tree_metadata"].values()]
         except (UserError, AttributeError, KeyError, TypeError) as error:
             raise DamagedError(f"{folder / METADATA} does not describe an orbax tree. Copy it again.") from error
@@ -129,17 +133,14 @@ class Tree:
         return list(self._keys)
 
     def shape(self, path: str) -> tuple[int, ...]:
-        with self._reading(path):
-            return tuple(self._open(path).shape)
+        return tuple(self._open(path).shape)
 
     def dtype(self, path: str) -> np.dtype:
-        with self._reading(path):
-            return self._open(path).dtype.numpy_dtype
+        return self._open(path).dtype.numpy_dtype
 
     def read(self, path: str) -> np.ndarray:
         """The whole array, in its stored type."""
-        with self._reading(path):
-            whole = self._open(path).read().result()
+        whole = self._result(path, self._open(path).read)
         if path in self._records:
             for index, piece in enumerate(whole if len(self._records[path]["xxh3"]) > 1 else [whole]):
                 self._verify(path, index, piece)
@@ -155,16 +156,14 @@ class Tree:
             pass
 
     def _slices(self, path: str, num_layers: int | None) -> Iterator[np.ndarray]:
-        with self._reading(path):
-            array = self._open(path)
+        array = self._open(path)
         if num_layers is None:
             return iter([self.read(path)])
         if (array.chunk_layout.read_chunk.shape or [None])[0] != 1:  # chunks span layers: decompress each once
             return iter(self.read(path))
 
         def read_layer(layer: int) -> np.ndarray:
-            with self._reading(path):
-                piece = array[layer].read().result()
+            piece = self._result(path, lambda: array[layer].read())
             self._verify(path, layer, piece)
             return piece
 
@@ -173,7 +172,7 @@ class Tree:
     def _open(self, path: str) -> "tensorstore.TensorStore":
         spec = _spec(self.folder, self._keys[path], ocdbt=self._ocdbt, zarr3=self._zarr3)
         spec["fill_missing_data_reads"] = not self._every_chunk_is_stored
-        array = _tensorstore().open(spec, read=True, context=self._context).result()
+        array = self._result(path, lambda: _tensorstore().open(spec, read=True, context=self._context))
         if (saved := self._records.get(path)) and [list(array.shape), array.dtype.name] != [
             saved["shape"],
             saved["dtype"],
@@ -185,10 +184,10 @@ class Tree:
         if path in self._records and checksum(piece) != self._records[path]["xxh3"][index]:
             raise self._damaged(path, "its checksum is not the one that was saved")
 
-    @contextlib.contextmanager
-    def _reading(self, path: str) -> Iterator[None]:
+    def _result(self, path: str, request: Callable[[], Any]) -> Any:
+        """Wait for one of tensorstore's reads."""
         try:
-            yield
+            return patiently(lambda: request().result(), self.folder)
         except ValueError as error:
             raise self._damaged(path, _cause(error)) from error
 
