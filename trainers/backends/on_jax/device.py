@@ -42,6 +42,7 @@ def keep_compiled_code() -> None:
     if jax.default_backend() == "gpu" and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # loading takes a hundred small programs
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # those are rewritten in place
+        jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)  # cuDNN's differs in each launch
         compilation_cache.set_cache_dir(str(compile_cache.folder_for("jax")))
         compilation_cache.reset_cache()
 

@@ -1,6 +1,7 @@
 """Arrays on a mesh of devices, which may belong to several processes. Without a mesh, all of this does nothing."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ _ROWS = PartitionSpec(("replica", "shard"))
 
 
 def join(meeting: Meeting, team: Team) -> None:
+    # XLA would share out the tuning of kernels, and wait for good on a process that has found the program in its cache.
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
     address = f"{meeting.host}:{meeting.port}"
     jax.distributed.initialize(

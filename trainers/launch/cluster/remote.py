@@ -34,7 +34,7 @@ from trainers.system.workers import pickled
 
 log = logging.getLogger(__name__)
 
-_TUNING_VARIABLES = ("CUBLAS_", "GLOO_", "JAX_", "NCCL_", "PYTORCH_", "TORCH", "XLA_", "XDG_CACHE_HOME")
+_TUNING_VARIABLES = ("CUBLAS_", "GLOO_", "JAX_", "NCCL_", "PYTORCH_", "TORCH", "TRITON_", "XLA_", "XDG_CACHE_HOME")
 
 
 class WorkerGroup:
