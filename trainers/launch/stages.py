@@ -143,7 +143,7 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
     with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
         try:
             with stop_requests() as stop:
-                tracker = trackers.enter_context(contextlib.closing(Tracker(run, config, ingredients.first_step)))
+                tracker = trackers.enter_context(Tracker(run, config, ingredients.first_step))
                 while True:
                     try:
                         Loop(

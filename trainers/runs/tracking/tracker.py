@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from registry.schema import TrainConfig
 from trainers.runs.run import METRICS, SAMPLES, Run
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Logs a run's metrics and samples to all of its sinks."""
+    """Logs a run's metrics and samples to all of its sinks. Leaving the context tells them how the run has ended."""
 
     def __init__(self, run: Run, config: TrainConfig, first_step: int) -> None:
         self._folder = run.path
@@ -36,7 +36,10 @@ class Tracker:
         self._events.close()
         self._events = TensorBoardSink(self._folder / "tensorboard", step)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
         self._events.close()
         if self._wandb:
-            self._wandb.close()
+            self._wandb.close(cause)
