@@ -78,7 +78,7 @@ class _Decoder:
             frame = next((frame for frame in self._frames if frame.pts >= self._stamps[number]), None)
             if frame is not None and frame.pts == self._stamps[number]:
                 self._next = number + 1
-                return frame.to_ndarray(format="rgb24")
+                return frame.to_ndarray(format="rgb24", threads=1)
         raise unreadable(self._path, f"frame {number} does not decode")
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ def measure(path: Path) -> tuple[int, float]:
                 return len(_index(path, path.stat().st_mtime_ns)[0]), rate
             if (last := entries[len(entries) - 1]).pos + last.size > path.stat().st_size:
                 raise unreadable(path, "it is cut short")
-            return stream.frames, rate
+            return sum(not entry.is_discard for entry in entries), rate  # an edit list can hide some
     except (IndexError, OSError, _pyav().FFmpegError) as error:
         raise unreadable(path, "it is cut short, or not a video") from error
 
