@@ -20,6 +20,9 @@ from trainers.models.interface import family_of
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"
 
+slow_on_jax = pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.slow), "torch"])
+"""In place of the `backend` fixture, for a test in which JAX spends long compiling."""
+
 
 def sample_dataset(name):
     """One of the public recordings, which are not part of the repository."""

@@ -65,6 +65,7 @@ def test_uv_installs_from_pips_folder_and_under_pips_constraints(install):
         ("TRAINBOOK_INSTALLER", "pip", "Installing collected packages"),
     ],
 )
+@pytest.mark.slow
 def test_pip_installs_where_uv_does_not(install, monkeypatch, variable, value, said):
     monkeypatch.setenv(variable, value)
     result, installed = install()

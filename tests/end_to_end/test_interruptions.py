@@ -86,6 +86,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step():
         assert (process.wait(timeout=30), RUN.state, RUN.steps) == (130, "stopped", [])
 
 
+@pytest.mark.slow
 def test_a_live_run_keeps_others_out_and_a_killed_one_nobody(capsys):
     with running("--num-workers=2", "--save-interval=2") as process:
         read_until(process, "Saved")
@@ -101,6 +102,7 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_nobody(capsys):
 
 
 @pytest.mark.parametrize("kernel_lock", ["unseen", "left behind", "unsupported"])
+@pytest.mark.slow
 def test_an_owner_on_another_host_holds_the_run_for_as_long_as_it_beats(kernel_lock, monkeypatch, capsys):
     def unsupported(*_):
         raise OSError(errno.ENOLCK, "No locks available")
@@ -126,6 +128,7 @@ def test_an_owner_on_another_host_holds_the_run_for_as_long_as_it_beats(kernel_l
         assert train("--resume", "--num-train-steps=3") == 0
 
 
+@pytest.mark.slow
 def test_an_owner_that_was_taken_for_dead_ends_without_writing():
     with running() as process:
         read_until(process, "step 2:")
@@ -136,7 +139,8 @@ def test_an_owner_that_was_taken_for_dead_ends_without_writing():
     assert (RUN.path / ".lock").read_text() == ELSEWHERE
 
 
-@pytest.mark.parametrize("deaf", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("deaf", [False, True])
+@pytest.mark.slow
 def test_a_hang_is_named_with_its_stack_and_fails_the_run(deaf):
     if deaf:
         Path("deaf").touch()
@@ -149,6 +153,7 @@ def test_a_hang_is_named_with_its_stack_and_fails_the_run(deaf):
     assert "time.sleep(600)" in (RUN.path / "train.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_fails_the_run_after_saving_it():
     with running("--num-workers=1") as process:
         read_until(process, "step 2:")

@@ -119,6 +119,7 @@ def test_a_resume_warns_once_the_module_has_been_edited():
     assert warnings(3) == warnings(4) == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_a_users_field(repository, capsys):
     repository("experiments.py")
     Path("sweep.yaml").write_text(

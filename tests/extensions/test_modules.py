@@ -104,7 +104,7 @@ def test_it_answers_openpis_client_without_dropout(trained, entry, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_it_trains_on_two_ray_workers(trained, entry, shards):
     """Without state the workers match one process. With it, they draw and normalise by their own rows."""
 

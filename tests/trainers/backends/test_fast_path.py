@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import registry
-from tests.helpers import outline, tiny
+from tests.helpers import outline, slow_on_jax, tiny
 from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
@@ -42,6 +42,7 @@ def bfloat16_learner(backend, **options):
     return learner, blueprint, batch
 
 
+@slow_on_jax
 def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
     checkpoint, vectors = Checkpoint(REFERENCE / "pi05"), read_arrays("pi05/vectors.npz")
     learner, blueprint, batch = bfloat16_learner(backend)
@@ -68,6 +69,7 @@ def test_a_bfloat16_learner_holds_and_updates_float32_weights(backend):
     assert not any(gradient.any() for gradient in held("gradient"))
 
 
+@slow_on_jax
 def test_a_step_whose_loss_is_not_finite_changes_no_bit_and_leaves_no_gradient(backend):
     learner, blueprint, batch = bfloat16_learner(backend)
 

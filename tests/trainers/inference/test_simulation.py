@@ -91,6 +91,7 @@ def test_what_libero_lacks_comes_with_its_install_line(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_an_evaluation_which_is_made_up_for(monkeypatch, step):
     def signal_first(self):
         if not next(countdown):
@@ -114,6 +115,7 @@ def test_the_interval_is_wilsons():
     assert success(0, 0)["success_rate"] is None
 
 
+@pytest.mark.slow
 def test_a_run_evaluates_at_its_interval_and_eval_reports_each_task(capsys):
     config = tiny("demo", "--eval-interval=1", "--algorithm.eval-episodes=30", "--algorithm.parallel-episodes=7")
     run = trainers.train(attrs.evolve(config, num_workers=1))

@@ -10,7 +10,7 @@ import pytest
 
 import trainers
 from robots import transforms
-from tests.helpers import ROOT, column, command, outcome, record, train, train_args
+from tests.helpers import ROOT, column, command, outcome, record, slow_on_jax, train, train_args
 from trainers.cli import main
 
 RUN = trainers.Run("checkpoints/pi05_libero.tiny/x")
@@ -82,6 +82,7 @@ class PoisonRowSeven(transforms.Transform):
         return sample
 
 
+@slow_on_jax
 def test_a_step_that_is_not_finite_is_skipped_with_its_samples_named(backend, capsys):
     def launch(*more):
         flags = [
@@ -109,6 +110,7 @@ def test_a_step_that_is_not_finite_is_skipped_with_its_samples_named(backend, ca
     assert "episode 1, frame 2" in run.status["reason"]
 
 
+@pytest.mark.slow
 def test_a_wandb_run_continues_under_its_id():
     for steps in (1, 2):
         assert (
@@ -119,6 +121,7 @@ def test_a_wandb_run_continues_under_its_id():
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_wandb_that_fails_does_not_end_training(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "no such mode")
     result = command(*train_args("--wandb-enabled"))
@@ -127,6 +130,7 @@ def test_a_wandb_that_fails_does_not_end_training(monkeypatch):
 
 
 @pytest.mark.parametrize("version", [1])
+@slow_on_jax
 def test_a_stored_run_opens_and_resumes(version, backend):
     """These archives are never made again: they are what users of each format have on their disks."""
     with tarfile.open(ROOT / f"tests/stored/format_{version}.tar.xz") as archive:

@@ -72,6 +72,7 @@ def test_the_best_checkpoint_is_saved_and_kept():
     assert (run.steps, run.best_checkpoint) == ([best, 5], run.path / str(best))
 
 
+@pytest.mark.slow
 def test_a_file_size_limit_fails_the_save_and_spares_the_earlier_one():
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

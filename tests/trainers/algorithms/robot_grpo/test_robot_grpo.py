@@ -12,7 +12,7 @@ import pytest
 import registry
 import trainers
 from robots.catalog import LIBERO
-from tests.helpers import column, command, outcome, read_until, request_for, start, tiny, train, train_args
+from tests.helpers import column, command, outcome, read_until, request_for, slow_on_jax, start, tiny, train, train_args
 from tests.trainers.learners import one_device
 from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
 from trainers.launch.preflight import Preflight
@@ -29,6 +29,7 @@ def assert_close(run, other):
 
 
 @pytest.mark.parametrize("entry", [PI05, OFT])
+@pytest.mark.slow
 def test_resuming_is_exact_and_how_the_work_is_split_changes_only_rounding(entry):
     def run(name, *flags):
         return trainers.train(tiny(entry, f"--run-dir={name}", "--eval-interval=1", *flags))
@@ -78,6 +79,7 @@ def test_groups_share_a_start_episodes_stop_at_success_and_flat_groups_are_dropp
         )
 
 
+@slow_on_jax
 def test_it_starts_from_a_supervised_checkpoint_and_its_result_is_served(backend, capsys):
     supervised = trainers.train(tiny("pi05_libero", f"--backend={backend}"))
     weights = f"--weight-loader.params-path={supervised.path}"

@@ -9,7 +9,7 @@ import pytest
 
 import registry
 import trainers
-from tests.helpers import column, record, sample_dataset, tiny
+from tests.helpers import column, record, sample_dataset, slow_on_jax, tiny
 
 
 def assert_same_curves(run, other, rtol):
@@ -36,6 +36,7 @@ def test_every_entry_trains(name, backend):
     assert min(column(run, "grad_norm")) > 0
 
 
+@pytest.mark.slow
 def test_backends_agree_and_each_resumes_the_other():
     def train(name, backend, steps, *more):
         return trainers.train(
@@ -59,6 +60,7 @@ def test_backends_agree_and_each_resumes_the_other():
 
 
 @pytest.mark.parametrize("entry", ["pi05_libero", "pi0_libero_low_mem_finetune"])
+@slow_on_jax
 def test_a_resumed_run_ends_with_the_same_bits(entry, backend):
     straight = trainers.train(tiny(entry, "--backend", backend, "--num-train-steps=4", "--exp-name=straight"))
     trainers.train(tiny(entry, "--backend", backend))

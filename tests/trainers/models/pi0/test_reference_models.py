@@ -10,7 +10,7 @@ import registry
 import trainers
 from registry.schema.models.sizes import GemmaSize, VisionSize
 from robots import DataError
-from tests.helpers import outline
+from tests.helpers import outline, slow_on_jax
 from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays, read_json
 from trainers.backends import interface as backends
@@ -95,6 +95,7 @@ def test_bfloat16_actions_are_near_but_really_rounded(name, backend):
 
 
 @with_fast
+@slow_on_jax
 def test_gradient_norms_summed_over_micro_batches(name, backend):
     given, expected = vectors(name)["in"], vectors(name)["out"]
     run = Training(name, backend, recompute=False)
@@ -109,6 +110,7 @@ def test_gradient_norms_summed_over_micro_batches(name, backend):
 
 
 @with_fast
+@slow_on_jax
 def test_five_step_run(name, backend):
     given, expected = vectors(name)["in"], vectors(name)["train"]
     run = Training(name, backend, recompute=True)
