@@ -27,6 +27,7 @@ _ACTION_SPACE = (
     "data.transforms",
     "data.adapt_to_pi",
     "data.use_delta_joint_actions",
+    "data.delta_from",
     "model.action_horizon",
 )
 _WEIGHT_SHAPES = (
@@ -60,6 +61,9 @@ def consequences(old: Flat, new: Flat) -> list[str]:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."
         elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):
             yield f"The borrowed statistics may no longer fit and need recomputing, as {', '.join(causes)} changed."
+
+        if changed("model.normalization"):
+            yield "Old checkpoints expect the other normalisation, and give wrong actions under this one."
 
         causes = changed(*_WEIGHT_SHAPES)
         if changed("model.tokenizer") and BYTE_TOKENIZER in (old["model.tokenizer"], new["model.tokenizer"]):

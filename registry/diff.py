@@ -47,7 +47,8 @@ def apply(config: TrainConfig, differences: Iterable[Change]) -> TrainConfig:
 
     A field that the new side lacks goes when its section's kind changes.
     """
-    return with_values(config, {change.path: change.new for change in differences if change.absent != "new"})
+    values = {change.path: change.new for change in differences if change.absent != "new"}
+    return with_values(config, values, follow=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -35,11 +35,13 @@ _NAMES = ("constant", "categorical", "int_uniform", *_CONTINUOUS, *(f"q_{name}" 
 class Distribution:
     """The distribution of one swept parameter.
 
-    `choices` lists its values for a grid, or is None if they cannot be listed.
+    `choices` lists its values for a grid, or is None if they cannot be listed. `doubt` says why it may not be what
+    was meant.
     """
 
     draw: Callable[[random.Random], Any]
     choices: Sequence[Any] | None = None
+    doubt: str | None = None
 
 
 def read_distribution(path: str, description: Any) -> Distribution:
@@ -77,8 +79,15 @@ def _read(given: Any) -> Distribution:
         return Distribution(lambda rng: rng.randint(first, second), range(first, second + 1))
 
     draw, q = _CONTINUOUS[name.removeprefix("q_")], given.get("q", 1)
+    doubt = None
+    if name.endswith("log_uniform") and first > 0:
+        low, high = sorted(draw(random.Random(0), limit, limit) for limit in (first, second))
+        doubt = (
+            f"{name} takes its limits as exponents of e, so it draws from {low:.4g} to {high:.4g}. To draw from "
+            f"{first:g} to {second:g}, write {name}_values."
+        )
     if not name.startswith("q_"):
-        return Distribution(lambda rng: draw(rng, first, second))
+        return Distribution(lambda rng: draw(rng, first, second), doubt=doubt)
     if not conforms(q, float) or q <= 0:
         raise ValueError("q must be a number above 0.")
 
@@ -87,9 +96,8 @@ def _read(given: Any) -> Distribution:
 
     counts = range(math.ceil(first / q - 1e-9), math.floor(second / q + 1e-9) + 1)
     listable = name == "q_uniform" and 0 < len(counts) <= 10_000
-    return Distribution(
-        lambda rng: multiple(round(draw(rng, first, second) / q)), list(map(multiple, counts)) if listable else None
-    )
+    choices = list(map(multiple, counts)) if listable else None
+    return Distribution(lambda rng: multiple(round(draw(rng, first, second) / q)), choices, doubt)
 
 
 def _bounds(name: str, given: Mapping[str, Any]) -> tuple[Any, Any]:

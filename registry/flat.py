@@ -11,8 +11,8 @@ import attrs
 from registry import lookup
 from registry.schema import ConfigError, TrainConfig
 from registry.schema.fields import conforms, members
-from registry.schema.kinds import kinds, until_next_kind
-from registry.serialization import from_dict, to_dict, unknown_kinds
+from registry.schema.kinds import Kind, kinds, until_next_kind
+from registry.serialization import check_depth, from_dict, to_dict, unknown_kinds
 from robots.spec import Robot
 
 Flat = dict[str, Any]
@@ -96,12 +96,20 @@ def section_paths() -> frozenset[str]:
     return frozenset(path for path, field in declared_fields().items() if sections(field))
 
 
-def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
+def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool = True) -> TrainConfig:
     """A copy of `config` with values, in JSON's types, set at dotted paths.
 
     Changing a section's `type` keeps those of its fields that the new kind has too, unless their types differ.
+
+    Args:
+        follow: Whether a field whose default depends on others follows them, if it is at that default now. So
+            `model.pi05` brings pi0.5's token limit and its state in the prompt along.
     """
+    check_depth(dict(values))
     fields = to_dict(config)
+    for name, own in attrs.asdict(config, recurse=False).items() if follow else ():
+        if isinstance(own, Kind) and values.get(f"{name}.type", own.type) == own.type:
+            fields[name] = {key: value for key, value in fields[name].items() if key not in _at_derived_default(own)}
     # Sections first, then their kinds, then what is in them.
     for path in sorted(values, key=lambda path: (path.count("."), not path.endswith(".type"))):
         *parents, name = path.split(".")
@@ -116,6 +124,11 @@ def with_values(config: TrainConfig, values: Mapping[str, Any]) -> TrainConfig:
             _drop_foreign_fields(section, kinds(owner.type).get(str(values[path])))
         section[name] = copy.deepcopy(values[path])
     return from_dict(fields)
+
+
+def _at_derived_default(section: Any) -> list[str]:
+    derived = (field for field in attrs.fields(type(section)) if getattr(field.default, "takes_self", False))
+    return [field.name for field in derived if getattr(section, field.name) == field.default.factory(section)]
 
 
 def _drop_foreign_fields(section: dict[str, Any], kind: type | None) -> None:

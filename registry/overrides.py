@@ -7,6 +7,7 @@ agent, and reports all mistakes at once.
 import ast
 import json
 import re
+import shlex
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from registry import peers
 from registry.flat import declarations, declared_fields, section_paths, sections, with_values
 from registry.schema import ConfigError, TrainConfig
-from registry.schema.fields import describe, members
+from registry.schema.fields import describe, list_type, members
 from registry.schema.kinds import Kind, kinds, until_next_kind
 from robots import catalog
 from robots.errors import Findings, did_you_mean
@@ -88,6 +89,15 @@ def as_meant_for(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, An
 
 def flag(path: str) -> str:
     return "--" + path.replace("_", "-")
+
+
+def as_flags(values: Mapping[str, Any]) -> str:
+    """The words, ready for a shell, that set the values at their dotted paths."""
+
+    def text(value: Any) -> str:
+        return str(value) if isinstance(value, str | None) else json.dumps(value, separators=(",", ":"))
+
+    return " ".join(f"{flag(path)}={shlex.quote(text(value))}" for path, value in values.items())
 
 
 @until_next_kind
@@ -187,7 +197,7 @@ def _next_overrides(words: deque[str], types: _Flags) -> Mapping[str, Any]:
         raise ConfigError(f"{spelling} is not a flag.{_suggestion(path, types.suggested)}")
     if annotation is _SECTION and not (texts and texts[0].startswith("{")):
         raise ConfigError(f"{spelling} is a section.{_suggestion(path, types.suggested)}")
-    if not texts and get_origin(annotation) is not tuple:
+    if not texts and not list_type(annotation):
         raise ConfigError(f"{spelling} needs a value: {describe(annotation)}.")
     return {path: _read(spelling, texts, annotation)}
 
@@ -196,7 +206,7 @@ def _take_values(words: deque[str], annotation: Any) -> list[str]:
     """The words that belong to a flag. An unknown flag takes all up to the next, so that it is one mistake."""
     if annotation is bool:
         return [words.popleft() if words and not _starts_override(words[0]) else "True"]
-    if annotation is not None and get_origin(annotation) is not tuple:
+    if annotation is not None and not list_type(annotation):
         return [words.popleft()] if words and not words[0].startswith("--") else []
     texts = []
     while words and not _starts_override(words[0]):
@@ -227,6 +237,8 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
 
 
 def _read(spelling: str, texts: list[str], annotation: Any) -> Any:
+    if list_type(annotation) not in (None, annotation):  # a list, or None
+        return None if texts == ["None"] else _read(spelling, texts, list_type(annotation))
     reader = own_reader(annotation) or ConstructorRegistry.get_primitive_spec(PrimitiveTypeInfo.make(annotation, set()))
     assert isinstance(reader, PrimitiveConstructorSpec), f"tyro cannot read {annotation}"
     try:
@@ -237,7 +249,7 @@ def _read(spelling: str, texts: list[str], annotation: Any) -> Any:
             raise ValueError(words)
         return reader.instance_from_str(words)
     except (RecursionError, TypeError, ValueError):
-        raise ConfigError(f"{spelling} must be {describe(annotation)}, not {' '.join(texts)!r}.") from None
+        raise ConfigError(f"{spelling} must be {describe(annotation)}, not {' '.join(texts)!r:.200}.") from None
 
 
 def _list_items(text: str) -> list[str]:

@@ -48,12 +48,14 @@ def _source(text: str, folder: Path) -> Path | str:
 
 def _table(file: Path) -> dict | None:
     # Somebody else's pyproject.toml may be broken without that being our concern.
-    if not file.is_file() or "trainbook" not in (text := read_text(file)):
+    if not file.is_file() or "trainbook" not in (text := read_text(file, limit=2**24)):
         return None
     try:
         table = tomllib.loads(text).get("tool", {}).get("trainbook")
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{file} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply to be read. Flatten it.") from None
     if table is None:
         return None
     if isinstance(table, dict) and (unknown := sorted(table.keys() - _KEYS)):

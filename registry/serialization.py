@@ -11,6 +11,7 @@ import cattrs
 
 from registry import lookup
 from registry.schema import ConfigError, TrainConfig
+from registry.schema.data.lerobot import TINY_EXPERT_EPISODES, records_expert
 from registry.schema.fields import FieldError, conforms, describe, members
 from registry.schema.kinds import Kind, until_next_kind
 from robots import catalog
@@ -20,6 +21,7 @@ from robots.spec import Robot
 DERIVED = "derived"
 """The key under which `trainbook show` adds what follows from a config. Reading ignores it."""
 
+_DEEPEST = 100
 _DEFAULT_KINDS = {field.type: field.default for field in attrs.fields(TrainConfig) if isinstance(field.default, Kind)}
 
 
@@ -30,14 +32,35 @@ def to_dict(config: TrainConfig) -> dict[str, Any]:
 
 def from_dict(fields: Mapping[str, Any]) -> TrainConfig:
     """Build a config from nested fields. Fields that are left out take their defaults."""
+    check_depth(fields)
     if isinstance(fields, Mapping):
         fields = {name: value for name, value in fields.items() if name != DERIVED}
         if unknown_kinds(fields):
             lookup.load_user_configs()
+        fields = _migrated(fields)
     try:
         return _converter().structure(fields, TrainConfig)
     except (cattrs.BaseValidationError, UserError, _MismatchError) as error:
         raise ConfigError(*_problems(error, ())) from None
+
+
+def check_depth(value: Any) -> None:
+    """Refuse a value that is nested so deeply that copying or printing it would exhaust Python's stack."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [inner for items in nested for inner in items]):
+            return
+    raise ConfigError(f"A value of the config is nested over {_DEEPEST} levels deep. Flatten it.")
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 had no `data.expert_episodes`, and took their number from the config's name."""
+    data = fields.get("data")
+    if str(fields.get("name")).endswith(".tiny") and isinstance(data, Mapping) and records_expert(data.get("repo_id")):
+        is_lerobot = data.get("type", "lerobot") == "lerobot"
+        return {**fields, "data": {"expert_episodes": TINY_EXPERT_EPISODES, **data}} if is_lerobot else fields
+    return fields
 
 
 def unknown_kinds(fields: Mapping[str, Any]) -> list[str]:
@@ -61,6 +84,8 @@ def from_json(text: str) -> TrainConfig:
         return from_dict(json.loads(text.removeprefix("\ufeff")))
     except json.JSONDecodeError as error:
         raise ConfigError(f"The config is not valid JSON at line {error.lineno}: {error.msg}.") from None
+    except RecursionError:
+        raise ConfigError(f"The config is nested over {_DEEPEST} levels deep. Flatten it.") from None
 
 
 class _MismatchError(Exception):

@@ -18,7 +18,7 @@ from robots.errors import Findings, did_you_mean
 from robots.files import read_text
 
 MAX_TRIALS = 10_000
-_MAX_CHARACTERS = 2**20
+_MAX_BYTES = 2**20
 _MAX_VALUES = 100_000  # aliases let a small file stand for a vast one
 
 _KEYS = ("command", "program", "method", "metric", "parameters", "name", "run_cap")
@@ -46,8 +46,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    if len(text := read_text(path)) > _MAX_CHARACTERS:
-        raise ConfigError(f"{path} is over {_MAX_CHARACTERS:,} characters, the limit for a sweep file.")
+    text = read_text(path, limit=_MAX_BYTES)
     try:
         content = yaml.load(text, _Loader)
         too_large = next(itertools.islice(_values_in(content), _MAX_VALUES, None), False)
@@ -70,6 +69,7 @@ class Sweep:
     Attributes:
         arguments: What follows `train` in the file's command, less wandb's `${args...}` macros.
         parameters: By dotted path; nested ones are flattened.
+        ignored: The keys that only wandb's server acts on.
     """
 
     name: str

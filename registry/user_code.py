@@ -82,7 +82,7 @@ def _is_among(file: Path, modules: Iterable[object]) -> bool:
 
 def _place_of(error: BaseException) -> str | None:
     """The file and line to blame: the innermost of the user's own code, or else of an installed module."""
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OUR_FOLDERS)

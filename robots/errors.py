@@ -29,6 +29,10 @@ class DataError(UserError):
     """A dataset, its statistics or a request is not what the robot or the model needs."""
 
 
+class DamagedPictureError(DataError):
+    """One picture of a recording does not decode, though its file is there. Training goes on without that sample."""
+
+
 class Findings:
     """Gathers the problems of independent checks, so that they are reported together."""
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import fcntl
+import glob
 import json
 import logging
 import os
@@ -16,6 +18,7 @@ from robots.errors import UserError
 log = logging.getLogger(__name__)
 
 _LFS_POINTER = b"version https://git-lfs"
+_DRAFT_END = f"{'[0-9a-f]' * 8}.draft"
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -28,9 +31,13 @@ def nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8 with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
+def read_text(path: Path, limit: int = 2**30) -> str:
+    """Read UTF-8 with or without a byte-order mark, or the UTF-16 that PowerShell writes, of at most `limit` bytes."""
     try:
+        if path.stat().st_size > limit:
+            raise UserError(
+                f"{path} is over {limit >> 20:,} MiB, the limit for such a file. Check that it is the right one."
+            )
         raw = path.read_bytes()
         return raw.decode(json.detect_encoding(raw))
     except OSError as error:
@@ -81,14 +88,37 @@ def write_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder to fill. It takes the name `path` only if the block succeeds."""
+    """Yield a hidden folder to fill. It takes the name `path` only if the block succeeds.
+
+    What a killed process has left of the same folder is removed first. The lock on a draft shows that it is in use.
+    """
     draft = draft_of(path)
+    for earlier in path.parent.glob(glob.escape(draft.name.removesuffix(".draft")[:-8]) + _DRAFT_END):
+        with _locked(earlier) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(earlier, ignore_errors=True)
+            else:
+                log.warning("%s is an unfinished %s. Remove it, unless another process is writing it.", earlier, path)
     draft.mkdir(parents=True)
     try:
-        yield draft
-        draft.rename(path)
+        with _locked(draft):
+            yield draft
+            draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Lock a folder for the block if that is possible, and yield whether it was. filelock would leave a file behind."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_held = True
+        except OSError:
+            is_held = False
+        yield is_held
 
 
 def publish_folder(draft: Path, path: Path) -> None:
@@ -124,10 +154,11 @@ def remove_folder(path: Path) -> None:
 
 def remove_drafts(folder: Path) -> None:
     """Remove what a killed process left unfinished in `folder`."""
-    for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.draft"):
+    for draft in folder.glob(f".*.{_DRAFT_END}"):
         shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
 def draft_of(path: Path) -> Path:
     """Return a new hidden name beside `path`, under which it can be written before it is renamed."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
+    # A name may have 255 bytes, and a character four.
+    return path.with_name(f".{path.name[:59]}.{uuid.uuid4().hex[:8]}.draft")

@@ -14,6 +14,11 @@ Slot = str
 SLOTS: tuple[Slot, ...] = ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb")
 """The usual camera slots, in the order in which pi0 reads them. A model that takes every camera may have others."""
 
+JointKind = Literal["position", "displacement", "velocity", "effort", "gripper"]
+
+RELATIVE_KINDS: tuple[JointKind, ...] = ("position", "displacement")
+"""The kinds of joint that delta actions make relative to the state."""
+
 
 def in_slot_order(slots: Iterable[Slot]) -> tuple[Slot, ...]:
     """Sort camera slots: the usual ones first, in their order, and then the others by name."""
@@ -29,14 +34,14 @@ class Joint:
     """One dimension of a robot's state or action.
 
     Attributes:
-        kind: Delta actions subtract the state from positions and displacements, never from velocities or grippers.
+        kind: Delta actions subtract the state from positions and displacements, never from the other kinds.
         convention: How the robot's numbers relate to those that pi0 was pre-trained on: the same, of opposite
             sign, or through the linkage of an ALOHA gripper.
     """
 
     name: str
     unit: str = "rad"
-    kind: Literal["position", "displacement", "velocity", "gripper"] = "position"
+    kind: JointKind = "position"
     convention: Literal["pi", "mirrored", "aloha_gripper"] = "pi"
 
 
@@ -89,4 +94,4 @@ class Robot:
     @property
     def delta_mask(self) -> tuple[bool, ...]:
         """For each action dimension, whether delta actions make it relative to the state."""
-        return tuple(joint.kind in ("position", "displacement") for joint in self.actions)
+        return tuple(joint.kind in RELATIVE_KINDS for joint in self.actions)

@@ -8,7 +8,6 @@ from robots.catalog import ALOHA
 
 _DATA = LeRobotData(
     robot=ALOHA,
-    cameras=Cameras(base="observation.images.top"),
     state_keys=("observation.state",),
     action_sequence_keys=("action",),
     prompt_from_task=False,
@@ -58,6 +57,7 @@ _SIM = TrainConfig(
     data=attrs.evolve(
         _DATA,
         repo_id="lerobot/aloha_sim_transfer_cube_human",
+        cameras=Cameras(base="observation.images.top"),
         default_prompt="Transfer cube",
         use_delta_joint_actions=False,
     ),

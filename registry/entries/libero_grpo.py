@@ -21,7 +21,7 @@ def _openvla_oft(suite: str) -> TrainConfig:
         description=f"RLinf's GRPO of all of OpenVLA-OFT on {tasks} LIBERO tasks: 4096 episodes a step.",
         backend="torch",
         model=OpenVLAOFTConfig(),
-        weight_loader=WeightLoader(params_path=f"RLinf/RLinf-OpenVLAOFT-LIBERO-{tasks}-Base-Lora", revision="v3.0"),
+        weight_loader=WeightLoader(params_path=f"RLinf/RLinf-OpenVLAOFT-LIBERO-{tasks}-Base-Lora"),
         data=LeRobotData(robot=LIBERO, assets=Assets(asset_id=f"{suite}_no_noops_trajall")),
         algorithm=RobotGRPO(
             simulator=suite,

@@ -3,6 +3,7 @@
 import math
 import re
 import types
+import unicodedata
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -43,8 +44,12 @@ ABOVE_ONE = Rule(lambda value: value > 1, "greater than 1")
 FRACTION = Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")
 NOT_EMPTY = Rule(len, "non-empty")
 FOLDER_NAME = Rule(
-    re.compile(r"\w[\w.,=+@ -]{0,199}").fullmatch,
-    "a folder name of at most 200 letters, digits and '._-,=+@ ' that starts with a letter or digit",
+    # Many scripts write their vowels and accents as marks, which Python does not count as letters.
+    lambda name: (
+        re.fullmatch(r"\w[\w.,=+@ -]{0,199}", "".join(char for char in name if unicodedata.category(char)[0] != "M"))
+        and len(name.encode()) <= 255
+    ),
+    "a folder name of at most 200 letters, digits and '._-,=+@ ', and 255 bytes, that starts with a letter or digit",
 )
 RELATIVE_PATH = Rule(
     lambda value: all(part not in ("", ".", "..") for part in value.split("/")), "a relative path without '..'"
@@ -97,6 +102,11 @@ def members(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
 
 
+def list_type(annotation: Any) -> Any:
+    """The `tuple[T, ...]` that a field takes, with or without None. None if it takes no list."""
+    return next((option for option in members(annotation) if get_origin(option) is tuple), None)
+
+
 def conforms(value: Any, annotation: Any) -> bool:
     """Whether `value` has the annotated type without being converted.
 
@@ -127,9 +137,9 @@ def is_storable(annotation: Any) -> bool:
         is_choice = get_origin(kind) is Literal and all(isinstance(choice, str) for choice in get_args(kind))
         return is_choice or kind in (bool, int, float, str)
 
-    if get_origin(annotation) is tuple:
-        return get_args(annotation)[1:] == (...,) and is_plain(get_args(annotation)[0])
     first, *others = [option for option in members(annotation) if option is not types.NoneType] or [None]
+    if get_origin(first) is tuple:
+        return not others and get_args(first)[1:] == (...,) and is_plain(get_args(first)[0])
     is_ours = attrs.has(first) and first.__module__.startswith(("registry.", "robots."))
     return not others and (is_ours or is_plain(first))
 

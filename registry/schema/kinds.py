@@ -62,7 +62,7 @@ def section(cls: Class) -> Class:
         if not (field.metadata and is_storable(field.type)):
             raise ConfigError(
                 f"{cls.__name__}.{field.name} cannot be stored as JSON. Declare it with registry.setting, as a bool, "
-                "int, float, str or Literal of texts, with or without None, or as a tuple[T, ...] of one of these."
+                "int, float, str or Literal of texts, or as a tuple[T, ...] of one of these, with or without None."
             )
     return made
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from robots.datasets import parquet, video
 from robots.datasets.metadata import Episode, Metadata
-from robots.errors import DataError, Findings, UserError
+from robots.errors import DataError, Findings, UserError, abridged
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,12 @@ def audit(metadata: Metadata, cameras: Iterable[str], findings: Findings) -> lis
     """
     files: dict[tuple[str, str | None], list[Episode]] = defaultdict(list)
     videos = [key for key in cameras if metadata.features[key].dtype == "video"]
-    if videos and metadata.episodes and not metadata.episodes[0].clips:
+    if videos and metadata.episodes and not any(episode.clips for episode in metadata.episodes):
         raise DataError(f"{metadata.root} has video cameras, and no video_path in meta/info.json. Add it there.")
     for episode in metadata.episodes:
         files[episode.data_file, None].append(episode)
         for key in videos:
-            files[episode.clips[key].file, key].append(episode)
+            files[episode.clips[key].file if key in episode.clips else "", key].append(episode)
 
     def problem_of(place: tuple[str, str | None]) -> str | None:
         (file, key), episodes = place, files[place]
@@ -55,6 +55,9 @@ def _check_table(metadata: Metadata, file: str, episodes: Sequence[Episode]) -> 
 
 
 def _check_video(metadata: Metadata, file: str, key: str, episodes: Sequence[Episode]) -> None:
+    if not file:
+        indices = abridged([str(episode.index) for episode in episodes])
+        raise DataError(f"{metadata.root / 'meta'} names no video of {key} for episode {indices}. Use another camera.")
     path = metadata.root / file
     num_frames, rate = video.measure(path)
     for episode in episodes:

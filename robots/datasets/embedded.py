@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from robots.datasets import parquet
+from robots.errors import DamagedPictureError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,6 +29,11 @@ class EmbeddedPictures:
         return type(self), ()
 
     def picture(self, root: Path, file: str, key: str, row: int) -> np.ndarray:
+        image = self.image(root, file, key, row)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+    def image(self, root: Path, file: str, key: str, row: int) -> Image.Image:
+        """The decoded picture, with the channels and the depth that it is stored in."""
         if file not in self._group_starts:
             with parquet.opened(root / file) as opened:
                 sizes = [opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)]
@@ -38,10 +44,11 @@ class EmbeddedPictures:
             cell = self._group(root, file, key, group)[row - starts[group]].as_py()
             if isinstance(cell, dict):
                 cell = cell["bytes"] or (root / cell["path"]).read_bytes()
-            with Image.open(io.BytesIO(cell)) as image:
-                return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        except (KeyError, OSError, TypeError) as error:
-            raise parquet.unreadable(root / file, f"row {row} holds no picture for {key!r} ({error})") from error
+            (image := Image.open(io.BytesIO(cell))).load()
+            return image
+        except (KeyError, OSError, SyntaxError, TypeError) as error:
+            cause = parquet.unreadable(root / file, f"row {row} holds no picture for {key!r} ({error})")
+            raise DamagedPictureError(*cause.problems) from error
 
     def _group(self, root: Path, file: str, key: str, group: int) -> "pa.ChunkedArray":
         if (column := self._groups.pop((file, key, group), None)) is None:

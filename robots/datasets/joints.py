@@ -1,11 +1,13 @@
 """Matches a recording's values to a robot's joints."""
 
 import logging
-import re
 from collections.abc import Sequence
+from typing import Literal
 
 import attrs
 
+from robots import meanings
+from robots.catalog import ALOHA
 from robots.datasets.metadata import Metadata
 from robots.errors import DataError, did_you_mean
 from robots.spec import Joint, Robot
@@ -15,6 +17,17 @@ log = logging.getLogger(__name__)
 _USUAL_COLUMNS = {"state": ("observation.state", "state"), "action": ("action", "actions")}
 _COLUMN_FLAGS = {"state": "--data.state-keys", "action": "--data.action-sequence-keys"}
 
+# openpi's ALOHA converter writes these names, with the right arm first, over values that have the left arm first.
+_ALOHA = tuple(joint.name for joint in ALOHA.state)
+_MISLABELLED = _ALOHA[7:] + _ALOHA[:7]
+
+Order = Literal["place", "meaning", "names"]
+"""How a recording that is as wide as its robot is read.
+
+"place" takes the values as they lie. "meaning" follows the names where they tell every joint and are not known to be
+wrong. "names" follows them in any case.
+"""
+
 
 @attrs.frozen
 class Vector:
@@ -23,44 +36,43 @@ class Vector:
     keys: tuple[str, ...]
     picks: tuple[int, ...] | None
     joints: tuple[Joint, ...]
+    is_reordered: bool = False
 
 
 def find_vector(
-    metadata: Metadata, what: str, keys: Sequence[str], wanted: Sequence[str], robot: Robot | None, *, by_name: bool
+    metadata: Metadata, what: str, keys: Sequence[str], wanted: Sequence[str], robot: Robot | None, order: Order
 ) -> Vector:
     """Find the state or the action in a dataset.
-
-    Where the width fits the robot, go by position as openpi does. Where the recording is wider, go by name.
 
     Args:
         what: "state" or "action".
         wanted: The recorded values to take, by name or position. It overrides the matching.
-        by_name: Go by name also where the width fits.
     """
     usual = _USUAL_COLUMNS[what]
     keys = tuple(keys) or (next((name for name in usual if name in metadata.features), usual[0]),)
     _check_columns(metadata, keys, what)
-    names = _recorded_names(metadata, keys)
+    names, source = _recorded_names(metadata, keys), " + ".join(keys)
+    if order == "meaning" and not wanted and _is_mislabelled(metadata, names):
+        names = list(_ALOHA)
     picks = tuple(_position(name, names, what) for name in wanted) or None
     if picks and len(set(picks)) < len(picks):
         raise DataError(f"--data.{what}-joints names a value twice: {' '.join(wanted)}.")
+    kinds = [meanings.kind_of(f"{source} {name}" if len(keys) == 1 else name) for name in names]
     if robot is None:
-        return Vector(keys, picks, tuple(_as_joint(names[index]) for index in picks or range(len(names))))
+        return Vector(keys, picks, tuple(Joint(names[at], "", kinds[at]) for at in picks or range(len(names))))
 
-    joints, source = robot.state if what == "state" else robot.actions, " + ".join(keys)
-    matches = [_match(joint.name, names) for joint in joints]
-    if picks is None and (by_name or len(names) > len(joints)) and None not in matches:
-        picks = tuple(index for index in matches if index is not None)
-        left_out = ", ".join(name for index, name in enumerate(names) if index not in picks) or "nothing"
-        log.info(
-            "%s is %d wide. Taking the %d joints of %s by name, and leaving out %s.",
-            source,
-            len(names),
-            len(joints),
-            robot.name,
-            left_out,
-        )
-    elif len(picks or names) != len(joints) or (by_name and picks is None):
+    joints = robot.state if what == "state" else robot.actions
+    matches = meanings.same_joints([joint.name for joint in joints], names)
+    found, fits = tuple(index for index in matches if index is not None), len(names) == len(joints)
+    if picks is None and None not in matches and not (fits and order == "place"):
+        if found == tuple(range(len(names))):
+            return Vector(keys, None, joints)
+        left_out = ", ".join(name for index, name in enumerate(names) if index not in found)
+        why = f"is {len(names)} wide" if left_out else "has its values in another order"
+        how = f", and leaving out {left_out}" * bool(left_out)
+        log.info("%s %s. Taking the %d joints of %s by name%s.", source, why, len(joints), robot.name, how)
+        return Vector(keys, found, joints, is_reordered=fits)
+    if len(picks or names) != len(joints):
         unmatched = [joint.name for joint, index in zip(joints, matches, strict=True) if index is None]
         unnamed = f", of which the dataset does not name {', '.join(unmatched)}" if unmatched and not picks else ""
         raise DataError(
@@ -68,13 +80,35 @@ def find_vector(
             f"there{unnamed}. Pass --data.{what}-joints with {len(joints)} of {', '.join(names)}; or "
             f"{_COLUMN_FLAGS[what]} with other columns; or --data.robot None to take the robot as it was recorded."
         )
-    elif picks is None and (moved := [place for place, index in enumerate(matches) if index not in (None, place)]):
+    doubtful = [
+        place
+        for place, (index, joint) in enumerate(zip(matches, joints, strict=True))
+        if index not in (None, place) or (kinds[place] == "gripper" != joint.kind)
+    ]
+    if picks is None and None in matches and (doubtful or order == "names"):
+        place = (doubtful or [matches.index(None)])[0]
         log.warning(
-            "The names in %s suggest another order: its value %d is %s, where %s has %s. Going by position, as "
-            "openpi does. Pass --data.joints-by-name to go by the names.",
-            *(source, moved[0], names[moved[0]], robot.name, joints[moved[0]].name),
+            "The names in %s do not tell all joints of %s, so its values go by place: value %d, named %s, is taken as "
+            "%s. If that is wrong, pass --data.%s-joints with the right order.",
+            *(source, robot.name, place, names[place], joints[place].name, what),
         )
     return Vector(keys, picks, joints)
+
+
+def _is_mislabelled(metadata: Metadata, names: Sequence[str]) -> bool:
+    """Whether openpi's converter wrote these names. It gives the same to every column."""
+    columns = (key for usual in _USUAL_COLUMNS.values() for key in usual if key in metadata.features)
+    return tuple(names) == _MISLABELLED and all(metadata.features[key].names == _MISLABELLED for key in columns)
+
+
+def warn_if_mislabelled(metadata: Metadata, state: Vector) -> None:
+    """Say that a dataset's names were not followed, as they are those of openpi's ALOHA converter."""
+    if state.picks is None and _is_mislabelled(metadata, _recorded_names(metadata, state.keys)):
+        log.warning(
+            "%s has the joint names of openpi's ALOHA converter, which mislabels the arms, so the left arm is taken to "
+            "come first. Only if the right arm really does, pass --data.joints-by-name, which swaps them.",
+            metadata.root,
+        )
 
 
 def _check_columns(metadata: Metadata, keys: Sequence[str], what: str) -> None:
@@ -88,6 +122,12 @@ def _check_columns(metadata: Metadata, keys: Sequence[str], what: str) -> None:
         )
     if len(set(keys)) < len(keys):
         raise DataError(f"{_COLUMN_FLAGS[what]} names a column twice: {', '.join(keys)}.")
+    for key in keys:
+        if (feature := metadata.features[key]).declared_width not in (None, feature.width):
+            log.warning(
+                "%s has %d values a row in %r, and its meta/info.json says %d. Going by the rows.",
+                *(metadata.root, feature.width, key, feature.declared_width),
+            )
 
 
 def _recorded_names(metadata: Metadata, keys: Sequence[str]) -> list[str]:
@@ -110,19 +150,3 @@ def _position(name: str, names: Sequence[str], what: str) -> int:
     raise DataError(
         f"--data.{what}-joints has {name!r}.{did_you_mean(name, names)} The dataset has: {', '.join(names)}."
     )
-
-
-def _match(joint: str, names: Sequence[str]) -> int | None:
-    """The index of the one recorded name that means `joint`, even as `main_elbow`, `Elbow.pos` or `state.elbow`."""
-
-    def plain(name: str) -> str:
-        return re.sub(r"[\W_]", "", re.sub(r"^main_|\.pos$|_joint$", "", name.lower()))
-
-    for spelling in (plain, lambda name: plain(name.removesuffix(".pos").rpartition(".")[2])):
-        if len(found := [index for index, name in enumerate(names) if spelling(name) == plain(joint)]) == 1:
-            return found[0]
-    return None
-
-
-def _as_joint(name: str) -> Joint:
-    return Joint(name, unit="", kind="gripper" if "gripper" in name.lower() else "position")

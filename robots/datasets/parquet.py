@@ -51,17 +51,22 @@ def read(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> "
         return file.read([name for name in dict.fromkeys((*required, *optional)) if name in present], use_threads=False)
 
 
-def matrix(table: "pa.Table", name: str, width: int, path: Path) -> np.ndarray:
-    """A column of scalars or lists as [rows, width]: float64 if it is stored so, otherwise float32."""
+def flattened(values: "pa.Array") -> "pa.Array":
+    """The numbers in a column of scalars or of lists, in order."""
     import pyarrow as pa
 
-    values = table[name].combine_chunks()
     while pa.types.is_nested(values.type):
         values = values.flatten()
+    return values
+
+
+def matrix(table: "pa.Table", name: str, width: int, path: Path) -> np.ndarray:
+    """A column of scalars or lists as [rows, width]: float64 if it is stored so, otherwise float32."""
+    values = flattened(table[name].combine_chunks())
     if len(values) != len(table) * width:
         raise DataError(
-            f"{path} has {len(values) / len(table):g} values a row in {name!r}, and meta/info.json says {width}. "
-            f"Correct the shape there."
+            f"{path} has {len(values) / len(table):g} values a row in {name!r}, where the dataset's first row "
+            f"has {width}. Use other columns, or leave out its episodes."
         )
     array = values.to_numpy(zero_copy_only=False).reshape(len(table), width)
     return array if array.dtype == np.float64 else array.astype(np.float32)

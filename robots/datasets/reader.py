@@ -1,5 +1,6 @@
 """The frames of a LeRobot dataset, by row."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,10 +13,12 @@ from robots.datasets.episodes import Episodes
 from robots.datasets.layout import Layout
 from robots.datasets.metadata import Episode, Metadata
 from robots.datasets.video import VideoFrames
-from robots.errors import DataError, Findings
+from robots.errors import DataError, Findings, abridged
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+log = logging.getLogger(__name__)
 
 
 class Dataset(Episodes):
@@ -43,6 +46,15 @@ class Dataset(Episodes):
             self.root, episode.data_file, camera, int(self._first_row_in_file[position]) + frame
         )
 
+    def is_deep(self, camera: str) -> bool:
+        """Whether a camera has one channel of more than 8 bits, as a depth map has. `picture` loses its range."""
+        first = self.metadata.episodes[0]
+        if self.metadata.features[camera].dtype == "video":
+            bits, *more = self._videos.bits(self.root / first.clips[camera].file)
+            return bits > 8 and not more
+        image = self._embedded.image(self.root, first.data_file, camera, int(self._first_row_in_file[0]))
+        return image.mode.startswith(("I", "F"))
+
     def clip_identity(self, camera: str, episode: int) -> tuple:
         described = self.metadata.episodes[episode]
         clip = described.clips.get(camera)
@@ -59,6 +71,7 @@ class Dataset(Episodes):
         findings = Findings(DataError)
         parts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         tasks: dict[str, int] = {}
+        disputed: list[str] = []
         for file, positions in by_file.items():
             with findings.check():
                 path = self.root / file
@@ -72,9 +85,13 @@ class Dataset(Episodes):
                     self._first_row_in_file[position] = rows.start
                     parts[position] = state[rows], actions[rows]
                     texts = self._task_texts(episode, None if task_indices is None else task_indices[rows])
+                    if episode.task.strip() and episode.task not in texts:
+                        disputed.append(f"episode {episode.index} is {episode.task!r}, and its rows {texts[0]!r}")
                     start, stop = self.episode_bounds[position : position + 2]
                     self._task_numbers[start:stop] = [tasks.setdefault(text, len(tasks)) for text in texts]
         findings.raise_if_any()
+        if disputed:
+            log.warning("The tasks of %s disagree: %s. Going by the rows.", self.root, abridged(disputed, 2))
         state, actions = map(np.concatenate, zip(*(parts[position] for position in sorted(parts)), strict=True))
         return state, actions, list(tasks)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from robots.datasets.parquet import unreadable
-from robots.errors import DataError, UserError
+from robots.errors import DamagedPictureError, DataError, UserError
 
 _OPEN_FILES = 32
 
@@ -32,6 +32,11 @@ class VideoFrames:
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), ()
+
+    def bits(self, path: Path) -> list[int]:
+        """The bits of each channel of a video's pixels."""
+        with _pyav().open(str(path)) as container:
+            return [channel.bits for channel in container.streams.video[0].format.components]
 
     def frame(self, path: Path, start_seconds: float, position: int) -> np.ndarray:
         """The frame that comes `position` frames after the one nearest to `start_seconds`: uint8 [height, width, 3]."""
@@ -75,11 +80,16 @@ class _Decoder:
             if attempt is not None:
                 self._container.seek(int(self._stamps[self._keyframes[attempt]]), stream=self._stream)
                 self._frames = self._container.decode(self._stream)
-            frame = next((frame for frame in self._frames if frame.pts >= self._stamps[number]), None)
+            try:
+                frame = next((frame for frame in self._frames if frame.pts >= self._stamps[number]), None)
+            except _pyav().FFmpegError as error:
+                if isinstance(error, OSError):  # of the storage, and not of the video
+                    raise
+                continue
             if frame is not None and frame.pts == self._stamps[number]:
                 self._next = number + 1
                 return frame.to_ndarray(format="rgb24", threads=1)
-        raise unreadable(self._path, f"frame {number} does not decode")
+        raise DamagedPictureError(*unreadable(self._path, f"frame {number} does not decode").problems)
 
     def close(self) -> None:
         self._container.close()

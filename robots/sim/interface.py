@@ -1,7 +1,9 @@
 """The interface that a simulator implements."""
 
 import abc
+import importlib.metadata
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -55,10 +57,12 @@ class Simulator(abc.ABC):
     Attributes:
         instructions: The prompt of each of the suite's tasks.
         advice: What to check if a heavy simulator does not start.
+        packages: The Python packages whose versions decide its episodes. An evaluation records them.
     """
 
     instructions: Sequence[str]
     advice = ""
+    packages: tuple[str, ...] = ()
 
     def __init__(self, suite: Suite, rules: Rules) -> None:
         self.suite, self.rules = suite, rules
@@ -67,6 +71,21 @@ class Simulator(abc.ABC):
     def problems(cls) -> Iterator[str]:
         """What this machine lacks for the simulator, each with its fix. It must be quick, and start nothing."""
         return iter(())
+
+    @classmethod
+    def doubts(cls) -> Iterator[str]:
+        """Why episodes on this machine may differ from the published ones. Each is shown as a warning."""
+        return iter(())
+
+    @classmethod
+    def downloads(cls) -> Path | None:
+        """The folder into which the simulator downloads what it needs, for `trainbook fetch` to name."""
+        return None
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        """The version of each of `packages` that is installed."""
+        return {name: own.version for name in cls.packages for own in importlib.metadata.distributions(name=name)}
 
     @abc.abstractmethod
     def reset(self, task: int, rng: np.random.Generator, state: int = 0) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import attrs
 import numpy as np
 
+from robots import deltas
 from robots.spec import Joint, Robot
 from robots.transforms.chain import Chain, Sample, Transform
 
@@ -63,9 +64,14 @@ def _convert(values: np.ndarray, joints: Sequence[Joint], conversions: Mapping[s
 
 @attrs.frozen
 class DeltaActions(Transform):
-    """Makes all steps of a chunk relative to the current state, on the masked dimensions."""
+    """Makes all steps of a chunk relative to the current state, on the masked dimensions.
+
+    Attributes:
+        sources: For each masked dimension in turn, the index of the state's value. None takes the same index.
+    """
 
     mask: tuple[bool, ...]
+    sources: tuple[int, ...] | None = attrs.field(default=None, repr=False)  # stored statistics hash the `repr`
 
     def forward(self, sample: Sample) -> Sample:
         return self._shift(sample, -1) if "actions" in sample else sample
@@ -75,8 +81,8 @@ class DeltaActions(Transform):
 
     def _shift(self, sample: Sample, sign: int) -> Sample:
         dimensions = np.flatnonzero(self.mask)
-        actions = np.array(sample["actions"], np.float64)
-        actions[..., dimensions] += sign * np.asarray(sample["state"], np.float64)[..., None, dimensions]
+        actions, sources = np.array(sample["actions"], np.float64), np.array(self.sources or dimensions, int)
+        actions[..., dimensions] += sign * np.asarray(sample["state"], np.float64)[..., None, sources]
         return {**sample, "actions": actions}
 
 
@@ -94,11 +100,17 @@ class Pad(Transform):
         return np.concatenate([values, zeros], axis=-1)
 
 
-def action_space(robot: Robot, *, adapt_to_pi: bool, delta: bool) -> Chain:
-    """The transforms that come before normalisation: conventions and deltas. Statistics describe their result."""
+def action_space(robot: Robot, *, adapt_to_pi: bool, delta: bool, delta_from: Sequence[str] | None = None) -> Chain:
+    """The transforms that come before normalisation: conventions and deltas. Statistics describe their result.
+
+    Args:
+        delta_from: For each action, the state joint that is subtracted, or "none". None pairs them by place.
+    """
     steps: list[Transform] = []
     if adapt_to_pi and any(joint.convention != "pi" for joint in robot.state + robot.actions):
         steps.append(PiConvention(robot))
     if delta:
-        steps.append(DeltaActions(robot.delta_mask))
+        pairs = deltas.stated(robot, delta_from)
+        sources = tuple(index for index in pairs if index is not None)
+        steps.append(DeltaActions(tuple(index is not None for index in pairs), sources if delta_from else None))
     return Chain(*steps)

@@ -40,15 +40,18 @@ class TokenizePrompt(Transform):
 
     Attributes:
         with_state: Write the normalised state, before any padding, into the text as numbers from 0 to 255.
+        cuts: Whether a longer prompt is cut, as openpi does. Otherwise it is an error.
     """
 
     tokenizer: Tokenizer
     length: int
     with_state: bool
+    cuts: bool = attrs.field(default=True, kw_only=True)
 
     def forward(self, sample: Sample) -> Sample:
-        ids = self.encode(sample["prompt"], sample["state"])[: self.length]
-        tokens = np.zeros(self.length, np.int32)
+        if len(ids := self.encode(sample["prompt"], sample["state"])) > self.length and not self.cuts:
+            raise DataError(self.too_long(sample["prompt"], len(ids)))
+        ids, tokens = ids[: self.length], np.zeros(self.length, np.int32)
         tokens[: len(ids)] = ids
         rest = {key: value for key, value in sample.items() if key != "prompt"}
         return {**rest, "tokenized_prompt": tokens, "tokenized_prompt_mask": np.arange(self.length) < len(ids)}
@@ -57,6 +60,13 @@ class TokenizePrompt(Transform):
         if self.with_state:
             return self.tokenizer.encode(self._head(prompt) + self._tail(state), bos=True)
         return self.tokenizer.encode(_cleaned(prompt), bos=True) + self.tokenizer.encode("\n", bos=False)
+
+    def too_long(self, prompt: str, length: int) -> str:
+        """The message for a prompt of `length` tokens, which is past the limit."""
+        return (
+            f"The prompt {prompt[:200]!r} takes {length} tokens{' with the state' * self.with_state}, and the limit is "
+            f"{self.length}. Shorten it, or pass --model.max-token-len {length}."
+        )
 
     def most_tokens(self, prompt: str, state_width: int) -> int:
         """An upper bound on the prompt's tokens, before cutting, for any state."""

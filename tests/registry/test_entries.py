@@ -35,7 +35,9 @@ def test_entry_has_openpis_values(name):
     )
     assert config.data.assets.asset_id == data["asset_id"]
     if "repack" in data:
-        assert list(config.data.cameras.by_slot().values()) == list(data["repack"]["images"].values())
+        # An entry for the user's own recording leaves the cameras to be matched by name.
+        cameras = list(data["repack"]["images"].values()) if config.data.repo_id else []
+        assert list(config.data.cameras.by_slot().values()) == cameras
 
     # What openpi ships for inference only starts from its published checkpoint, with that one's statistics.
     published = f"gs://openpi-assets/checkpoints/{PUBLISHED.get(name, name)}"

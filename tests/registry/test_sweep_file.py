@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import registry
+from registry.distributions import read_distribution
 from registry.sweep_file import read_sweep
 from tests.helpers import ROOT
 
@@ -93,3 +94,17 @@ BOMB = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '0'] * 9)}]\n" 
 def test_a_mistake_is_named(parameters, head, message):
     with pytest.raises(registry.ConfigError, match=re.escape(message)):
         sweep(parameters, head).trials(None, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "doubt"),
+    [
+        ({"distribution": "q_log_uniform", "min": 8, "max": 16}, "draws from 2981 to 8.886e+06"),
+        ({"distribution": "inv_log_uniform", "min": 0.01, "max": 0.1}, "write inv_log_uniform_values"),
+        ({"distribution": "log_uniform", "min": -9, "max": -4}, ""),
+        ({"distribution": "log_uniform_values", "min": 1e-5, "max": 1e-3}, ""),
+    ],
+)
+def test_limits_that_look_like_values_and_are_exponents_are_doubted(given, doubt):
+    found = read_distribution("x", given).doubt
+    assert doubt in found if doubt else found is None

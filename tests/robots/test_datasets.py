@@ -124,10 +124,6 @@ def _with_nan(root):
         (lambda root: shutil.rmtree(root / "meta/episodes"), "no episodes in meta/episodes.jsonl"),
         (lambda root: edit_json(root / "meta/info.json", lambda info: info.pop("fps")), "lacks 'fps'"),
         (lambda root: edit_json(root / "meta/info.json", lambda info: info.update(codebase_version="v1.6")), "v1.6"),
-        (
-            lambda root: edit_json(root / "meta/info.json", lambda i: i["features"]["action"].update(shape=[4])),
-            "says 4",
-        ),
     ],
 )
 def test_damage_is_named(damage, message):

@@ -1,10 +1,13 @@
+import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from robots import sim
 from robots.randomness import generator
-from robots.sim.libero import axis_angle
+from robots.sim import egl
+from robots.sim.libero import Libero, axis_angle
 from robots.sim.reach import Reach
 from robots.sim.record import record_expert
 from robots.suites import suite
@@ -54,3 +57,21 @@ def test_the_recording_is_a_lerobot_dataset_of_the_robot():
 def test_quaternions():
     given = case("quat")
     assert_matches(np.stack([axis_angle(quaternion) for quaternion in given["xyzw"]]), given["rlinf"])
+
+
+@pytest.mark.parametrize(
+    ("visible", "ordinals", "chosen"),
+    [("3", [None, 0, None], "1"), ("MIG-5d3f1a2b", [None], "0"), ("2,5", [], "2")],
+)
+def test_a_simulator_renders_on_the_gpu_of_its_process(visible, ordinals, chosen, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
+    monkeypatch.setattr(egl, "_cuda_ordinals", lambda: ordinals)
+    with egl.on_own_gpu():
+        assert os.environ == {"MUJOCO_EGL_DEVICE_ID": chosen}
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.parametrize(("version", "doubts"), [("3.3.2", 0), ("3.3.3", 1), ("3.10.0", 1)])
+def test_a_mujoco_that_renders_too_dark_is_named(version, doubts, monkeypatch):
+    monkeypatch.setattr(Libero, "versions", lambda: {"mujoco": version})
+    assert len(list(Libero.doubts())) == doubts

@@ -15,7 +15,7 @@ from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer
 from robots.transforms import Chain, ReadRequest
 from robots.transforms.fast import FastTokenizer
 from robots.transforms.images import resize_with_pad
-from tests.helpers import outline, train_tokenizer
+from tests.helpers import outline, tiny, train_tokenizer
 from tests.vectors import read_arrays, read_json
 from trainers.data.chain import action_space
 
@@ -136,3 +136,12 @@ def test_no_state_gives_more_tokens_than_the_bound():
         step = transforms.TokenizePrompt(tokenizer, 500, with_state=True)
         lengths = [len(step.encode("öffne_the drawer", state)) for state in rng.uniform(-1.5, 1.5, (200, 8))]
         assert max(lengths) <= step.most_tokens("öffne_the drawer", 8) <= max(lengths) + 16
+
+
+@pytest.mark.parametrize("entry", ["pi0_droid", "pi05_droid", "pi0_fast_libero", "libero_90_grpo_openvlaoft"])
+def test_no_model_cuts_a_prompt(entry):
+    step = attrs.evolve(outline(tiny(entry, "--model.max-token-len=100")), tokenizer=ByteTokenizer()).tokenize
+    room = 100 - len(step.encode("", np.zeros(2)))
+    assert step.forward({"prompt": "x" * room, "state": np.zeros(2)})["tokenized_prompt_mask"].all()
+    with pytest.raises(DataError, match="takes 101 tokens"):
+        step.forward({"prompt": "x" * (room + 1), "state": np.zeros(2)})

@@ -8,6 +8,8 @@ import json
 import threading
 from urllib.parse import parse_qs, unquote, urlsplit
 
+import google_crc32c
+
 COMMIT = "a" * 40
 
 
@@ -49,7 +51,8 @@ class Storage(Handler):
         items = {
             key.partition("/")[2]: {
                 "size": str(len(data)),
-                "md5Hash": base64.b64encode(hashlib.md5(data).digest()).decode(),
+                "md5Hash": None if server.composite else base64.b64encode(hashlib.md5(data).digest()).decode(),
+                "crc32c": base64.b64encode(google_crc32c.Checksum(data).digest()).decode(),
             }
             for key, data in server.files.items()
             if key.startswith(f"{bucket}/")
@@ -66,7 +69,7 @@ class Storage(Handler):
 
 
 class Hub(Handler):
-    """`server.files` is by repository, then by path. Datasets have the tag v2.1."""
+    """`server.files` is by repository, then by path. Datasets have the tag v2.1, and nothing has v9."""
 
     def answer(self, path, _query):
         parts = [part for part in path.split("/")[1:] if part not in ("api", "datasets", "models")]
@@ -78,6 +81,8 @@ class Hub(Handler):
             return self.reply(
                 {"branches": [], "converts": [], "tags": [{"name": "v2.1", "ref": "", "targetCommit": COMMIT}]}
             )
+        if verb == "revision" and parts[3:] == ["v9"]:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
         if verb == "revision":
             return self.reply({"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
         if verb == "tree":
@@ -91,7 +96,7 @@ class Hub(Handler):
 def serving(handler):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.files, server.requests = {}, []
+        server.files, server.requests, server.composite = {}, [], False
         server.ranges, server.corrupt, server.cut_after = True, lambda data: data, lambda start: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

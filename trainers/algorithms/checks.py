@@ -24,6 +24,8 @@ from trainers.runs.run import Run, folder_flag
 
 log = logging.getLogger(__name__)
 
+_DOWNLOAD_SECONDS = 3600.0  # for a simulator's first start, in which it may fetch its assets
+
 
 def prepare_model(
     search: Search,
@@ -71,8 +73,10 @@ def fetch_for_policy(config: Any, findings: Findings) -> None:
             log.info("Statistics: %s", statistics.borrowed_file(config, fetch=True))
     if config.algorithm.simulator:
         with findings.check():
-            setup_of(config).instructions(start=True)
-            log.info("Simulator: %s works.", config.algorithm.simulator)
+            setup = attrs.evolve(setup_of(config), seconds=_DOWNLOAD_SECONDS)
+            setup.instructions(start=True)
+            folder = setup.kind.downloads()
+            log.info("Simulator: %s works.%s", config.algorithm.simulator, f" Its assets: {folder}" * bool(folder))
 
 
 def no_moving_average(config: TrainConfig) -> Iterator[str]:

@@ -10,7 +10,7 @@ from robots.datasets.video import write_video
 from trainers.core.batch import Metrics
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena, Episode
-from trainers.inference.simulation.evaluation import evaluation, success, usual_actions_per_call
+from trainers.inference.simulation.evaluation import evaluation, success, unusable_answers, usual_actions_per_call
 from trainers.runs.plots import plot_curves
 from trainers.runs.run import Run
 
@@ -41,12 +41,17 @@ class RunEvaluation:
         self._latest: dict[str, Any] | None = None
 
     def metrics(self) -> Metrics:
-        endings = [episode.ending for episode in self._play(self._config.algorithm.eval_episodes, may_stop=True)]
-        counts = np.array([endings.count(ending) for ending in ("success", "failure", "lost")])
-        successes, failures, lost = map(int, self._total(counts))
+        played = list(self._play(self._config.algorithm.eval_episodes, may_stop=True))
+        counts = [sum(episode.ending == ending for episode in played) for ending in ("success", "failure", "lost")]
+        counts.append(sum(episode.had_no_answer for episode in played))
+        successes, failures, lost, unusable = map(int, self._total(np.array(counts)))
+        if unusable:
+            log.warning("%s", unusable_answers(unusable, successes + failures))
         self._latest = success(successes, successes + failures)
         rate = {"success_rate": self._latest["success_rate"]} if successes + failures else {}
-        return rate | ({"lost_eval_episodes": lost} if lost else {})
+        return rate | {
+            name: count for name, count in (("lost_eval_episodes", lost), ("unusable_answers", unusable)) if count
+        }
 
     def write_report(self, run: Run, curves: Sequence[str], plot: str, *, writes: bool) -> None:
         """Film the first episodes, and plot the run's curves. All processes take part, and one `writes`."""

@@ -19,6 +19,7 @@ from trainers.checkpoint.plain_tree import INDEX, PlainTree
 from trainers.checkpoint.storage import patiently
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
 from trainers.core.leaves import Leaf, misfits
+from trainers.system.assets import pins
 
 TENSORS = "model.safetensors"
 MANIFEST = "manifest.json"
@@ -27,6 +28,8 @@ ORIGIN = "trainbook.json"
 TOKENIZER = "assets/tokenizer.model"
 ACTION_TOKENIZER = "assets/action_tokenizer"
 MODEL_FILES = "assets/model"  # the files that transformers keeps beside the weights
+
+_RLINF_PICKLES = ("full_weights.pt", "model_state_dict/full_weights.pt", "*/model_state_dict/full_weights.pt")
 
 PathLike = str | os.PathLike[str]
 
@@ -44,6 +47,31 @@ def is_checkpoint(folder: Path) -> bool:
 
 def _is_step(name: str) -> bool:
     return name.isdecimal() and name == str(int(name))
+
+
+def stats_files(folder: Path) -> dict[str, Path]:
+    """The statistics files below a folder, by the path of their own folder within it, which is their asset id."""
+    files = sorted(folder.glob(f"*/**/{norm_stats.FILE_NAME}"))
+    return {file.parent.relative_to(folder).as_posix(): file for file in files}
+
+
+def check_if_recorded(file: Path) -> None:
+    """Check one file against the manifest or the `SHA256SUMS` of the checkpoint that it lies in, if it lies in one."""
+    file = file.absolute()
+    folder = next((parent for parent in file.parents if is_checkpoint(parent) or (parent / TENSORS).exists()), None)
+    if folder is None:
+        return
+    name, manifest = (
+        file.relative_to(folder).as_posix(),
+        read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {},
+    )
+    recorded = (
+        manifest.get("files", {}).get(name) if isinstance(manifest, dict) and manifest.get("format") == FORMAT else None
+    )
+    if recorded not in (None, file_record(file)):
+        raise DamagedError(f"{folder} is damaged: {name} is not as it was saved. Copy the whole folder again.")
+    if problems := pins.against_sums(folder, name.__eq__):
+        raise DamagedError(*problems)
 
 
 class StoredArrays(Protocol):
@@ -77,6 +105,11 @@ class Checkpoint:
         self.folder = path.resolve() if self.is_safetensors else self.params_folder.resolve().parent
         self.manifest_file = self.folder / MANIFEST
         if not (self.is_safetensors or (self.params_folder / METADATA).is_file()):
+            if pickled := next((file for place in _RLINF_PICKLES for file in path.glob(place)), None):
+                raise CheckpointError(
+                    f"{pickled} is a pickle, which trainbook never opens. Load it with torch.load(weights_only=True), "
+                    f"and save its tensors as {TENSORS} with safetensors."
+                )
             raise (DamagedError if is_checkpoint(path) else CheckpointError)(
                 f"{path} holds neither params/{METADATA} nor {TENSORS}. Give the folder of a checkpoint."
             )
@@ -169,8 +202,8 @@ class Checkpoint:
 
     def stats_files(self) -> dict[str, Path]:
         """The checkpoint's statistics files, by asset id. RLinf keeps them without the `assets` level."""
-        files = self.folder.glob(f"{'' if self.is_safetensors else 'assets/'}*/**/{norm_stats.FILE_NAME}")
-        return {file.parent.relative_to(self.folder).as_posix().removeprefix("assets/"): file for file in sorted(files)}
+        found = stats_files(self.folder if self.is_safetensors else self.folder / "assets")
+        return {name.removeprefix("assets/"): file for name, file in found.items()}
 
     @functools.cached_property
     def params(self) -> StoredArrays:

@@ -20,6 +20,9 @@ def main(args: Sequence[str] | None = None) -> int:
         0 when done, 2 when refused before any work, 1 when failed, and 128 + the signal's number when stopped.
     """
     name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # closed, as by `>&-`
+            setattr(sys, stream, io.StringIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name with an accent is no reason to fail
     try:
@@ -58,12 +61,14 @@ def _run(name: str, args: list[str]) -> int | None:
 
         print_candidates(args[1:])
         return 0
-    from trainers.cli import arguments
+    from trainers.cli import arguments, openpi_serving
 
     _settle()
     command = commands.function(name)
     try:
-        bound = arguments.parse(command, f"trainbook {name}", args)
+        bound = arguments.parse(
+            command, f"trainbook {name}", openpi_serving.translate(args) if name == "serve" else args
+        )
         return command(*bound.args, **bound.kwargs)
     except UserError as error:
         raise UserError(*(arguments.with_own_flags(problem, command) for problem in error.problems)) from error

@@ -30,6 +30,8 @@ class SimOptions:
         out: A new folder for the results and videos. Without it, that is eval_<suite>.
         parallel: The number of simulators. Without it, there is one for each core, as memory allows.
         max_steps: The longest that an episode may be. Without it, the suite's usual limit holds.
+        settle_steps: The idle steps in which LIBERO's objects come to rest. RLinf's evaluation has 15.
+        settle_gripper: The gripper's command meanwhile. -1 opens it, and RLinf gives OpenVLA-OFT 0.
         actions_per_call: The actions of a chunk that are carried out. Without it, 5 in LIBERO, and all for OpenVLA-OFT.
         seed: Decides the scenes and the policy's noise.
         simulator_seconds: A simulator that takes longer for a reset or a chunk is restarted.
@@ -41,6 +43,8 @@ class SimOptions:
     out: Path | None = None
     parallel: Limit = None
     max_steps: Limit = None
+    settle_steps: Count = 10
+    settle_gripper: float = -1.0
     actions_per_call: Limit = None
     seed: Count = 7
     simulator_seconds: Positive = int(SIMULATOR_SECONDS[0])
@@ -66,12 +70,14 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
     slots = min(episodes, options.parallel or slots_for_this_machine(suite, episodes))
     setup = Setup(
         suite=suite,
-        rules=Rules(max_steps=options.max_steps),
+        rules=Rules(
+            max_steps=options.max_steps, settle_steps=options.settle_steps, settle_gripper=options.settle_gripper
+        ),
         slots=slots,
         processes=1,
         seconds=options.simulator_seconds,
     )
-    with contextlib.redirect_stdout(sys.stderr), console.transcript(keep=False):
+    with contextlib.redirect_stdout(sys.stderr), console.transcript():
         setup.instructions(start=False)  # before a download
         checkpoint, config = source.find(values)
         if (robot := config.data.robot) and robot != suite.robot:
@@ -100,6 +106,8 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:
+    from trainers.inference.simulation.evaluation import unusable_answers
+
     def row(task: str, score: dict[str, Any], instruction: str) -> list[str]:
         rate, interval = "-", "-"
         if score["episodes"]:
@@ -113,4 +121,6 @@ def _print(report: dict[str, Any], folder: Path) -> None:
             f"Simulators were restarted {report['simulator_restarts']} time(s). {report['lost_episodes']} episode(s) "
             "were lost to that, and are not counted."
         )
+    if report["unusable_answers"]:
+        print(unusable_answers(report["unusable_answers"], report["episodes"]))
     print(printable(f"Results and videos: {folder}"))

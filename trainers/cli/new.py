@@ -35,4 +35,4 @@ def main(
     if request.is_on("tiny"):
         base, expression = registry.tiny(base), f"registry.tiny({expression})"
     variant = attrs.evolve(request.config(), name=name, description=description or base.description)
-    print(variant_source(base, variant, expression))
+    print(f"\n{variant_source(base, variant, expression)}")  # the file that it is appended to may lack a last newline

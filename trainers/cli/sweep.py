@@ -51,6 +51,9 @@ def main(
         trials = plan(sweep.name, drawn, request.config)
         for key in sweep.ignored:
             log.warning("%s is for wandb's server, and is ignored here.", key)
+        for path, parameter in sweep.parameters.items():
+            if parameter.doubt:
+                log.warning("%s: %s", path, parameter.doubt)
         stopped_by = None if dry_run else run_trials(trials)
         if stopped_by:
             log.info("Stopped by %s. Run the same command to continue.", stopped_by.name)

@@ -12,6 +12,7 @@ import numpy as np
 
 from registry.schema import SupervisedConfig
 from robots.datasets import Mixture
+from robots.errors import DamagedPictureError, DataError
 from robots.norm_stats import NormStats
 from robots.randomness import generator
 from robots.transforms import Chain, Sample
@@ -19,10 +20,13 @@ from robots.transforms.augment import augment
 from trainers.core.batch import Arrays, Batch, BatchShape, stack
 from trainers.data.cache_filler import frame_caches
 from trainers.data.chain import action_space, training_prompt
+from trainers.data.damage import Damage
 from trainers.data.order import Order, held_out_episodes
 
 BLANK_SIDE = 224
 """The side of the black picture that stands in for a missing one, where the model has no size of its own."""
+
+_ATTEMPTS = 100
 
 
 class Learning(Protocol):
@@ -59,14 +63,22 @@ class Batches:
         return [self._order.row(step * self._config.batch_size + place) for place in places]
 
     def training(self, step: int, places: range) -> Arrays:
-        generators = [generator(self._config.seed, "sample", step, place) for place in places]
-        return self._batch(self.rows(step, places), generators, augmented=self._config.algorithm.augment)
+        return self.training_with_damage(step, places)[0]
 
-    def validation(self, size: int, places: range | None = None) -> Iterator[tuple[Arrays, int]]:
+    def training_with_damage(self, step: int, places: range) -> tuple[Arrays, Damage]:
+        """The batch, and the rows that others stand in for because a picture does not decode."""
+        generators, damage = [generator(self._config.seed, "sample", step, place) for place in places], Damage()
+        samples = [self._sound(row, self.training_rows, damage, step) for row in self.rows(step, places)]
+        return self._batch(samples, generators, augmented=self._config.algorithm.augment), damage
+
+    def validation(
+        self, size: int, places: range | None = None, damage: Damage | None = None
+    ) -> Iterator[tuple[Arrays, int]]:
         """The same held-out samples and noise every time, in batches of `size`, each with its count of real samples.
 
         Args:
             places: The part of each batch to prepare. The count is still that of the whole.
+            damage: Receives the rows that others stand in for.
         """
         total = min(self._config.algorithm.val_samples, len(self.validation_rows))
         chosen = np.concatenate(
@@ -79,14 +91,25 @@ class Batches:
         for start in range(0, len(chosen), size):
             rows = np.resize(chosen[start : start + size], size)[places or slice(None)].tolist()
             generators = [generator(self._config.seed, "validation", row) for row in rows]
-            yield self._batch(rows, generators, augmented=False), min(size, len(chosen) - start)
+            samples = [self._sound(row, self.validation_rows, {} if damage is None else damage) for row in rows]
+            yield self._batch(samples, generators, augmented=False), min(size, len(chosen) - start)
 
-    def _batch(self, rows: Sequence[int], generators: Sequence[np.random.Generator], *, augmented: bool) -> Arrays:
+    def _batch(self, plain: Sequence[Sample], generators: Sequence[np.random.Generator], *, augmented: bool) -> Arrays:
         samples = []
-        for row, rng in zip(rows, generators, strict=True):
-            sample = self._model.with_noise(self._sample(row), rng)
+        for own, rng in zip(plain, generators, strict=True):
+            sample = self._model.with_noise(own, rng)
             samples.append({**sample, "image": augment(sample["image"], rng)} if augmented else sample)
         return self._model.collate(stack(samples))
+
+    def _sound(self, row: int, others: np.ndarray, damage: Damage, step: int = 0) -> Sample:
+        """The row's sample, or if a picture of it is damaged, that of one of `others`, drawn from the seed."""
+        for attempt in range(_ATTEMPTS):
+            try:
+                return self._sample(row)
+            except DamagedPictureError as error:
+                damage[row] = cause = str(error)
+                row = int(generator(self._config.seed, "stand-in", step, row, attempt).choice(others))
+        raise DataError(f"{_ATTEMPTS} frames in a row, drawn at random, have a damaged picture. The last: {cause}")
 
     def _sample(self, row: int) -> Sample:
         """A row after the chain, with an `action_mask` that says which of its actions count in the loss."""

@@ -15,6 +15,7 @@ import filelock
 from registry.schema import RobotConfig
 from robots.datasets import Mixture
 from robots.datasets.frame_cache import DRAFT, SUFFIX, FrameCache
+from robots.errors import DamagedPictureError
 from trainers.system import host
 from trainers.system.workers import Workers
 
@@ -108,9 +109,12 @@ class CacheFiller:
                     return
                 used -= present[oldest := unused.pop()].st_size
                 oldest.unlink(missing_ok=True)
-        log.info("The frame cache in %s holds the whole dataset.", self._folder)
+        log.info("The frame cache in %s holds every clip that decodes.", self._folder)
 
 
 def _fill_clip(caches: Sequence[FrameCache], number: int, key: str, episode: int, room_bytes: int) -> int:
     os.setpriority(os.PRIO_PROCESS, 0, 19)  # batches come first
-    return caches[number].fill(key, episode, room_bytes)
+    try:
+        return caches[number].fill(key, episode, room_bytes)
+    except DamagedPictureError:  # its sound frames are decoded each time, and training names the others
+        return 0

@@ -17,7 +17,9 @@ def action_space(data: EpisodeData) -> transforms.Chain:
     if not TRANSFORMS.keys() >= set(data.transforms):  # their code comes from the user's files, never from a config
         lookup.load_user_configs()
     own = [transforms.Custom.named(name, data.robot) for name in data.transforms]
-    usual = transforms.action_space(data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions)
+    usual = transforms.action_space(
+        data.robot, adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions, delta_from=data.delta_from
+    )
     return transforms.Chain(*own, *usual.steps)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from registry.schema import EpisodeData, RobotConfig
 from registry.schema.data.interface import BUILTIN
 from registry.user_code import blaming
-from robots import SLOTS, Camera, Robot, transforms
+from robots import SLOTS, Camera, Robot, deltas, transforms
 from robots.datasets import Episodes, Mixture, compute
 from robots.errors import DataError, Findings
 from robots.norm_stats import NormStats
@@ -51,18 +51,40 @@ def open_data(search: Search, config: RobotConfig) -> Mixture | None:
     return Mixture(datasets, data.weights if len(data.weights) == len(datasets) else ())
 
 
-def open_or_raise(config: RobotConfig, *, needs_pictures: bool = True) -> Mixture:
-    """The config's recordings, outside of preflight. What is missing is downloaded."""
-    search = Search(fetch=True, needs_pictures=needs_pictures, findings=Findings(DataError))
+def open_or_raise(config: RobotConfig, **options: Any) -> Mixture:
+    """The config's recordings, outside of preflight. What is missing is downloaded. `options` are a `Search`'s."""
+    search = Search(fetch=True, findings=Findings(DataError), **options)
     data = open_data(search, config)
     search.findings.raise_if_any()
     assert data is not None
     return data
 
 
-def written_out(config: Config, data: Mixture) -> Config:
-    """The config with what was read from the data filled in, so that a checkpoint stands alone."""
-    return attrs.evolve(config, data=source_of(config).written_out(config.data, data))
+def as_begun(config: Config, earlier: EpisodeData) -> Config:
+    """The config of a resumed run whose `data` section was `earlier`.
+
+    Joints and cameras are not matched again, so that a release which matches them otherwise changes no run halfway.
+    Only a run that is moved to other recordings has its robot and its cameras read anew.
+    """
+    if type(data := config.data) is not type(earlier):
+        return config
+    data = attrs.evolve(data, delta_from=data.delta_from or earlier.delta_from)
+    is_moved = (data.repo_id, data.extra_repo_ids) != (earlier.repo_id, earlier.extra_repo_ids)
+    return attrs.evolve(config, data=data if is_moved and config.allow_config_change else data.as_begun(earlier))
+
+
+def written_out(config: Config, data: Mixture, *, is_new: bool = True) -> Config:
+    """The config with what was read from the data filled in, so that a checkpoint stands alone.
+
+    Args:
+        is_new: False for a run that has begun, whose deltas stay as they are.
+    """
+    settings = source_of(config).written_out(config.data, data)
+    if is_new and settings.use_delta_joint_actions and settings.delta_from is None:
+        settings = attrs.evolve(settings, delta_from=deltas.by_meaning(data.robot))
+    if settings.use_delta_joint_actions:
+        deltas.stated(data.robot, settings.delta_from)
+    return attrs.evolve(config, data=settings)
 
 
 def data_fingerprint(data: Mixture) -> str:

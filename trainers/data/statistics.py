@@ -1,9 +1,8 @@
 """Which normalisation statistics a config uses, and computing them when they are its own."""
 
 import contextlib
-import hashlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
@@ -12,11 +11,10 @@ import numpy as np
 from registry.schema import ConfigError, EpisodeData, RobotConfig, TrainConfig, for_robots
 from robots import Robot, norm_stats
 from robots.datasets import Mixture, compute
-from robots.errors import DataError, Findings
-from robots.files import read_json, write_bytes, write_json
-from robots.norm_stats import ranges
+from robots.errors import DataError, Findings, abridged
+from robots.norm_stats import origin, ranges
 from robots.norm_stats.summary import Measured
-from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.folder import Checkpoint, check_if_recorded, stats_files
 from trainers.checkpoint.store import CheckpointError
 from trainers.data.chain import action_space
 from trainers.data.recordings import dataset_name, open_or_raise, written_out
@@ -24,7 +22,6 @@ from trainers.system import assets
 
 log = logging.getLogger(__name__)
 
-_ORIGIN = "norm_stats.origin.json"  # beside the statistics, so that openpi still reads those
 _USE_FRESH = "--data.statistics fresh"
 _FRAMES_TO_COMPARE = 20_000
 
@@ -85,39 +82,93 @@ def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
 
 
 def borrowed_file(config: RobotConfig, *, fetch: bool) -> Path | None:
+    """The file of the statistics that the config borrows. None if it has yet to be downloaded and `fetch` is off."""
+    source, name = _borrowed_from(config), asset_id(config.data)
     try:
-        folder = assets.resolve(_borrowed_from(config), fetch=fetch, inside=asset_id(config.data))
+        folder = assets.resolve(source, fetch=fetch, inside=name)
     except assets.AssetError as error:
-        raise assets.AssetError(f"{error} To compute statistics from the dataset, pass {_USE_FRESH}.") from error
+        if source.startswith("hf://") and source.endswith("/assets"):  # RLinf's repositories lack that level
+            with contextlib.suppress(assets.AssetError):
+                folder = assets.resolve(source.removesuffix("/assets"), fetch=fetch, inside=name)
+                return folder and folder / norm_stats.FILE_NAME
+        others = stats_files(Path(source).expanduser())
+        is_unnamed = not (config.data.assets.asset_id or (config.data.robot and config.data.robot.asset_id))
+        if is_unnamed and len(namesakes := [own for own in others if Path(own).name == name] or [*others]) == 1:
+            return others[namesakes[0]]
+        choice = f" Pass --data.assets.asset-id with one of {abridged([*others], 20)}." * bool(others)
+        raise assets.AssetError(
+            f"{error}{choice} To compute statistics from the dataset, pass {_USE_FRESH}."
+        ) from error
     return folder and folder / norm_stats.FILE_NAME
 
 
 def own(config: RobotConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
-    """The statistics under `assets_base_dir`.
-
-    Statistics that were computed from other data or settings count as missing.
-    """
-    if (path := _own_file(config)).is_file() and not _is_stale(
-        found := read_fitting(path, config, check=False), config, data
-    ):
-        return _checked(found, config)
+    """The statistics under `assets_base_dir`. Those that were computed from other data or settings count as missing."""
+    if (path := _own_file(config)).is_file():
+        if (computed_from := origin.of(path)) is None:
+            log.info("%s was written or edited by hand, so it is used as it is.", path)
+            return read_fitting(path, config, data)
+        if computed_from == _fingerprint(config, data):
+            return read_fitting(path, config)
     return _compute(config, data, None, must_write=False).statistics if compute_missing else None
 
 
-def read_fitting(path: Path, config: RobotConfig, *, check: bool = True) -> Statistics:
-    """Read statistics, and check that they cover the config's robot in the way that its model needs."""
+def read_fitting(
+    path: Path, config: RobotConfig, data: Mixture | None = None, *, was_trained_with: bool = False
+) -> Statistics:
+    """Read a `norm_stats.json`, and put it through `checked`."""
     found = Statistics(norm_stats.read_norm_stats(path), path.read_bytes(), path)
-    return _checked(found, config) if check else found
+    return checked(found, config, data, was_trained_with=was_trained_with)
 
 
-def compare_with_data(statistics: Statistics, config: RobotConfig, data: Mixture) -> None:
-    """Warn of the joints on which statistics from elsewhere miss this data."""
-    measured = compute.compute(data, action_space(config.data), config.model.action_horizon, _FRAMES_TO_COMPARE)
-    far = {key: ranges.is_far_outside(measured[key], statistics.values[key]) for key in measured}
-    if joints := "; ".join(_joint_names(far, data.robot)):
+def checked(
+    statistics: Statistics, config: RobotConfig, data: Mixture | None = None, *, was_trained_with: bool = False
+) -> Statistics:
+    """The one check of all statistics that are read: against their checksum, the robot, the model, and any `data`.
+
+    Args:
+        was_trained_with: Whether a run of ours has trained with them. Its weights need them as they are, so
+            impossible values are then only a warning.
+    """
+    if statistics.file.is_file():
+        check_if_recorded(statistics.file)
+    file, robot, quantiles = statistics.file, config.data.robot, config.model.uses_quantiles
+    if robot is None:
+        return statistics
+    stats, findings = statistics.values, Findings(DataError)
+    fix = f"Pass {_USE_FRESH}." if is_borrowed(config.data) else "Run compute-norm-stats."
+    for key in stats:
+        if (width := len(stats[key].mean)) < (needed := len(getattr(robot, key))):
+            findings.add(f"{file} describes {width} values of {key!r}, and the robot has {needed}. {fix}")
+    if quantiles and any(value.q01 is None or value.q99 is None for value in stats.values()):
+        findings.add(f"{file} has no quantiles, which {config.model.title} normalises by. {fix}")
+    findings.raise_if_any()
+
+    if joints := _joint_names({key: ranges.is_disordered(value) for key, value in stats.items()}, robot):
+        problem = f"{file} has a q01 above its q99, or a deviation below 0, in {joints}. That flips their sign."
+        if not was_trained_with:
+            raise DataError(f"{problem} {fix}")
+        log.warning("%s", problem)
+    if quantiles and (joints := _joint_names({key: ranges.has_collapsed(own) for key, own in stats.items()}, robot)):
         log.warning(
-            "The data lies far outside the range of %s in %s. Check units, signs and the order of joints, or pass %s.",
-            *(statistics.file, joints, _USE_FRESH),
+            "%s has no range between q01 and q99 in %s, so any movement there is magnified vastly.", file, joints
+        )
+    if data:
+        _compare_with_data(statistics, config, data, fix="" if was_trained_with else f" Or else: {fix}")
+    return statistics
+
+
+def _compare_with_data(statistics: Statistics, config: RobotConfig, data: Mixture, fix: str) -> None:
+    """Warn of the joints on which the statistics miss this data."""
+    measured = compute.compute(data, action_space(config.data), config.model.action_horizon, _FRAMES_TO_COMPARE)
+    stats, quantiles = statistics.values, config.model.uses_quantiles
+    far = {key: ranges.is_far_outside(measured[key], stats[key], quantiles=quantiles) for key in measured}
+    advice = f"Check units, signs and the order of joints.{fix}"
+    if joints := _joint_names(far, data.robot):
+        log.warning("The data lies far outside the range of %s in %s. %s", statistics.file, joints, advice)
+    if narrow := [key for key in measured if ranges.is_lost_inside(measured[key], stats[key], quantiles=quantiles)]:
+        log.warning(
+            "The data fills a sliver of the range of %s in its %s. %s", statistics.file, " and ".join(narrow), advice
         )
 
 
@@ -151,20 +202,6 @@ def _borrowed_from(config: RobotConfig) -> str:
     return f"{'hf://' * assets.is_hub_id(weights)}{weights.rstrip('/').removesuffix('/params')}/assets"
 
 
-def _checked(statistics: Statistics, config: RobotConfig) -> Statistics:
-    stats, robot, findings = statistics.values, config.data.robot, Findings(DataError)
-    fix = f"Pass {_USE_FRESH}." if is_borrowed(config.data) else "Run compute-norm-stats."
-    for key, joints in (("state", robot.state), ("actions", robot.actions)) if robot else ():
-        if (width := len(stats[key].mean)) < len(joints):
-            findings.add(
-                f"{statistics.file} describes {width} values of {key!r}, and the robot has {len(joints)}. {fix}"
-            )
-    if config.model.uses_quantiles and any(value.q01 is None or value.q99 is None for value in stats.values()):
-        findings.add(f"{statistics.file} has no quantiles, which {config.model.title} normalises by. {fix}")
-    findings.raise_if_any()
-    return statistics
-
-
 def _own_file(config: RobotConfig) -> Path:
     name = asset_id(attrs.evolve(config.data, statistics="fresh"))
     return Path(config.assets_base_dir).expanduser() / config.name / name / norm_stats.FILE_NAME
@@ -175,38 +212,28 @@ def _compute(config: RobotConfig, data: Mixture, max_frames: int | None, *, must
     values, path = {key: ranges.widened(found) for key, found in measured.items()}, _own_file(config)
     statistics = Statistics(values, norm_stats.to_bytes(values), path)
     try:
-        write_bytes(path, statistics.content)
-        write_json(path.with_name(_ORIGIN), _origin(statistics, config, data))
+        origin.write(path, values, _fingerprint(config, data))
     except OSError as error:
         if must_write:
             raise DataError(f"Cannot write {path}: {error.strerror}. Pass another --assets-base-dir.") from error
         log.warning("Cannot write %s: %s. The statistics are kept only in the checkpoints.", path, error.strerror)
     else:
         log.info("Computed statistics over %d frames, and wrote %s.", min(len(data), max_frames or len(data)), path)
-    if joints := "; ".join(_joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, data.robot)):
+    if joints := _joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, data.robot):
         log.warning("These are constant or almost constant, so their range was widened: %s.", joints)
     return Computed(statistics, measured, config, data)
 
 
-def _joint_names(marked: Mapping[str, np.ndarray], robot: Robot) -> Iterator[str]:
-    for key, joints in (("state", robot.state), ("actions", robot.actions)):
-        if marked[key].any():
-            yield f"{key} {', '.join(joints[index].name for index in np.flatnonzero(marked[key]))}"
-
-
-def _origin(statistics: Statistics, config: RobotConfig, data: Mixture) -> dict[str, str]:
-    return {
-        "sha256": hashlib.sha256(statistics.content).hexdigest(),
-        "fingerprint": compute.fingerprint(data, (action_space(config.data).steps, config.model.action_horizon)),
+def _joint_names(marked: Mapping[str, np.ndarray], robot: Robot) -> str:
+    """The marked joints of the state and the actions, in words. Dimensions past the robot's are padding."""
+    names = {
+        key: [joint.name for joint, is_marked in zip(getattr(robot, key), marks, strict=False) if is_marked]
+        for key, marks in marked.items()
     }
+    return "; ".join(f"{key} {', '.join(own)}" for key, own in names.items() if own)
 
 
-def _is_stale(statistics: Statistics, config: RobotConfig, data: Mixture) -> bool:
-    """Whether we computed the file from other data or settings.
-
-    A file that somebody else wrote or edited is never stale.
-    """
-    if not (origin := statistics.file.with_name(_ORIGIN)).is_file():
-        return False
-    recorded, current = read_json(origin), _origin(statistics, config, data)
-    return recorded.get("sha256") == current["sha256"] and recorded.get("fingerprint") != current["fingerprint"]
+def _fingerprint(config: RobotConfig, data: Mixture) -> str:
+    """A hash of all that decides the statistics. It is stored, so a new setting may enter it only when it is set."""
+    settings = (action_space(config.data).steps, config.model.action_horizon, *(config.data.delta_from or ()))
+    return compute.fingerprint(data, settings)

@@ -15,7 +15,8 @@ def of_checkpoint(
     checkpoint: Checkpoint, config: RobotConfig, file: Path | None = None, *, fix: str = "--norm-stats FILE"
 ) -> Statistics:
     """The statistics in `file`, or those that the config names, or else the only ones that the checkpoint has."""
-    return statistics.read_fitting(file or _file_in(checkpoint, config, fix), config)
+    is_its_own = file is None and checkpoint.origin is not None
+    return statistics.read_fitting(file or _file_in(checkpoint, config, fix), config, was_trained_with=is_its_own)
 
 
 def of_start(checkpoint: Checkpoint | None, config: RobotConfig, *, fetch: bool) -> Statistics | None:

@@ -113,7 +113,7 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
     # Swept fields count too, even those that only concern operation, such as the backend.
     identity = flat_fingerprint({"results": registry.fingerprint(config), "swept": values})
     prefix = config.exp_name or re.sub(r"[^\w.]+", "-", sweep_name).strip("-.") or "sweep"
-    config = named(config, f"{prefix[:150]}-{identity[:8]}")
+    config = named(config, f"{prefix[:150].encode()[:246].decode(errors='ignore')}-{identity[:8]}")
     run = Run.of(config)
     if not run.exists or config.overwrite:
         return Trial(values, attrs.evolve(config, resume=False))

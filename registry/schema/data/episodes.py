@@ -5,7 +5,7 @@ from typing import Literal, Self
 import attrs
 
 from registry.schema.data.interface import DataConfig
-from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, setting
+from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, operational, setting
 from registry.schema.kinds import section
 from robots.spec import Robot
 
@@ -48,9 +48,15 @@ class EpisodeData(DataConfig):
         False,
         "Predict actions relative to the current state; grippers stay absolute. Also --data.extra-delta-transform.",
     )
+    delta_from: tuple[str, ...] | None = setting(
+        None, "For each action, the state joint that a delta subtracts, or none. None pairs them by name."
+    )
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
     transforms: tuple[str, ...] = setting((), "Your own transforms, by registered name. They run first, in order.")
     val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)
+    max_damaged_fraction: float = operational(
+        0.05, "Frames whose pictures do not decode are skipped. The run fails past this share of all frames.", FRACTION
+    )
     statistics: Literal["auto", "borrowed", "fresh"] = setting(
         "auto", "Borrow pre-training statistics, or compute fresh ones. auto borrows if assets.assets_dir is set."
     )
@@ -73,6 +79,10 @@ class EpisodeData(DataConfig):
     def for_another(self, repo_id: str | None) -> Self:
         """These settings for another recording on its own, without those that concern only `self.repo_id`."""
         return attrs.evolve(self, repo_id=repo_id, extra_repo_ids=(), weights=(), episodes=(), exclude_episodes=())
+
+    def as_begun(self, earlier: Self) -> Self:
+        """These settings for a resumed run: what they leave to the recording is as the run has found it, `earlier`."""
+        return attrs.evolve(self, robot=self.robot or earlier.robot)
 
     def tiny(self) -> Self:
         """These settings for `--tiny`: with statistics of their own, as borrowed ones may need a download."""

@@ -6,11 +6,17 @@ import attrs
 
 from registry.schema.data.episodes import EpisodeData
 from registry.schema.data.interface import BUILTIN
-from registry.schema.fields import NOT_EMPTY, PINS, operational, setting
+from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, at_most, operational, setting
 from registry.schema.kinds import kind
 from robots.spec import SLOTS, Slot
 
 GENERATED = f"{BUILTIN}generated"
+TINY_EXPERT_EPISODES = 40
+
+
+def records_expert(repo_id: object) -> bool:
+    """Whether `repo_id` stands for the episodes of a simulator's scripted expert."""
+    return isinstance(repo_id, str) and repo_id.startswith(BUILTIN) and repo_id != GENERATED
 
 
 @attrs.frozen(kw_only=True)
@@ -45,7 +51,10 @@ class LeRobotData(EpisodeData):
     )
     state_joints: tuple[str, ...] = setting((), "The recorded values that are the state, by name or position.")
     action_joints: tuple[str, ...] = setting((), "The recorded values that are the action, by name or position.")
-    joints_by_name: bool = setting(False, "Match the robot's joints by name even where the width fits.")
+    joints_by_name: bool = setting(False, "Follow the joints' names even where they are known to be mislabelled.")
+    expert_episodes: int | None = setting(
+        None, f"Episodes that {BUILTIN}<simulator> records. None is 6000.", POSITIVE, at_most(1_000_000)
+    )
 
     @property
     def chosen_slots(self) -> tuple[str, ...]:
@@ -54,6 +63,13 @@ class LeRobotData(EpisodeData):
     def for_another(self, repo_id: str | None) -> Self:
         return attrs.evolve(super().for_another(repo_id), revision=None, sha256=())
 
+    def as_begun(self, earlier: Self) -> Self:
+        cameras = self.cameras if self.chosen_slots else earlier.cameras
+        by_name = self.joints_by_name or earlier.joints_by_name
+        return attrs.evolve(super().as_begun(earlier), cameras=cameras, joints_by_name=by_name)
+
     def tiny(self) -> Self:
         """These settings for `--tiny`: a generated dataset in the entry's schema, unless the entry's is built in."""
-        return super().tiny().for_another(self.repo_id if (self.repo_id or "").startswith(BUILTIN) else GENERATED)
+        if records_expert(self.repo_id):
+            return attrs.evolve(super().tiny().for_another(self.repo_id), expert_episodes=TINY_EXPERT_EPISODES)
+        return super().tiny().for_another(GENERATED)

@@ -8,6 +8,7 @@ from registry.schema.kinds import Kind, section
 BackendName = Literal["jax", "torch"]
 Precision = Literal["bfloat16", "float32"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+Normalization = Literal["z_score", "quantile"]
 Ability = Literal["act", "imitate", "explore", "generate"]
 
 BYTE_TOKENIZER = "builtin:bytes"
@@ -59,8 +60,17 @@ class PolicyConfig(ModelConfig):
     camera_slots: ClassVar[tuple[str, ...] | None] = None
 
     action_horizon: int = setting(50, *HORIZON)
+    normalization: Normalization | None = setting(
+        None,
+        "How states and actions are scaled. None is quantile for pi0.5, pi0-FAST and OpenVLA-OFT, or else z_score.",
+    )
+
+    @property
+    def usual_normalization(self) -> Normalization:
+        """The normalisation that holds where the config names none."""
+        return "z_score"
 
     @property
     def uses_quantiles(self) -> bool:
         """Whether states and actions are normalised by their quantiles, and not by mean and deviation."""
-        return False
+        return (self.normalization or self.usual_normalization) == "quantile"

@@ -4,7 +4,7 @@ from typing import Self
 
 import attrs
 
-from registry.schema.fields import NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_most, operational, setting
+from registry.schema.fields import NOT_EMPTY, NOT_NEGATIVE, POSITIVE, FieldError, at_most, operational, setting
 from registry.schema.kinds import kind
 from registry.schema.models.interface import BYTE_TOKENIZER, HORIZON, CompileMode, PolicyConfig
 from registry.schema.models.sizes import OPENVLA_SIZES, OpenVLAVariant
@@ -41,7 +41,7 @@ class OpenVLAOFTConfig(PolicyConfig):
 
     backends = ("torch",)
     title = "OpenVLA-OFT"
-    uses_quantiles = True
+    usual_normalization = "quantile"
 
     @property
     def image_size(self) -> int:
@@ -58,3 +58,7 @@ class OpenVLAOFTConfig(PolicyConfig):
     def tiny(self) -> Self:
         plain = attrs.evolve(self, dtype="float32", tokenizer=BYTE_TOKENIZER, pytorch_compile_mode=None)
         return attrs.evolve(plain, variant="tiny", max_token_len=1024)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.uses_quantiles:
+            raise FieldError("normalization", "must be quantile: OpenVLA-OFT's action tokens cover only that range.")

@@ -6,7 +6,7 @@ import attrs
 
 from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, Rule, at_most, operational, setting
 from registry.schema.kinds import kind, section
-from registry.schema.models.interface import BYTE_TOKENIZER, HORIZON, CompileMode, PolicyConfig
+from registry.schema.models.interface import BYTE_TOKENIZER, HORIZON, CompileMode, Normalization, PolicyConfig
 from registry.schema.models.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
 from robots.spec import SLOTS
 
@@ -15,7 +15,7 @@ FITTED = "builtin:fit"
 Part = Literal["vision", "language_model", "action_expert"]
 
 _ACTION_DIM = ("Width to which states and actions are padded. For pi0-FAST, the robot's.", POSITIVE, at_most(10_000))
-_TOKENS = ("The most tokens in a prompt, with pi0-FAST's actions. What is longer is cut.", POSITIVE, at_most(100_000))
+_TOKENS = ("The most tokens in a prompt, with pi0-FAST's actions.", POSITIVE, at_most(100_000))
 
 
 @section
@@ -74,8 +74,8 @@ class Pi0Config(Pi0Family):
         return "pi0.5" if self.pi05 else "pi0"
 
     @property
-    def uses_quantiles(self) -> bool:
-        return self.pi05
+    def usual_normalization(self) -> Normalization:
+        return "quantile" if self.pi05 else "z_score"
 
     @property
     def has_adapters(self) -> bool:
@@ -115,7 +115,7 @@ class Pi0FASTConfig(Pi0Family):
     )
 
     title = "pi0-FAST"
-    uses_quantiles = True
+    usual_normalization = "quantile"
 
     def tiny(self) -> Self:
         return self._tiny(action_tokenizer=FITTED)

@@ -15,7 +15,8 @@ from tests.vectors import REFERENCE
 
 def test_a_checkpoint_serves_on_its_own_on_either_backend():
     tokenizer = train_tokenizer("tokenizer.model")
-    run = trainers.train(tiny("pi05_aloha", "--model.tokenizer", tokenizer, "--ema-decay=None", "--num-train-steps=3"))
+    flags = ("--model.tokenizer", tokenizer, "--data.cameras.base=top", "--ema-decay=None", "--num-train-steps=3")
+    run = trainers.train(tiny("pi05_aloha", *flags))
     shutil.move(run.checkpoint, "moved")
     tokenizer.unlink()
     shutil.rmtree("assets")
@@ -32,6 +33,8 @@ def test_a_checkpoint_serves_on_its_own_on_either_backend():
     np.testing.assert_allclose(
         trainers.load_policy("moved", "jax").infer(request, noise=noise)["actions"], actions, atol=1e-4
     )
+    with pytest.raises(UserError, match=r"takes 1\d+ tokens with the state, and the limit is 1024"):
+        policy.infer(request | {"prompt": "門" * 330})
     # It was trained without wrist cameras, so it is not shown any.
     request["images"]["cam_left_wrist"] = pictures[1]
     np.testing.assert_array_equal(policy.infer(request, noise=noise)["actions"], actions)

@@ -18,6 +18,7 @@ import pytest
 
 import trainers
 from robots import sim
+from robots.fast_codec import UndecodableError
 from robots.sim.reach import Reach
 from robots.suites import SUITES
 from tests.helpers import column, outcome, tiny, train
@@ -145,3 +146,16 @@ def test_a_run_evaluates_at_its_interval_and_eval_reports_each_task(capsys):
     ):
         assert main([*line, *more]) == 2
         assert said in capsys.readouterr().err
+
+
+def test_episodes_that_end_on_an_unusable_answer_are_told_from_other_failures(monkeypatch, capsys):
+    def never_decodes(*_):
+        raise UndecodableError("No chunk.")
+
+    monkeypatch.setattr(trainers.Policy, "actions_from", never_decodes)
+    run = trainers.train(tiny("demo", "--num-train-steps=1", "--data.expert-episodes=2"))
+    assert column(run, "unusable_answers") == [4, 4]
+    assert main(["eval", str(run.path), "--sim=reach", "--trials=1", "--backend=torch", "--settle-steps=15"]) == 0
+    assert "3 of 3 episodes ended as failures on an answer that could not be decoded" in capsys.readouterr().out
+    report = json.loads(Path("eval_reach/results.json").read_text())
+    assert (report["unusable_answers"], report["tasks"][0]["unusable_answers"], report["settle_steps"]) == (3, 1, 15)

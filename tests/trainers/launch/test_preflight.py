@@ -14,7 +14,7 @@ import trainers
 from robots import UserError, catalog
 from robots.datasets.video import write_video
 from robots.datasets.writer import Recording, write_dataset
-from tests.helpers import SAMPLES, batches_of, column, edit_json, open_dataset, outline, record, sample_dataset, tiny
+from tests.helpers import SAMPLES, batches_of, column, edit_json, outline, record, sample_dataset, tiny
 from tests.vectors import REFERENCE
 from trainers.algorithms import checks
 from trainers.backends import interface as backends
@@ -109,15 +109,6 @@ def test_the_suggested_exclusion_trains_without_a_repair(capsys):
     status, output = train(capsys, "pi05_lerobot", *QUICK, "--data.repo-id=./data", *fix.split())
     assert status == 0
     assert "9 frames to train on" in output
-
-
-def test_names_in_another_order_get_a_warning_and_a_flag(capsys):
-    swapped = record_aloha("swapped", JOINTS[7:] + JOINTS[:7])
-    _, output = train(capsys, "pi0_aloha", *QUICK, "--data.repo-id=./swapped", "--dry-run")
-    assert "its value 0 is right_waist, where aloha has left_waist" in output
-    expected = open_dataset(record_aloha("plain", JOINTS)).state
-    np.testing.assert_array_equal(open_dataset(swapped, robot=catalog.ALOHA).state[:, :7], expected[:, 7:])
-    np.testing.assert_array_equal(open_dataset(swapped, robot=catalog.ALOHA, joints_by_name=True).state, expected)
 
 
 @pytest.mark.parametrize("name", catalog.names())

@@ -4,9 +4,11 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import registry
+from robots.files import write_bytes
 from tests.helpers import command, record, train_tokenizer
 from tests.trainers.servers import Hub, Storage, files_under, serving
 from tests.vectors import REFERENCE
@@ -62,6 +64,27 @@ def test_a_checkpoint_whose_assets_are_cached_still_gets_its_weights(storage):
     assert (
         len(read_params(starting_weights.locate(registry.WeightLoader(params_path="gs://bucket/x"), fetch=True))) == 51
     )
+
+
+@pytest.mark.parametrize("part", ["params", "assets/demo/tiny_arm"])
+def test_a_folder_of_which_a_part_is_cached_is_completed_once(storage, part):
+    storage.files |= files_under(REFERENCE / "pi05", "bucket/x/")
+    resolve("gs://bucket/x", fetch=True, inside=part)
+    storage.requests.clear()
+    assert files_under(resolve("gs://bucket/x", fetch=True)) == files_under(REFERENCE / "pi05")
+    assert not any(path.startswith(f"/bucket/x/{part}") for path, _ in storage.requests)
+
+    storage.requests.clear()
+    assert resolve("gs://bucket/x", fetch=True) == cached("bucket/x")
+    assert not storage.requests
+
+
+def test_an_object_that_was_uploaded_in_parts_is_checked_too(storage):
+    storage.composite, storage.corrupt = True, lambda data: data[::-1]
+    with pytest.raises(AssetError, match="wrong checksum"):
+        resolve("gs://bucket/folder", fetch=True)
+    storage.corrupt = lambda data: data
+    assert resolve("gs://bucket/folder/big", fetch=True).read_bytes() == BIG
 
 
 def test_a_dropped_connection_continues_where_it_ended(storage):
@@ -148,6 +171,27 @@ def test_an_unknown_dataset_says_where_it_was_looked_for(hub):
     result = command("compute-norm-stats", "pi05_lerobot", "--data.repo-id", "me/typo")
     assert result.returncode == 2
     assert f"not at {os.environ['HF_LEROBOT_HOME']}/me/typo" in result.stderr
+
+
+@pytest.mark.parametrize("arrives", [{}, {"meta/info.json": b"{}", "data/0.parquet": b"cut"}])
+def test_a_dataset_is_not_there_until_all_its_files_are(arrives, monkeypatch):
+    def gives_up_quietly(*_, local_dir, **__):
+        for name, content in arrives.items():
+            write_bytes(local_dir / name, content)
+
+    with serving(Hub) as server:
+        server.files["me/data"] = {"meta/info.json": b"{}", "data/0.parquet": b"whole"}
+        api = huggingface_hub.HfApi(endpoint=server.url)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        for name in ("list_repo_refs", "dataset_info", "list_repo_tree"):
+            monkeypatch.setattr(huggingface_hub, name, getattr(api, name))
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", gives_up_quietly)
+        with pytest.raises(AssetError, match="of its 2 files have not arrived whole"):
+            resolve_dataset("me/data", None, fetch=True)
+        with pytest.raises(AssetError, match="does not have the revision asked of the dataset me/data"):
+            resolve_dataset("me/data", "v9", fetch=True)
+    assert resolve_dataset("me/data", None, fetch=False) is None
 
 
 @pytest.mark.slow

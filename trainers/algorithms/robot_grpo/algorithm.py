@@ -10,7 +10,7 @@ import numpy as np
 
 import registry
 from registry.flat import flatten_stored
-from registry.overrides import flag
+from registry.overrides import as_flags
 from registry.schema import RobotGRPOConfig, TrainConfig, WeightLoader
 from registry.schema.weights import WEAK_START
 from robots.errors import Findings, UserError
@@ -37,7 +37,9 @@ log = logging.getLogger(__name__)
 _HOW_IT_SEES_THE_ROBOT = (
     "model.discrete_state_input",
     "model.action_horizon",
+    "model.normalization",
     "data.use_delta_joint_actions",
+    "data.delta_from",
     "data.adapt_to_pi",
     "data.transforms",
 )
@@ -148,5 +150,5 @@ def _as_it_was_trained(checkpoint: Checkpoint, config: RobotGRPOConfig) -> Itera
     if before["data.robot"]["name"] != now["data.robot"]["name"]:
         log.warning("%s was trained for the robot %s.", checkpoint.folder, before["data.robot"]["name"])
     if changed := [path for path in _HOW_IT_SEES_THE_ROBOT if before.get(path) != now.get(path)]:
-        flags = " ".join(f"{flag(path)}={json.dumps(before.get(path), separators=(',', ':'))}" for path in changed)
+        flags = as_flags({path: before.get(path) for path in changed})
         yield f"{checkpoint.folder} was trained to see the robot in another way. Pass {flags}."

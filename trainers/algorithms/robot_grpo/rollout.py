@@ -92,8 +92,8 @@ class Collector:
             ]
             return usable_actions(self.policy, turns, outputs, settings.actions_per_call)
 
-        table = np.zeros((4, settings.episodes_per_step))
-        ended, successes, lengths, rewards = table  # a lost episode has ended with a length of 0
+        table = np.zeros((5, settings.episodes_per_step))
+        ended, successes, lengths, rewards, unusable = table  # a lost episode has ended with a length of 0
         noise = settings.reward_noise * generator(self.config.seed, "reward noise", step).standard_normal(len(ended))
 
         def judge(group: int) -> np.ndarray:
@@ -107,7 +107,7 @@ class Collector:
 
         for episode in arena.play(self.starts(step), act, may_stop=True):
             length = 0 if episode.ending == "lost" else max(1, episode.steps)
-            table[:, episode.number] = 1, episode.ending == "success", length, episode.reward
+            table[:, episode.number] = 1, episode.ending == "success", length, episode.reward, episode.had_no_answer
             if ended.reshape(-1, size)[episode.number // size].all():
                 judge(episode.number // size)
         table[...] = self.total(table)
@@ -124,6 +124,8 @@ class Collector:
             "simulation_seconds": simulating,
             "sampling_seconds": time.perf_counter() - began - simulating,
         }
+        if unusable.any():
+            metrics["unusable_rollout_answers"] = unusable.sum()
         return Rollout(
             lengths=lengths.astype(int),
             advantages=advantages.ravel(),

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Iterator
 
-from registry.schema import SupervisedConfig
+import attrs
+
+from registry.schema import SupervisedConfig, for_robots
 from robots.datasets import Mixture
-from robots.errors import Findings
+from robots.errors import DataError, Findings
 from trainers.algorithms import checks
 from trainers.algorithms.interface import Algorithm
 from trainers.algorithms.supervised.ingredients import SupervisedIngredients
@@ -33,11 +35,19 @@ class Imitation(Algorithm):
         self, search: Search, config: SupervisedConfig, resumed: Checkpoint | None
     ) -> SupervisedIngredients | None:
         findings, settings = search.findings, config.algorithm
+        if resumed and resumed.config:
+            config, search.follows_run = recordings.as_begun(config, for_robots(resumed.config).data), True
         search.data = data = search.data or search.find(
             "the dataset", lambda: recordings.open_data(search, config), config.data.repo_id
         )
+        if data:
+            try:
+                config = recordings.written_out(config, data, is_new=not resumed)
+            except DataError as error:  # the other checks can go on without the deltas
+                findings.problems += error.problems
+                absolute = attrs.evolve(config.data, use_delta_joint_actions=False)
+                config = recordings.written_out(attrs.evolve(config, data=absolute), data)
         is_sound = not findings.problems
-        config = recordings.written_out(config, data) if data else config
         if data and config.data.val_fraction and all(len(dataset.indices) == 1 for dataset in data.datasets):
             findings.add("The dataset has one episode, so none can be held out. Pass --data.val-fraction 0.")
         changes, fingerprint = [], recordings.data_fingerprint(data) if data else ""
@@ -100,15 +110,11 @@ class Imitation(Algorithm):
 def _statistics(search: Search, config: SupervisedConfig, resumed: Checkpoint | None) -> Statistics | None:
     usable = search.data if not search.findings.problems else None
     if resumed:
-        return statistics.read_fitting(resumed.stats_file(), config)
+        return statistics.read_fitting(resumed.stats_file(), config, usable, was_trained_with=True)
     if not statistics.is_borrowed(config.data):
         return statistics.own(config, usable, compute_missing=search.fetch) if usable else None
-    if (file := statistics.borrowed_file(config, fetch=search.fetch)) is None:
-        return None
-    found = statistics.read_fitting(file, config)
-    if usable:
-        statistics.compare_with_data(found, config, usable)
-    return found
+    file = statistics.borrowed_file(config, fetch=search.fetch)
+    return statistics.read_fitting(file, config, usable) if file else None
 
 
 def _host_memory(model: PolicySpec, data: Mixture | None, setup: Setup | None) -> Iterator[str]:

@@ -19,6 +19,7 @@ from trainers.core.batch import Metrics, split
 from trainers.core.leaves import count
 from trainers.data import statistics
 from trainers.data.cache_filler import CacheFiller, cache_folder
+from trainers.data.damage import Damage, DamageLog
 from trainers.data.loader import Loader
 from trainers.errors import NoBatchError, SkippedUpdate
 from trainers.inference.policy import Policy
@@ -42,6 +43,7 @@ class SupervisedTraining(LearnerTraining):
         self._fit = memory.fit(model, placement.device, devices=placement.devices, earlier=earlier)
         super().__init__(ingredients, placement, {"micro_batch_size": self._fit.micro_batch_size})
         self._rows_at_once, self._batches = self._fit.micro_batch_size * placement.own_devices, ingredients.batches()
+        self._damage = DamageLog(ingredients.data, config.data.max_damaged_fraction)
         self._describe()
 
         # First, so that they work while the weights load.
@@ -58,10 +60,12 @@ class SupervisedTraining(LearnerTraining):
         self.load(recompute=self._fit.recompute)
 
     def step(self, step: int) -> Metrics:
-        start = time.perf_counter()
+        start, damage = time.perf_counter(), Damage()
         try:
             with watchdog.phase(f"waiting for the data of step {step + 1}"):
-                micro_batches = split(self._loader.get(step), self._rows_at_once)
+                micro_batches = split(self._loader.get(step, damage), self._rows_at_once)
+            self._damage.note(damage)
+            self._damage.check()
         except (UserError, WorkerError) as error:
             raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
@@ -74,13 +78,15 @@ class SupervisedTraining(LearnerTraining):
     def evaluate(self) -> Metrics:
         metrics, team = {}, self.placement.team
         if len(self._batches.validation_rows):
-            size, network = self._rows_at_once * team.size, self.learner.served
+            size, network, damage = self._rows_at_once * team.size, self.learner.served, Damage()
+            batches = watchdog.paced(self._batches.validation(size, team.share(size), damage))
             losses = [
                 self.placement.gather(row_means(network.call("loss", batch, seed=number).astype(np.float32)).tolist())[
                     :real
                 ]
-                for number, (batch, real) in enumerate(watchdog.paced(self._batches.validation(size, team.share(size))))
+                for number, (batch, real) in enumerate(batches)
             ]
+            self._damage.note(damage)
             metrics["val_loss"] = float(np.concatenate(losses).mean(dtype=np.float64))
         return metrics | (self._evaluation.metrics() if self._evaluation else {})
 

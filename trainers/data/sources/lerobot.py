@@ -30,7 +30,6 @@ from trainers.system.assets import pins
 log = logging.getLogger(__name__)
 
 _EXPERT_EPISODES = 6000
-_TINY_EXPERT_EPISODES = 40
 
 
 class LeRobotSource(DataSource):
@@ -54,8 +53,9 @@ class LeRobotSource(DataSource):
         return _open_dataset(root.absolute(), data, search, config.model.camera_slots is None) if root else None
 
     def written_out(self, settings: LeRobotData, data: Mixture) -> LeRobotData:
-        filled = attrs.evolve(settings, robot=data.robot)
-        layout, *others = (cast(Dataset, dataset).layout for dataset in data.datasets)
+        layout, *others = layouts = [cast(Dataset, dataset).layout for dataset in data.datasets]
+        by_name = settings.joints_by_name or any(own.is_reordered for own in layouts)
+        filled = attrs.evolve(settings, robot=data.robot, joints_by_name=by_name)
         if any(other != layout for other in others):  # each has to be matched again
             return filled
         cameras = Cameras(**dict(zip(attrs.fields_dict(Cameras), map(layout.cameras.get, SLOTS), strict=True)))
@@ -76,6 +76,8 @@ def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: b
     """Open and check a dataset as far as possible, so that a wrong camera or a broken file hides no other problem."""
     findings = search.findings
     metadata, layout = read_metadata(root, findings), None
+    for problem in metadata.contradictions:
+        search.object_to(problem)
     if metadata.episodes:
         metadata = metadata.choose(data.episodes, data.exclude_episodes)
     with findings.check():
@@ -88,6 +90,7 @@ def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: b
             state_joints=data.state_joints,
             action_joints=data.action_joints,
             joints_by_name=data.joints_by_name,
+            infers_order=not search.follows_run,
             every_camera=every_camera,
             camera_findings=findings,
         )
@@ -100,16 +103,15 @@ def _open_dataset(root: Path, data: LeRobotData, search: Search, every_camera: b
         left_out = " ".join(map(str, sorted({*broken, *data.exclude_episodes})))
         findings.problems[-1] += f" To train without the broken files, pass --data.exclude-episodes {left_out}"
 
-    robot = layout.robot
-    if data.use_delta_joint_actions and any(robot.delta_mask[len(robot.state) :]):
-        findings.add(
-            f"Delta actions subtract the state, which has {len(robot.state)} values, from actions that have "
-            f"{len(robot.actions)}. Pass --data.no-use-delta-joint-actions."
-        )
     dataset = Dataset(metadata.choose((), broken), layout)
     for key in shown:
         with findings.check():
             dataset.picture(key, 0)
+            if dataset.is_deep(key):
+                search.object_to(
+                    f"{key} in {root} is a depth map of more than 8 bits, whose range a colour picture would lose. "
+                    "Choose other cameras with the --data.cameras flags, or store it scaled to 8 bits."
+                )
     return dataset
 
 
@@ -119,7 +121,7 @@ def _builtin_dataset(config: RobotConfig, data: LeRobotData, *, make: bool) -> P
     It is made once, and is named after what decides its content.
     """
     name = dataset_name(data)
-    episodes = _TINY_EXPERT_EPISODES if config.name.endswith(".tiny") else _EXPERT_EPISODES
+    episodes = data.expert_episodes or _EXPERT_EPISODES
     layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else _demonstrator(name)
     recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
     root = Path(config.assets_base_dir).expanduser() / config.name / name / f"dataset-{recipe}"

@@ -68,7 +68,8 @@ def choose_episodes(
         episodes = as_trained.datasets[0].indices
         held_out = held_out_episodes(len(episodes), config.data.val_fraction, config.seed).tolist()
         trained = {index for position, index in enumerate(episodes) if position not in held_out}
-    dataset = (as_trained if as_trained and not named else _open(config, source, episodes=tuple(named))).datasets[0]
+    chosen = (not named and as_trained) or _open(config, source, tuple(named), follows_run=bool(as_trained))
+    dataset = chosen.datasets[0]
     positions = (not named and held_out) or list(range(len(dataset.indices)))
     if not named and len(positions) > most:
         positions = [positions[place] for place in np.linspace(0, len(positions) - 1, most).round().astype(int)]
@@ -134,9 +135,13 @@ def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, An
 
 
 def _open(
-    config: RobotConfig, source: str | None, episodes: tuple[int, ...] = (), exclude_episodes: tuple[int, ...] = ()
+    config: RobotConfig,
+    source: str | None,
+    episodes: tuple[int, ...] = (),
+    exclude_episodes: tuple[int, ...] = (),
+    *,
+    follows_run: bool = True,
 ) -> Mixture:
     settings = config.data.recordings[0] if source == config.data.repo_id else config.data.for_another(source)
-    return open_or_raise(
-        attrs.evolve(config, data=attrs.evolve(settings, episodes=episodes, exclude_episodes=exclude_episodes))
-    )
+    settings = attrs.evolve(settings, episodes=episodes, exclude_episodes=exclude_episodes)
+    return open_or_raise(attrs.evolve(config, data=settings), follows_run=follows_run)

@@ -23,7 +23,11 @@ _RUNS_PER_SLOT = 4
 
 @attrs.define
 class Episode:
-    """One episode so far. `reward` is the sum over its steps, and `calls` counts the policy's answers."""
+    """One episode so far. `reward` is the sum over its steps, and `calls` counts the policy's answers.
+
+    Attributes:
+        had_no_answer: Whether it failed because an answer could not be decoded, or was not finite.
+    """
 
     number: int
     start: Start
@@ -31,6 +35,7 @@ class Episode:
     steps: int = 0
     reward: float = 0.0
     calls: int = 0
+    had_no_answer: bool = False
     frames: list[np.ndarray] = attrs.Factory(list)
 
 
@@ -99,7 +104,7 @@ class Arena:
             commands = {}
             for slot, (turn, actions) in enumerate(zip(turns, act(turns), strict=True) if asks else ()):
                 if turn and actions is None:
-                    turn.episode.ending = "failure"
+                    turn.episode.ending, turn.episode.had_no_answer = "failure", True
                 elif turn and actions is not None:
                     commands[slot], turn.episode.calls = actions, turn.episode.calls + 1
             for slot in [slot for slot, episode in playing.items() if episode.ending]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 from rich.progress import MofNCompleteColumn
 
 from robots.datasets.video import write_video
@@ -41,20 +42,21 @@ def benchmark(
             video = f"videos/task{task:03}_trial{trial:02}_{episode.ending}.mp4" if episode.frames else None
             if video:
                 write_video(folder / video, episode.frames, setup.suite.frames_per_second)
-            played.append(
-                {"task": task, "trial": trial, "ending": episode.ending, "steps": episode.steps, "video": video}
-            )
+            how = {"ending": episode.ending, "unusable_answer": episode.had_no_answer, "steps": episode.steps}
+            played.append({"task": task, "trial": trial, **how, "video": video})
 
     def score(task: int | None) -> dict[str, Any]:
-        endings = [episode["ending"] for episode in played if task in (None, episode["task"])]
-        lost = endings.count("lost")
-        return success(endings.count("success"), len(endings) - lost) | {"lost_episodes": lost}
+        own = [episode for episode in played if task in (None, episode["task"])]
+        successes, lost = (sum(episode["ending"] == ending for episode in own) for ending in ("success", "lost"))
+        unusable = sum(bool(episode["unusable_answer"]) for episode in own)
+        return success(successes, len(own) - lost) | {"lost_episodes": lost, "unusable_answers": unusable}
 
     return {
         "simulator": setup.suite.name,
         "seed": seed,
         "actions_per_call": actions_per_call,
-        "max_steps": setup.rules.max_steps,
+        **attrs.asdict(setup.rules),
+        "versions": setup.kind.versions(),
         **score(None),
         "simulator_restarts": arena.restarts,
         "tasks": [{"task": task, "instruction": text, **score(task)} for task, text in enumerate(instructions)],

@@ -84,3 +84,11 @@ def success(successes: int, episodes: int) -> dict[str, Any]:
         centre, reach = rate + pull / 2, math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
         interval = [max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull))]
     return {"episodes": episodes, "successes": successes, "success_rate": rate, "interval": interval}
+
+
+def unusable_answers(count: int, episodes: int) -> str:
+    """The words for episodes that have failed on an answer which no robot could carry out."""
+    return (
+        f"{count} of {episodes} episodes ended as failures on an answer that could not be decoded or was not finite. "
+        "openpi plays on with a chunk of zeros there, so this rate is not comparable with its published ones."
+    )

@@ -1,6 +1,7 @@
 """Which simulators are wanted, and whether they work on this machine."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from trainers.errors import RunFailedError
 from trainers.inference.simulation.pool import brief, try_out
 from trainers.system import host
 from trainers.system.workers import call_apart
+
+log = logging.getLogger(__name__)
 
 _LIGHT_SLOTS, _HEAVY_SLOTS = 128, 8
 
@@ -39,8 +42,12 @@ class Setup:
     seconds: float
 
     @property
+    def kind(self) -> type[Simulator]:
+        return class_of(self.suite.simulator, Simulator)
+
+    @property
     def make(self) -> Callable[[], Simulator]:
-        return functools.partial(class_of(self.suite.simulator, Simulator), self.suite, self.rules)
+        return functools.partial(self.kind, self.suite, self.rules)
 
     @property
     def memory_bytes(self) -> int:
@@ -51,9 +58,11 @@ class Setup:
 
         Raises `UserError` if the simulator cannot be used.
         """
-        kind, name = class_of(self.suite.simulator, Simulator), self.suite.name
+        kind, name = self.kind, self.suite.name
         if problems := list(kind.problems()):
             raise UserError(*problems)
+        for doubt in kind.doubts():
+            log.warning("%s", doubt)
         if not self.suite.heavy:
             with blaming(f"The simulator {name}"):
                 return try_out(self.make)

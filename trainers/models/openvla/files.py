@@ -61,7 +61,8 @@ def read_statistics(file: Path, key: str | None, width: int) -> Statistics:
             raise ValueError("a quantile is not finite")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{name}.action in {file} needs q01 and q99 of {width} numbers each: {error}.") from error
-    stats = attrs.evolve(neutral(width), q01=np.where(scaled, low, -1), q99=np.where(scaled, high, 1))
+    low, high = np.where(scaled, low, -1), np.where(scaled, high, 1)
+    stats = attrs.evolve(neutral(width), std=np.abs(high - low) / 2, q01=low, q99=high)
     return Statistics({"actions": stats}, file.read_bytes() if file.is_file() else b"{}", file)
 
 

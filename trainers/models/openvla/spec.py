@@ -22,7 +22,7 @@ from trainers.core.batch import Batch
 from trainers.core.leaves import Leaf
 from trainers.core.search import Search
 from trainers.data.interface import DataSpec
-from trainers.data.statistics import Statistics
+from trainers.data.statistics import Statistics, checked
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec
 from trainers.models.openvla import files
@@ -89,8 +89,9 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
         return super().text_tokenizer(None if overrules else checkpoint, fetch=fetch)
 
     def statistics_in(self, checkpoint: Checkpoint, file: Path | None = None) -> Statistics:
-        file = file or checkpoint.model_files / files.STATISTICS
-        return files.read_statistics(file, self.config.data.assets.asset_id, self.model.action_dim)
+        is_its_own, key = file is None and checkpoint.origin is not None, self.config.data.assets.asset_id
+        found = files.read_statistics(file or checkpoint.model_files / files.STATISTICS, key, self.model.action_dim)
+        return checked(found, self.config, was_trained_with=is_its_own)
 
     def starting_statistics(self, *, fetch: bool) -> Statistics:
         if self.start and self.start.checkpoint:
@@ -126,13 +127,12 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
 
     def chain(self, stats: NormStats) -> transforms.Chain:
         assert self.config.data.robot is not None
-        assert self.tokenizer is not None
         return transforms.Chain(
             transforms.SwitchGrippers(self.config.data.robot),
             transforms.Normalize(stats, quantiles=True, epsilon=1e-8),
             transforms.DefaultPrompt(self.config.data.default_prompt),
             transforms.OnlyBaseCamera(self.picture_size),
-            self.prompt_step(self.tokenizer),
+            self.tokenize,
         )
 
     def loaded(self, network: Network) -> OpenVLAModel:

@@ -10,7 +10,7 @@ from robots.errors import Findings, UserError, abridged
 from robots.spec import SLOTS
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape, padded_length
-from trainers.models.pi0 import action_tokenizer
+from trainers.models.pi0 import action_tokenizer, foreign
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.layouts import AsTorch, AsTree
 from trainers.models.pi0.sizes import architecture_of
@@ -39,7 +39,7 @@ class Pi0(PromptedFamily):
         elif misfits := list(_misfits(architecture, Architecture.from_config(config.model))):
             raise UserError(f"{checkpoint.folder} is not a model of {config.name}: {abridged(misfits)}.")
         else:
-            horizon = config.model.action_horizon
+            config, horizon = foreign.as_trained(checkpoint, config), config.model.action_horizon
         return _spec(config, architecture, stored_shape(checkpoint, SLOTS, horizon or 0))
 
     def fetch(self, config: Any, findings: Findings) -> None:

@@ -16,11 +16,11 @@ from robots import norm_stats
 from robots.errors import UserError, abridged
 from robots.files import write_bytes
 from trainers.checkpoint import store
-from trainers.checkpoint.folder import ACTION_TOKENIZER, ORIGIN, TENSORS, TOKENIZER, Checkpoint
+from trainers.checkpoint.folder import ACTION_TOKENIZER, ORIGIN, TENSORS, TOKENIZER, Checkpoint, check_if_recorded
 from trainers.checkpoint.tensor_file import Stored, write_tensors
 from trainers.core.leaves import Leaf
 from trainers.models.layouts import Export, Layout, Wishes
-from trainers.models.pi0 import torch_names
+from trainers.models.pi0 import foreign, torch_names
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.projections import gemma_projections
 from trainers.models.pi0.sizes import architecture_of
@@ -137,7 +137,9 @@ def _export(
 
     stats = _statistics(checkpoint, wishes.stats_file, wishes.asset_id)
     files = {f"{statistics_under}{name}/{norm_stats.FILE_NAME}": content for name, content in stats.items()}
-    files["sizes.json"] = _as_json({"action_horizon": horizon, "vision": attrs.asdict(architecture.vision)})
+    sizes = {"action_horizon": horizon, "vision": attrs.asdict(architecture.vision)}
+    known = foreign.trained_as(checkpoint)
+    files["sizes.json"] = _as_json(sizes | ({foreign.KEY: known} if known else {}))
     if checkpoint.origin:
         files[ORIGIN] = _as_json(checkpoint.origin)
     for file in filter(
@@ -154,8 +156,11 @@ def _statistics(checkpoint: Checkpoint, given: Path | None, asset_id: str | None
     if given is None:
         if not own:
             log.warning("%s has no statistics, which serving needs. Pass --norm-stats FILE.", checkpoint.folder)
+        for file in own.values():
+            check_if_recorded(file)
         return {name: file.read_bytes() for name, file in own.items()}
     norm_stats.read_norm_stats(given)
+    check_if_recorded(given)
     folders = given.absolute().parent.parts
     below_assets = "/".join(folders[len(folders) - folders[::-1].index("assets") :]) if "assets" in folders else ""
     if not (name := asset_id or (next(iter(own)) if len(own) == 1 else below_assets)):

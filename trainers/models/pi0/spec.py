@@ -1,6 +1,7 @@
 """pi0, pi0.5 and pi0-FAST as algorithms and servers see them."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import attrs
 import numpy as np
 
 from registry.overrides import flag
-from registry.schema import RobotGRPO
+from registry.schema import Pi0Config, RobotGRPO
 from registry.schema.models.pi0 import FITTED
 from robots import transforms
 from robots.norm_stats import NormStats
@@ -23,11 +24,13 @@ from trainers.core.search import Search
 from trainers.data.interface import DataSpec
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec, ImitatingSpec
-from trainers.models.pi0 import action_tokenizer, fast_inputs, flow, inputs
+from trainers.models.pi0 import action_tokenizer, fast_inputs, flow, foreign, inputs
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.model import FastModel, Model
 from trainers.models.pi0.table import leaf_table
 from trainers.models.prompted import PromptedSpec
+
+log = logging.getLogger(__name__)
 
 _PARTS = ("vision", "language_model", "action_expert")
 
@@ -55,6 +58,9 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
     @property
     def longest_sequence(self) -> int:
         return max(tokens for _, tokens, _ in self._towers)
+
+    def check_conventions(self, checkpoint: Checkpoint) -> None:
+        foreign.as_trained(checkpoint, self.config)
 
     def blueprint(self, options: RunOptions) -> Blueprint[Architecture]:
         return Blueprint(
@@ -92,12 +98,11 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         return {**sample, "noise": noise, "time": time}
 
     def _chain(self, stats: NormStats, *last: transforms.Transform) -> Chain:
-        assert self.tokenizer is not None
         return Chain(
             transforms.Normalize(stats, quantiles=self.model.uses_quantiles),
             transforms.DefaultPrompt(self.config.data.default_prompt),
             transforms.Resize(self.picture_size),
-            self.prompt_step(self.tokenizer),
+            self.tokenize,
             *last,
         )
 
@@ -121,6 +126,15 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
 
     def problems(self) -> Iterator[str]:
         robot, most = self.config.data.robot, self.model.action_dim
+        if (
+            self.model.pi05
+            and not self.model.discrete_state_input
+            and self.model.max_token_len == Pi0Config().max_token_len
+        ):
+            log.warning(
+                "This pi0.5 has pi0's settings for its prompt, so it sees no state. To show it the state, pass "
+                "--model.discrete-state-input --model.max-token-len 200."
+            )
         if robot and (width := max(len(robot.state), len(robot.actions))) > most:
             # Pre-trained projections have the old width, so a wider model could not load them.
             fix = f"--data.state-joints and --data.action-joints with at most {most} each"

@@ -21,6 +21,7 @@ from trainers.models.pi0.torch_names import Place, TorchLayout, places
 
 # LeRobot's pi0.5 files may carry these from pi0, and its loader drops them too.
 _LEFT_OVER = re.compile(r"state_proj\..*|.*gemma_expert\.model\..*norm\.weight")
+_SHORT_VISION = re.compile(r"vision_tower\.(?!vision_model\.)")
 
 
 class TorchTree:
@@ -31,9 +32,13 @@ class TorchTree:
 
     def __init__(self, folder: Path) -> None:
         self._file = TensorFile(folder / TENSORS)
-        self._names = {name.removeprefix("model."): name for name in self._file.tensors}
-        if tied := self._names.pop(torch_names.TIED_EMBEDDING, None):
-            self._names.setdefault(torch_names.EMBEDDING, tied)
+        # transformers 5.6 dropped the level `vision_model`.
+        self._names = {
+            _SHORT_VISION.sub("vision_tower.vision_model.", name.removeprefix("model.")): name
+            for name in self._file.tensors
+        }
+        if embedding := self._names.pop(torch_names.TIED_EMBEDDING, None):  # LeRobot may leave the head untrained
+            self._names[torch_names.EMBEDDING] = embedding
         self.layout: TorchLayout = "rlinf" if "img.stem.weight" in self._names else "openpi-torch"
         pi05 = any(name.endswith(("norm.dense.weight", "ada_modulation.weight")) for name in self._names)
         if pi05:
@@ -55,8 +60,13 @@ class TorchTree:
             for name, shape in expected.items()
             if name not in self._names or self._shape(name) != shape
         ]
+        # A value head is the critic of RLinf's PPO, and has no part in the actions.
         harmless = [
-            name for name in self.unused if name == torch_names.UNUSED_HEAD or (pi05 and _LEFT_OVER.fullmatch(name))
+            name
+            for name in self.unused
+            if name == torch_names.UNUSED_HEAD
+            or name.startswith("value_head.")
+            or (pi05 and _LEFT_OVER.fullmatch(name))
         ]
         misfits += [f"{name} has no place in it" for name in self.unused if name not in harmless]
         if misfits:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import google_crc32c
 import requests
 from google.api_core.exceptions import ClientError, GoogleAPIError, RetryError
 from google.auth.credentials import AnonymousCredentials
@@ -25,6 +26,7 @@ class StoredObject(NamedTuple):
     name: str
     size: int
     md5: str | None  # objects that were uploaded in parts have none
+    crc32c: str | None = None
 
 
 class Bucket:
@@ -53,7 +55,7 @@ class Bucket:
             with contextlib.suppress(ClientError):  # a bucket may serve a file without allowing a listing
                 file = self._bucket.get_blob(name, **options)
             blobs = [file] if file else self._bucket.list_blobs(prefix=f"{name}/", **options)
-            return [StoredObject(blob.name, blob.size, blob.md5_hash) for blob in blobs if not blob.name.endswith("/")]
+            return [StoredObject(one.name, one.size, one.md5_hash, one.crc32c) for one in blobs if one.name[-1] != "/"]
 
     def download(self, item: StoredObject, target: Path, advance: Callable[[int], None]) -> None:
         """Complete the file `target`, telling `advance` of each change in size. A corrupt file gets one new start."""
@@ -62,7 +64,7 @@ class Bucket:
             with self._as_os_errors():
                 self._append(item, target, advance)
             # The client's own check covers only a download that began at the first byte.
-            if (size := target.stat().st_size) == item.size and item.md5 in (None, _md5(target)):
+            if (size := target.stat().st_size) == item.size and _has_checksum_of(item, target):
                 return
             advance(-size)
             target.unlink()
@@ -101,6 +103,9 @@ class Bucket:
             raise OSError(f"{self._endpoint} answered {response.status_code} {response.reason}") from error
 
 
-def _md5(path: Path) -> str:
+def _has_checksum_of(item: StoredObject, path: Path) -> bool:
+    digest = hashlib.md5(usedforsecurity=False) if item.md5 else google_crc32c.Checksum()
     with path.open("rb") as file:
-        return base64.b64encode(hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).digest()).decode()
+        while block := file.read(2**20):
+            digest.update(block)
+    return (item.md5 or item.crc32c) in (None, base64.b64encode(digest.digest()).decode())

@@ -12,6 +12,8 @@ from trainers.system.threads import map_ahead
 
 log = logging.getLogger(__name__)
 
+_HAS_ONLY_PARTS = ".parts.lock"
+
 
 def resolve(url: str, *, fetch: bool) -> Path | None:
     """Return the place of `url` in the cache. If it is not there, download it if `fetch`, and else return None."""
@@ -19,7 +21,7 @@ def resolve(url: str, *, fetch: bool) -> Path | None:
     if not _stays_inside(f"{bucket}/{name}"):
         raise AssetError(f"{url} is not of the form gs://bucket/path.")
     destination = Path(os.environ.get("OPENPI_DATA_HOME") or "~/.cache/openpi").expanduser() / bucket / name
-    if destination.exists():
+    if destination.exists() and (is_offline() or not fetch or not _has_only_parts(destination)):
         return destination
     if is_offline():
         raise not_here(url, destination)
@@ -28,6 +30,11 @@ def resolve(url: str, *, fetch: bool) -> Path | None:
     try:
         _download(bucket, name, destination)
     except OSError as error:
+        if destination.exists():
+            log.warning(
+                "%s may hold only a part of %s, and the rest cannot be downloaded: %s.", destination, url, error
+            )
+            return destination
         raise AssetError(
             f"Cannot download {url} to {destination}: {error.strerror or error}. Run the command again to continue, "
             f"copy it there yourself, or give a local path or Hub id."
@@ -51,11 +58,11 @@ def _download(bucket_name: str, name: str, destination: Path) -> None:
     # The names of the lock and of the unfinished copy are openpi's, so that the two tools wait for each other.
     partial = destination.with_suffix(".partial")
     destination.parent.mkdir(parents=True, exist_ok=True)
+    (destination.parent / _HAS_ONLY_PARTS).touch()
     with FileLock(destination.with_suffix(".lock")):
-        if destination.exists():
-            return
-        targets = {item: partial / item.name.removeprefix(name).lstrip("/") for item in objects}
-        total = sum(item.size for item in objects)
+        inside = {item: item.name.removeprefix(name).lstrip("/") for item in objects}
+        targets = {item: partial / path for item, path in inside.items() if not (destination / path).exists()}
+        total = sum(item.size for item in targets)
         missing = total - sum(target.stat().st_size for target in targets.values() if target.exists())
         if missing > (free := shutil.disk_usage(destination.parent).free):
             raise OSError(f"it needs {missing / 1e9:.1f} GB and {free / 1e9:.1f} are free (OPENPI_DATA_HOME moves it)")
@@ -67,8 +74,25 @@ def _download(bucket_name: str, name: str, destination: Path) -> None:
             def download(item: StoredObject) -> None:
                 bucket.download(item, targets[item], lambda count: bar.advance(task, count))
 
-            list(map_ahead(download, objects))
-        partial.rename(destination)
+            list(map_ahead(download, targets))
+        _move_in(partial, destination)
+        for lock in set(destination.rglob("*.lock")) - {destination / path for path in inside.values()}:
+            lock.unlink(missing_ok=True)
+
+
+def _has_only_parts(folder: Path) -> bool:
+    """Whether the folder came to be as the parent of a download. openpi's own downloads leave a lock file there too."""
+    return any(folder.rglob("*.lock"))
+
+
+def _move_in(source: Path, destination: Path) -> None:
+    """Move what `destination` lacks into it, each file or folder in one step."""
+    if not destination.exists():
+        source.rename(destination)
+    elif source.is_dir():
+        for child in source.iterdir():
+            _move_in(child, destination / child.name)
+        shutil.rmtree(source)
 
 
 def _stays_inside(path: str) -> bool:

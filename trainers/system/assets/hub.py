@@ -25,7 +25,7 @@ def resolve_model_files(
 
     inside = f"{glob.escape(path)}/" if path else ""
     patterns = [inside + pattern for pattern in only] or ([glob.escape(path), f"{inside}*"] if path else None)
-    with _asking_for(repo_id):
+    with _asking_for(f"{repo_id} at the revision {revision}" if revision else repo_id):
         snapshot = huggingface_hub.snapshot_download(
             repo_id.removeprefix("datasets/"),
             repo_type="dataset" if repo_id.startswith("datasets/") else None,
@@ -60,7 +60,17 @@ def download_dataset(repo_id: str, revision: str | None, destination: Path) -> P
         with FileLock(destination.with_name(f"{destination.name}.lock")):
             if not destination.exists():
                 log.info("Downloading the dataset %s at %s to %s.", repo_id, revision, destination)
-                huggingface_hub.snapshot_download(repo_id, repo_type="dataset", revision=revision, local_dir=partial)
+                # The client takes a folder that is not empty for the dataset when the Hub does not answer.
+                commit = huggingface_hub.dataset_info(repo_id, revision=revision).sha
+                tree = huggingface_hub.list_repo_tree(repo_id, repo_type="dataset", revision=commit, recursive=True)
+                sizes = {partial / entry.path: entry.size for entry in tree if hasattr(entry, "size")}
+                huggingface_hub.snapshot_download(repo_id, repo_type="dataset", revision=commit, local_dir=partial)
+                if lacking := [
+                    file for file, size in sizes.items() if not file.is_file() or file.stat().st_size != size
+                ]:
+                    raise OSError(
+                        f"{len(lacking)} of its {len(sizes)} files have not arrived whole, such as {lacking[0]}."
+                    )
                 partial.rename(destination)
     return destination
 
@@ -76,6 +86,11 @@ def _asking_for(what: str) -> Iterator[None]:
         raise AssetError(
             f"{constants.ENDPOINT} does not give us {what}. Check the name; if it is private or gated, run "
             f"`hf auth login`. If you meant a folder, start its path with ./"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise AssetError(
+            f"{constants.ENDPOINT} does not have the revision asked of {what}. Correct --weight-loader.revision or "
+            "--data.revision, or pass None to take the default."
         ) from error
     except Exception as error:  # the client raises those of whichever HTTP library its version uses
         if is_offline():
