@@ -1,13 +1,11 @@
 """`provenance.json`: what each launch of a run was made of."""
 
-import contextlib
 import datetime
 import hashlib
 import importlib.metadata
 import inspect
 import logging
 import platform
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +21,7 @@ from trainers.backends.interface import Device
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.pointers import resolve
 from trainers.runs.run import PROVENANCE, Run
-from trainers.system import git
+from trainers.system import git, host
 from trainers.system.assets import digests
 from trainers.system.redaction import SECRET_FILES, redact, redact_command
 
@@ -32,7 +30,6 @@ log = logging.getLogger(__name__)
 _MAX_DIFF_CHARACTERS = 1_000_000
 _KEYS_OF_A_CHANGE = ("path", "old", "new", "absent", "affects_results")
 _KEYS_OF_A_DEVICE = ("name", "memory_bytes", "is_accelerator", "has_compiler")
-_NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def describe_launch(
@@ -61,7 +58,7 @@ def describe_launch(
         "platform": platform.platform(),
         "device": devices[0].name,
         "devices": [{key: getattr(device, key) for key in _KEYS_OF_A_DEVICE} for device in devices],
-        "nvidia_driver": _nvidia_driver(),
+        "nvidia_driver": host.nvidia_driver(),
         "python": platform.python_version(),
         "packages": _packages(),
     }
@@ -120,13 +117,6 @@ def _repository() -> dict[str, Any] | None:
         "diff": redact(diff[:_MAX_DIFF_CHARACTERS]),
         "diff_is_cut": len(diff) > _MAX_DIFF_CHARACTERS,
     }
-
-
-def _nvidia_driver() -> str | None:
-    with contextlib.suppress(OSError):
-        if version := re.search(r"\s(\d+\.\d+[.\d]*)\s", _NVIDIA_DRIVER.read_text()):
-            return version[1]
-    return None
 
 
 def _packages() -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,7 +92,7 @@ def slots_for_this_machine(suite: Suite, episodes: int) -> int:
     """The number of simulators that suits this machine: a heavy one for each core, within half of the memory."""
     if not suite.heavy:
         return usual_slots(suite, episodes)
-    return max(1, min(episodes, len(os.sched_getaffinity(0)), host.available_memory() // (2 * suite.memory_bytes)))
+    return max(1, min(episodes, host.cores(), host.available_memory() // (2 * suite.memory_bytes)))
 
 
 def setup_of(config: Any, **rules: Any) -> Setup:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import socket
 import sys
 import time
@@ -16,6 +15,7 @@ from trainers.errors import RunFailedError
 from trainers.launch.checks import misfits
 from trainers.launch.cluster.node import LOOPBACK, Node, among_nodes, new_token, prepare_environment
 from trainers.launch.cluster.rendezvous import Door
+from trainers.system import host
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,9 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
             prepare_environment()
         else:
             ip, nodes = (among_nodes(door.ip), door.count) if door else (LOOPBACK, 1)
-            prepare_environment(ip, token := new_token())
+            if (token := new_token()) and door:
+                token = door.key.ray_token  # which the other nodes can work out
+            prepare_environment(ip, token)
             port = request.number("RAY_PORT", 6379) if door else 0
             node = started.enter_context(Node(config, ip, port=port, nodes=nodes))
             address = node.address
@@ -53,7 +55,7 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
             _init(address, node)
             started.callback(ray.shutdown)
         if door and node:
-            door.announce(node.address, token)
+            door.announce(node.address, has_token=bool(token))
             _assemble(door, node, request.join_seconds(config))
         if node and config.cluster.dashboard_port:
             log.info("Ray's dashboard: http://%s:%d", LOOPBACK, config.cluster.dashboard_port)
@@ -69,11 +71,11 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
 def _init(address: str, node: Node | None) -> None:
     import ray
 
-    host, _, port = address.rpartition(":")
+    ip, _, port = address.rpartition(":")
     try:
-        if host:  # Ray would go on trying for minutes
-            socket.create_connection((host, int(port)), timeout=10).close()
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, _node_ip_address=host if node else None)
+        if ip:  # Ray would go on trying for minutes
+            socket.create_connection((ip, int(port)), timeout=10).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, _node_ip_address=ip if node else None)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(
             f"Cannot join a Ray cluster at {address}: {error}. Correct --cluster.address or RAY_ADDRESS, or leave both "
@@ -104,7 +106,7 @@ def _capacity(config: TrainConfig, *, is_ours: bool) -> Capacity:
         kind = "GPU" if total.get("GPU") else "CPU"
         free = int((total if is_ours else ray.available_resources()).get(kind, 0))
         if is_ours and kind == "CPU":
-            free = _CPU_WORKERS_A_CORE * len(os.sched_getaffinity(0)) * nodes
+            free = _CPU_WORKERS_A_CORE * host.cores() * nodes
         workers = config.cluster.workers or (int(total["GPU"]) if kind == "GPU" else nodes if is_ours else 1)
         if workers <= free:
             break
