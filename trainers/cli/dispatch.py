@@ -1,5 +1,6 @@
 """Runs the command that a command line names, and turns the way it ends into an exit status."""
 
+import atexit
 import functools
 import gc
 import io
@@ -19,7 +20,9 @@ def main(args: Sequence[str] | None = None) -> int:
     Returns:
         0 when done, 2 when refused before any work, 1 when failed, and 128 + the signal's number when stopped.
     """
-    name, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    if args is None:
+        return _as_program(sys.argv[1:])
+    name, *rest = args or ["--help"]
     for stream in ("stdout", "stderr"):
         if getattr(sys, stream) is None:  # closed, as by `>&-`
             setattr(sys, stream, io.StringIO())
@@ -41,12 +44,30 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def train_main() -> int:
     """Run `train`, which is short for `trainbook train`."""
-    return main(["train", *sys.argv[1:]])
+    return _as_program(["train", *sys.argv[1:]])
 
 
 def compute_norm_stats_main() -> int:
     """Run `compute-norm-stats`, which is short for `trainbook compute-norm-stats`."""
     return main(["compute-norm-stats", *sys.argv[1:]])
+
+
+def _as_program(args: Sequence[str]) -> int:
+    """Run `main` as all that this process does.
+
+    `wandb agent` takes a status above 0 for a failure, and quits after a few. So a trial that a signal has stopped dies
+    of that signal, for which a shell shows the same status.
+    """
+    status = 0
+
+    @atexit.register  # before all others, so that it runs after them
+    def die_of_signal() -> None:
+        if status > 128 and os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"):
+            signal.signal(status - 128, signal.SIG_DFL)
+            signal.raise_signal(status - 128)
+
+    status = main(args)
+    return status
 
 
 def _run(name: str, args: list[str]) -> int | None:

@@ -1,16 +1,21 @@
-"""The checks of preflight that hold for every algorithm. Each yields its problems, with their fixes."""
+"""The checks of preflight that hold for every algorithm. Each yields or raises its problems, with their fixes."""
 
 import os
+import shutil
 from collections.abc import Iterator
+
+import numpy as np
 
 import registry
 from registry.schema import TrainConfig
-from robots.errors import Findings
-from robots.files import nearest_existing
+from robots.errors import Findings, UserError
+from robots.files import draft_of, nearest_existing, publish_folder
 from robots.named import LIST_THE_FILE, TRANSFORMS
 from trainers.algorithms.interface import algorithm_of
 from trainers.backends import interface as backends
+from trainers.checkpoint.store import Entry, Tree, write_tree
 from trainers.core import cluster
+from trainers.core.leaves import Leaf
 from trainers.core.search import PLACEHOLDER
 from trainers.runs.run import Run, folder_flag
 
@@ -63,3 +68,20 @@ def writable(config: TrainConfig, run: Run) -> Iterator[str]:
     existing = nearest_existing(run.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         yield f"Cannot create {run.path}: {existing} is not a writable folder. Pass another {folder_flag(config)}."
+
+
+def try_saving(config: TrainConfig) -> None:
+    """Save a small array where the run will be, read it back and remove it. The first real save may be hours away."""
+    existing = nearest_existing(Run.of(config).path)
+    probe, leaf = draft_of(existing / "probe"), Leaf(name="probe", slice_shape=(4,), num_layers=2)
+    try:
+        records = write_tree(probe / "draft", [Entry(leaf.name, leaf, lambda _: np.ones(leaf.slice_shape, np.float32))])
+        publish_folder(probe / "draft", probe / "whole")
+        Tree(probe / "whole", records).verify(leaf.name)
+    except (OSError, UserError) as error:
+        raise UserError(
+            f"A checkpoint cannot be saved in {existing}: {str(error).rstrip('.')}. Make room there, or pass another "
+            f"{folder_flag(config)}."
+        ) from error
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)

@@ -18,6 +18,7 @@ from trainers.checkpoint.store import DamagedError
 from trainers.core import cluster as request
 from trainers.core.batch import BatchShape
 from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
+from trainers.launch import checks
 from trainers.launch.cluster import rendezvous
 from trainers.launch.preflight import Preflight
 from trainers.launch.starter import Starter
@@ -45,7 +46,10 @@ def train(config: TrainConfig) -> Run:
         RunFailedError: The run failed on the way. Its checkpoints so far are intact.
         Stopped: A signal ended the run, after it was saved.
     """
-    config = wandb_agent.named_for_trial(config)
+    return _train(wandb_agent.as_trial(config))
+
+
+def _train(config: TrainConfig) -> Run:
     nodes = request.nodes(config)
     if not nodes:
         _train_prerequisites(config)
@@ -70,9 +74,13 @@ def train(config: TrainConfig) -> Run:
             digests.remember()
             with run.locked() as lock:
                 resuming.check_unchanged(run, config, ingredients.first_step, ingredients.damaged)
-                run.begin(config, ingredients.first_step, ingredients.damaged)
-                transcript.write_to(run.path / LOG)
-                provenance.record(run, launch)
+                try:
+                    run.begin(config, ingredients.first_step, ingredients.damaged)
+                    transcript.write_to(run.path / LOG)
+                    provenance.record(run, launch)
+                except OSError as error:
+                    _record_early_end(run, error)
+                    raise
                 watchdog.before_exit = functools.partial(_record_early_end, run)
                 _run(training, ingredients, starter, lock)
     return run
@@ -104,7 +112,7 @@ def _train_prerequisites(config: TrainConfig) -> None:
             if earlier in algorithm.prerequisites(config):  # unless another launch has finished it meanwhile
                 with console.transcript(keep=False):
                     log.info("First training the starting weights, in %s.", folder)
-                train(earlier)
+                _train(earlier)
 
 
 def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Training]:
@@ -127,6 +135,7 @@ def _prepare(config: TrainConfig, starter: Starter) -> tuple[Ingredients, Traini
 
 def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
     local = Preflight(config, fetch=False, damaged=damaged)
+    checks.try_saving(config)
     if (ingredients := local.ingredients) is None:
         if not request.is_wanted(config) and (outline := family_of(config.model).outline(config)):
             # A device that cannot hold even the state should not cost the user a download first.

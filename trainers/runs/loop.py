@@ -80,10 +80,13 @@ class Loop:
                     self._conclude_step()
                     if self.step == first_step + 1:
                         compile_cache.seal()
+            stopped_by = stop.received if self.step < total or self.tally.owes_row else None
+            if stopped_by:
+                self.tracker.announce_stop(stopped_by)  # first, as the scheduler may not wait for the save
             self._save()
             self._saver.wait()
-        if stop.received and (self.step < total or self.tally.owes_row):
-            raise Stopped(stop.received, self.step)
+        if stopped_by:
+            raise Stopped(stopped_by, self.step)
 
     def _catch_up(self) -> None:
         """Evaluate the untrained model, or the step whose evaluation gave way to a signal."""

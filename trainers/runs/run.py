@@ -4,7 +4,7 @@ import datetime
 import itertools
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -81,12 +81,12 @@ class Run:
     @property
     def latest(self) -> dict[str, Any]:
         """The last value of each metric, and the last logged `step`."""
-        return {name: value for row in self.metrics for name, value in row.items()}
+        return {name: value for row in _rows(self.path / METRICS) for name, value in row.items()}
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, less any that a crash left partly written."""
-        return _rows(self.path / METRICS)
+        return list(_rows(self.path / METRICS))
 
     @property
     def steps(self) -> list[int]:
@@ -153,7 +153,17 @@ class Run:
 
     def set_status(self, state: State, step: int, **details: Any) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        write_json(self.path / STATUS, {"state": state, "step": step, "updated": now, **details})
+        status = {"state": state, "step": step, "updated": now}
+        try:
+            write_json(self.path / STATUS, status | details)
+        except OSError:
+            if state == "running":
+                raise
+            # A full disk has no room for a new file, but the old one's block takes a short text.
+            brief = {name: str(value).encode()[:400].decode(errors="ignore") for name, value in details.items()}
+            with (self.path / STATUS).open("r+b") as file:
+                file.write(json.dumps(status | brief, ensure_ascii=False).encode())
+                file.truncate()
 
     def prune(self, config: registry.TrainConfig) -> None:
         for step in expired(self.steps, self.metrics, config):
@@ -179,9 +189,10 @@ def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
     return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
 
 
-def _rows(file: Path) -> list[dict[str, Any]]:
-    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-    return [row for line in lines if "step" in (row := _json_object(line))]
+def _rows(file: Path) -> Iterator[dict[str, Any]]:
+    if file.exists():
+        with file.open("rb") as lines:
+            yield from (row for line in lines if line.endswith(b"\n") and "step" in (row := _json_object(line)))
 
 
 def _json_object(source: Path | bytes) -> dict[str, Any]:

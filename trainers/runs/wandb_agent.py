@@ -4,18 +4,26 @@ import os
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from registry.schema import TrainConfig
 
 VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")
 
 
-def named_for_trial(config: TrainConfig) -> TrainConfig:
-    """The config with its wandb run's id in the name of its folder, since every trial gets the same command."""
+def as_trial(config: TrainConfig) -> TrainConfig:
+    """The config with its wandb run's id in the name of its folder, since every trial gets the same command.
+
+    A trial that is queued again keeps its id, and so continues in that folder.
+    """
     sweep, run = os.environ.get("WANDB_SWEEP_ID"), os.environ.get("WANDB_RUN_ID")
-    if not (sweep and run) or (config.exp_name or "").endswith(f"-{run}"):
+    if not (sweep and run):
         return config
     from trainers.runs.run import named
 
+    config = attrs.evolve(config, resume_or_start=not config.overwrite)
+    if (config.exp_name or "").endswith(f"-{run}"):
+        return config
     return named(config, f"{config.exp_name or sweep.rpartition('/')[2]}-{run}")
 
 

@@ -1,6 +1,9 @@
 """What a run writes into its folder, and when it may replace that."""
 
+import errno
 import json
+import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainers
 from robots import UserError
 from tests.helpers import column, record, tiny
+from trainers.algorithms.supervised.training import SupervisedTraining
 from trainers.errors import RunFailedError
 
 
@@ -99,3 +103,44 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint():
             )
         )
     assert (run.status["state"], run.steps) == ("failed", [2])
+
+
+def fill_the_disk(monkeypatch):
+    """From now on, no new file can be written."""
+
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+
+
+@pytest.mark.parametrize("moment", [(SupervisedTraining, "take_samples"), (trainers.Run, "set_status")])
+def test_a_run_that_fails_on_a_full_disk_is_listed_as_failed(monkeypatch, moment):
+    original = getattr(*moment)
+    monkeypatch.setattr(*moment, lambda *args, **more: (original(*args, **more), fill_the_disk(monkeypatch))[0])
+    with pytest.raises((RunFailedError, OSError)):
+        trainers.train(tiny("pi05_libero", "--run-dir=run"))
+    assert trainers.Run("run").state == "failed"
+    assert "No space left" in trainers.Run("run").status["reason"]
+
+
+@pytest.mark.parametrize("call", ["fsync", "rename"])
+def test_storage_that_cannot_take_a_checkpoint_is_refused_before_the_first_step(monkeypatch, call):
+    def fail(*_):
+        raise OSError(errno.EPERM, "Not on this mount")
+
+    Path("mount").mkdir()
+    monkeypatch.setattr(os, call, fail)
+    with pytest.raises(UserError, match=r"cannot be saved in .*mount: .*Not on this mount.* another --run-dir"):
+        trainers.train(tiny("pi05_libero", "--run-dir=mount/run"))
+    assert not list(Path("mount").iterdir())
+
+
+def test_the_latest_values_are_read_a_row_at_a_time():
+    rows = [{"step": 0, "val_loss": 2.0}, *({"step": step, "note": "x" * 1000} for step in range(1, 2001))]
+    Path("metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 9999}')
+    tracemalloc.start()
+    latest, (_, peak) = trainers.Run(".").latest, tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (latest["step"], latest["val_loss"]) == (2000, 2.0)
+    assert peak < Path("metrics.jsonl").stat().st_size / 4

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -35,6 +36,11 @@ class Tracker:
         """Hide TensorBoard's values after `step`, when the run returns to that checkpoint. wandb keeps its rows."""
         self._events.close()
         self._events = TensorBoardSink(self._folder / "tensorboard", step)
+
+    def announce_stop(self, received: signal.Signals) -> None:
+        """Tell wandb if the signal is a scheduler's, so that a sweep queues this trial again."""
+        if self._wandb and received in (signal.SIGTERM, signal.SIGUSR1):
+            self._wandb.mark_preempted()
 
     def __enter__(self) -> Self:
         return self

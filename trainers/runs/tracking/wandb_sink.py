@@ -33,6 +33,11 @@ class WandbSink:
                 if step >= self._run.step:  # or else wandb has it from before a restart, and would warn
                     self._run.log({**metrics, **_table(samples)}, step=step, commit=True)
 
+    def mark_preempted(self) -> None:
+        if self._run:
+            with self._guarded():
+                self._run.mark_preempting()
+
     def close(self, cause: BaseException | None) -> None:
         """End the wandb run, as finished, or as failed or stopped by `cause`."""
         if self._run:
