@@ -6,6 +6,7 @@ import numpy as np
 from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers.backends.interface import Device
+from trainers.core import cluster
 from trainers.core.sharding import shard_axis
 from trainers.models.interface import ModelSpec, PolicySpec
 
@@ -61,6 +62,9 @@ def fit(
         earlier: The micro-batch of the run that is being resumed, which is kept if it still fits.
     """
     config = spec.config
+    if not is_spread(config) and (devices > 1 or cluster.is_wanted(config)):  # the estimate reads only the config
+        config = attrs.evolve(config, cluster=attrs.evolve(config.cluster, workers=devices))
+        spec = attrs.evolve(spec, config=config)
     share = max(1, config.batch_size // devices)
     sizes = micro_batch_sizes(share, earlier or at_most)
     sizes = [config.micro_batch_size] if config.micro_batch_size else sizes
@@ -68,7 +72,7 @@ def fit(
     if (needed := needs[sizes[-1], True]) is None:
         return Fit(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
     if fits := [Fit(*way, need) for way, need in needs.items() if need and need <= device.memory_bytes * _HEADROOM]:
-        fewest = (_BUSY_TOKENS_ON_A_MESH if devices > 1 or is_spread(config) else _BUSY_TOKENS) / spec.longest_sequence
+        fewest = (_BUSY_TOKENS_ON_A_MESH if is_spread(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)
         return fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])
     if config.micro_batch_size and state_bytes(spec) < device.memory_bytes:
