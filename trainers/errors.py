@@ -15,6 +15,10 @@ class NoBatchError(RunFailedError):
     """A step's data could not be loaded. The step has not begun, so the state can still be saved."""
 
 
+class TeamWithoutBatchError(NoBatchError):
+    """One process has no batch, and its whole team knows: none of them has begun the step."""
+
+
 class StalledError(RunFailedError):
     """Some phase of the run has made no progress for too long."""
 

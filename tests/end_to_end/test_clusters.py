@@ -1,6 +1,7 @@
 """Several devices, workers and nodes, on a real Ray that keeps to loopback."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -119,6 +120,34 @@ def test_a_killed_worker_leaves_no_mark_on_the_result(runs):
 
 
 @pytest.mark.slow
+def test_without_file_locks_two_workers_save_at_a_signal_or_a_dead_loader_and_resume_to_the_bit(runs):
+    flags, _, two = runs
+    if two.config.backend == "jax" or not shutil.which("cc"):
+        pytest.skip("needs a C compiler, and only Torch's processes take locks to meet")
+    run, flags = trainers.Run("run"), (*flags, *TWO, "--run-dir=run", "--resume-or-start", "--num-workers=1")
+
+    def launched_where_locks_give(error):
+        library, source = Path(f"{error}.so").absolute(), Path(__file__).with_name("without_locks.c")
+        subprocess.run(["cc", "-shared", "-fPIC", f"-DLOCK_ERROR={error}", "-o", library, source], check=True)
+        return launched(*flags, env=os.environ | {"LD_PRELOAD": str(library)})
+
+    with launched_where_locks_give(errno.ENOSYS) as process:
+        read_until(process, "step 1:")
+        for member in (process, *psutil.Process(process.pid).children(recursive=True)):  # as some schedulers do
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGUSR1)
+        assert "Stopped by SIGUSR1 after saving" in finish(process, 138)
+    with launched_where_locks_give(0) as process:
+        read_until(process, "grad_norm")
+        psutil.Process(int(logged(run, r"Worker 1: process (\d+)")[-1])).children()[0].kill()
+        assert "ended with status -9" in finish(process, 1)
+    assert run.steps[-1] == run.latest["step"]
+    with launched_where_locks_give(errno.ENOSYS) as process:
+        finish(process)
+    assert outcome(run) == outcome(two)
+
+
+@pytest.mark.slow
 @pytest.mark.long
 def test_restarts_are_bounded_and_nothing_outlives_the_driver():
     run = trainers.Run("run")
@@ -226,7 +255,7 @@ def test_a_folder_that_a_node_does_not_share_is_refused():
     apart = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none local && exec "$@"', "sh", *line]
     with (
         subprocess.Popen(apart, env=environment | {"RANK": "1"}) as other,
-        launched("--run-dir=local/run", env=environment) as first,
+        launched("--run-dir=local/run", "--cluster.join-seconds=30", env=environment) as first,
     ):
         assert "on storage that all nodes share" in finish(first, 2)
     assert (other.returncode, list(Path("local").iterdir())) == (2, [])

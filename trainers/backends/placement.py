@@ -1,5 +1,6 @@
 """The devices on which this process trains, and its exchange with the rest of its team."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,6 +12,7 @@ from robots.errors import UserError
 from trainers.backends import interface as backends
 from trainers.backends.interface import Backend, Device, RunOptions
 from trainers.core.sharding import Mesh, Team
+from trainers.errors import NoBatchError, StepAbandoned, TeamWithoutBatchError
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,17 @@ class Placement:
         if self.team.size == 1:
             return values
         return np.reshape(self.gather(values.astype(float).ravel().tolist()), (-1, *values.shape)).sum(axis=0)
+
+    @contextlib.contextmanager
+    def fetching_batch(self) -> Iterator[None]:
+        """If the block raises `NoBatchError` in one process, keep all from the step, so that they can still save."""
+        try:
+            yield
+        except NoBatchError as error:
+            self.gather([1])
+            raise TeamWithoutBatchError(str(error)) from error
+        if any(self.gather([0])):
+            raise StepAbandoned
 
     def options(self, config: TrainConfig, *, recompute: bool) -> RunOptions:
         return RunOptions(

@@ -49,7 +49,7 @@ class CompileCache:
 
     def _claim(self) -> bool:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = self.folder.with_suffix(".lock").open("a+")
+        self._lock = self.folder.with_name(f"{self.folder.name}.lock").open("a+")
         is_alone = False  # filelock cannot turn an exclusive lock into a shared one, so this uses flock itself
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -94,12 +94,12 @@ class CompileCache:
 _opened: dict[str, CompileCache] = {}
 
 
-def folder_for(backend: str) -> Path:
-    """Return a backend's checked cache folder, or a temporary one if that cannot be used."""
-    if backend not in _opened:
-        _opened[backend] = CompileCache(host.cache_folder() / "compiled" / backend)
-        atexit.register(_opened[backend].seal)
-    return _opened[backend].folder
+def folder_for(name: str) -> Path:
+    """Return the checked cache folder of that name, or a temporary one if that cannot be used."""
+    if name not in _opened:
+        _opened[name] = CompileCache(host.cache_folder() / "compiled" / name)
+        atexit.register(_opened[name].seal)
+    return _opened[name].folder
 
 
 def seal() -> None:

@@ -61,13 +61,13 @@ class SupervisedTraining(LearnerTraining):
 
     def step(self, step: int) -> Metrics:
         start, damage = time.perf_counter(), Damage()
-        try:
-            with watchdog.phase(f"waiting for the data of step {step + 1}"):
+        with watchdog.phase(f"waiting for the data of step {step + 1}"), self.placement.fetching_batch():
+            try:
                 micro_batches = split(self._loader.get(step, damage), self._rows_at_once)
-            self._damage.note(damage)
-            self._damage.check()
-        except (UserError, WorkerError) as error:
-            raise NoBatchError(str(error)) from error
+                self._damage.note(damage)
+                self._damage.check()
+            except (UserError, WorkerError) as error:
+                raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
         result = self.update(step, micro_batches, 1 / len(micro_batches), replayable=True)
         if not result.was_applied:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from trainers.backends.gpu import check_cpu_is_meant
 from trainers.backends.interface import Blueprint, Device
 from trainers.backends.on_jax.sharded import device_mesh
 from trainers.system import compile_cache, host
@@ -32,6 +34,9 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 def device() -> Device:
     first = jax.local_devices()[0]
     if first.platform == "cpu":
+        if "cpu" not in (jax.config.values["jax_platforms"], jax.config.values["jax_platform_name"]):
+            cuda = next((major for major in (13, 12) if importlib.util.find_spec(f"jax_cuda{major}_plugin")), None)
+            check_cpu_is_meant("JAX", cuda, "Run `pip install '.[jax-cuda]'` in trainbook's clone.")
         return Device("CPU", host.available_memory(), is_accelerator=False)
     return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
 

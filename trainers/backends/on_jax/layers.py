@@ -94,4 +94,6 @@ def _has_fused_attention(head_dim: int, dtype: jnp.dtype) -> bool:
         jax.eval_shape(jax.grad(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn").sum()), probe)
     except (NotImplementedError, RuntimeError):
         return False
-    return True
+    # JAX's own check lets through cards before Ampere, and wide heads on Blackwell, where cuDNN has no backward pass.
+    generation = int(jax.local_devices()[0].compute_capability.partition(".")[0])
+    return generation == 9 or (generation >= 8 and head_dim <= 128)

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import logging
 import os
+import platform
 import shutil
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,7 @@ def _configure() -> None:
     for name in ("_higher_order_ops.wrap", "_inductor.select_algorithm"):  # they warn of each policy and each bias
         logging.getLogger(f"torch.{name}").setLevel(logging.ERROR)
     if cache_dir() == default_cache_dir():  # the user has chosen none
-        folder = compile_cache.folder_for("torch")
+        # Hosts that compile into one folder on NFS replace files that the others have open, and those then fail.
+        folder = compile_cache.folder_for(f"torch-{platform.node()}")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))

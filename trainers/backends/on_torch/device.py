@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from trainers.backends.gpu import check_cpu_is_meant
 from trainers.backends.interface import Blueprint, Device
 from trainers.backends.on_torch.compiler import has_compiler
 from trainers.core.batch import Arrays, map_arrays
@@ -23,7 +24,15 @@ def local_device_count() -> int:
     return 1
 
 
+def check_device() -> None:
+    """Refuse the CPU where the user expects a GPU."""
+    if not torch.cuda.is_available():
+        cuda = int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
+        check_cpu_is_meant("Torch", cuda, "Install a build of torch for CUDA.")
+
+
 def device() -> Device:
+    check_device()
     if not torch.cuda.is_available():
         return Device("CPU", host.available_memory(), is_accelerator=False, has_compiler=False)
     free, _ = torch.cuda.mem_get_info()

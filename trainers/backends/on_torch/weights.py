@@ -79,7 +79,7 @@ def _add_product(total: Tensor, rows: Tensor, dy: Tensor, member: int | None) ->
     The compiler would make that a pass of its own.
     """
     matrix = _part(total, member).view(rows.shape[1], -1)
-    if total.is_cuda:
+    if total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):  # older cards cannot mix the types
         torch.addmm(matrix, rows.T, dy, torch.float32, out=matrix)
     else:
         matrix.addmm_(rows.T.float(), dy.float())

@@ -7,6 +7,7 @@ processes behind.
 import contextlib
 import ctypes
 import select
+import signal
 import subprocess
 import sys
 
@@ -16,7 +17,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so are found
+    # Some schedulers send their early warning to every process. Ray inherits this, and lives until the run has saved.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so are found
     command = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
     while command.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
         pass

@@ -22,7 +22,14 @@ from robots.files import nearest_existing
 from trainers.checkpoint.store import Written
 from trainers.core.batch import Metrics
 from trainers.core.sharding import Team
-from trainers.errors import NoBatchError, RunFailedError, SkippedUpdate, StepAbandoned, WorkersLostError
+from trainers.errors import (
+    NoBatchError,
+    RunFailedError,
+    SkippedUpdate,
+    StepAbandoned,
+    TeamWithoutBatchError,
+    WorkersLostError,
+)
 from trainers.launch.cluster.connection import Capacity
 from trainers.launch.cluster.mailbox import Mail, Mailbox
 from trainers.launch.cluster.worker import Briefing, serve
@@ -101,7 +108,7 @@ class WorkerGroup:
         try:
             results = self._call("step", step)
         except NoBatchError as error:
-            if self._count == 1:
+            if self._count == 1 or isinstance(error, TeamWithoutBatchError):
                 raise
             raise RunFailedError(str(error)) from error  # the others are within the step, so nothing can be saved
         if isinstance(results[0], SkippedUpdate | StepAbandoned):

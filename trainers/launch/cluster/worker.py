@@ -17,7 +17,6 @@ from typing import Any
 
 import attrs
 import cloudpickle
-import psutil
 import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
@@ -29,7 +28,7 @@ from trainers.errors import RunFailedError, SkippedUpdate, StepAbandoned
 from trainers.launch.cluster.mailbox import Reply
 from trainers.launch.cluster.node import LOOPBACK, REAL_HOME, free_port
 from trainers.runs.interface import Saving, Training
-from trainers.system import compile_cache, signals, watchdog
+from trainers.system import compile_cache, host, signals, watchdog
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +109,8 @@ class _Worker:
                 saving.arrays.add_done_callback(functools.partial(self._answer_later, number))
                 reply = Reply(saving.progress)
             self._answer(number, reply)
-            if name not in obeyed:  # Ray ends its workers without their exit handlers
+            # Ray ends its workers without their exit handlers. Those of one host share a cache.
+            if name not in obeyed and self._team.local_rank == 0:
                 obeyed.add(name)
                 compile_cache.seal()
 
@@ -178,7 +178,7 @@ def _settle_in(briefing: Briefing, team: Team, ip: str) -> None:
     if ip == LOOPBACK:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ["OMP_NUM_THREADS"] = str(max(1, min(8, (psutil.cpu_count() or 1) // team.local_size)))
+    os.environ["OMP_NUM_THREADS"] = str(max(1, min(8, host.cores() // team.local_size)))
     with contextlib.suppress(OSError):
         os.chdir(briefing.directory)
     sys.path += [folder for folder in briefing.import_path if folder not in sys.path]
