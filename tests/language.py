@@ -37,7 +37,11 @@ def save_model(folder, family="qwen2", dtype=torch.float32):
         for parameter in model.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size="30KB")
+    save_tokenizer(folder)
+    return model
 
+
+def save_tokenizer(folder):
     alphabet = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: id for id, token in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -46,7 +50,6 @@ def save_model(folder, family="qwen2", dtype=torch.float32):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    return model
 
 
 def write_lines(path, rows):

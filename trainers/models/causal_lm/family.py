@@ -159,4 +159,4 @@ def _tokenizer(
     if own is None and (folder is None or (folder.match(MODEL_FILES) and len(list(folder.iterdir())) == 1)):
         return ByteTokenizer()  # of a tiny model, or of a checkpoint of one
     found = assets.resolve(own, fetch=fetch, only=weights.SMALL_FILES) if own else folder
-    return PretrainedTokenizer(found, folder) if found and fetch else None
+    return PretrainedTokenizer(found, folder, as_stored=bool(resumed)) if found and fetch else None

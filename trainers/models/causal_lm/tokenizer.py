@@ -41,9 +41,10 @@ class PretrainedTokenizer:
 
     Args:
         model_folder: Where the model's `generation_config.json` may name further end tokens.
+        as_stored: Whether the folder is that of a run which goes on. Its `tokenizer.json` then has the last word.
     """
 
-    def __init__(self, folder: Path, model_folder: Path | None) -> None:
+    def __init__(self, folder: Path, model_folder: Path | None, *, as_stored: bool = False) -> None:
         import transformers
 
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -62,6 +63,11 @@ class PretrainedTokenizer:
             for file in sorted(folder.glob(pattern))
             if not any(fnmatch.fnmatch(file.name, other) for other in _NOT_OF_THE_TOKENIZER)
         }
+        if whole and not as_stored and not self._start() and _asks_for_start_token(folder):
+            # transformers 5 discards the setting. In `tokenizer.json` it holds for a resume, and for an export too.
+            self._tokenizer.add_bos_token = True
+            if self._start():
+                self.files["tokenizer.json"] = self._tokenizer.backend_tokenizer.to_str().encode()
         generation = (model_folder or folder) / "generation_config.json"
         settings = read_json(generation) if generation.is_file() else {}
         self.files[generation.name] = json.dumps(settings, indent=2).encode()
@@ -74,8 +80,7 @@ class PretrainedTokenizer:
 
         Plain text gets the start token that the tokenizer gives any text. A chat's template has its own.
         """
-        start = self._tokenizer("")["input_ids"][:1]
-        start = start if start == [self._tokenizer.bos_token_id] else []
+        start = self._start()
         texts = [prompt if isinstance(prompt, str) else self._templated(prompt) for prompt in prompts]
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
         return [
@@ -87,6 +92,10 @@ class PretrainedTokenizer:
         known = ([int(token) for token in tokens if token < self.vocab_size] for tokens in responses)
         return [str(self._tokenizer.decode(tokens, skip_special_tokens=True)) for tokens in known]
 
+    def _start(self) -> list[int]:
+        first = self._tokenizer("")["input_ids"][:1]
+        return first if first == [self._tokenizer.bos_token_id] else []
+
     def _templated(self, chat: Sequence[Mapping[str, str]]) -> str:
         try:
             turns = [dict(turn) for turn in chat]
@@ -96,3 +105,9 @@ class PretrainedTokenizer:
                 f"The chat template in {self._folder} cannot render the data's prompts: {error} Give a chat model, or "
                 "prompts as plain text."
             ) from error
+
+
+def _asks_for_start_token(folder: Path) -> bool:
+    """Whether `tokenizer_config.json` sets `add_bos_token`, or names a class for which that is the default."""
+    settings = read_json(file) if (file := folder / "tokenizer_config.json").is_file() else {}
+    return bool(settings.get("add_bos_token", str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")))

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import registry
-from tests.language import save_model
+from tests.helpers import edit_json
+from tests.language import save_model, save_tokenizer
 from tests.vectors import assert_matches, case
 from trainers.algorithms.grpo.on_torch import objective
 from trainers.algorithms.grpo.targets import Targets
@@ -17,7 +18,7 @@ from trainers.models.causal_lm import weights
 from trainers.models.causal_lm.family import CausalSpec
 from trainers.models.causal_lm.on_torch import model as torch_model
 from trainers.models.causal_lm.on_torch.model import score_logits
-from trainers.models.causal_lm.on_torch.sampler import draw
+from trainers.models.causal_lm.on_torch.sampler import draw, fast_cached_attention, plain_cached_attention
 from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
 from trainers.models.generation import Packed, Sampling
 
@@ -139,3 +140,45 @@ def test_log_probs_and_entropy_at_a_temperature():
     log_prob, entropy = score_logits(torch.tensor(given["logits"]), torch.tensor(given["target"]), 1.6)
     assert_matches(log_prob, given["rlinf.logp"])
     assert_matches(entropy, given["verl.entropy"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_post_processor", "starts"),
+    [
+        ({"add_bos_token": True}, False, 1),
+        ({"add_bos_token": True}, True, 1),
+        ({"tokenizer_class": "LlamaTokenizerFast"}, False, 1),
+        ({"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": False}, False, 0),
+        ({"add_bos_token": True, "bos_token": None}, False, 0),
+    ],
+)
+def test_a_start_token_that_the_config_asks_for_is_added_once_and_a_resume_keeps_its_own(
+    settings, in_post_processor, starts
+):
+    def start_tokens(folder, **options):
+        tokenizer = PretrainedTokenizer(Path(folder), None, **options)
+        encoded = tokenizer.encode(["hi", "<s>hi", [{"role": "user", "content": "hi"}]])
+        return [tokens.count(0) for tokens in encoded], tokenizer.files
+
+    save_tokenizer("model")
+    edit_json("model/tokenizer_config.json", lambda config: config.update(settings))
+    if not in_post_processor:
+        edit_json("model/tokenizer.json", lambda whole: whole.update(post_processor=whole["decoder"]))
+    counts, files = start_tokens("model")
+    assert counts == [starts, 1, 1]
+
+    Path("checkpoint").mkdir()
+    for name, content in files.items():
+        Path("checkpoint", name).write_bytes(content)
+    assert start_tokens("checkpoint", as_stored=True)[0] == counts
+    # Release 0.1.0 stored the files as they were, and went by the post-processor alone.
+    assert start_tokens("model", as_stored=True)[0] == [in_post_processor, 1, 1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the kernel needs a GPU")
+def test_heads_too_wide_for_the_kernels_shared_memory_are_attended_plainly():
+    query, cache = torch.randn(2, 4, 1024, device="cuda"), torch.randn(2, 8, 2, 2, 1024, device="cuda")
+    lengths = torch.tensor([3, 8], device="cuda")
+    torch.testing.assert_close(
+        fast_cached_attention(query, cache, lengths), plain_cached_attention(query, cache, lengths)
+    )

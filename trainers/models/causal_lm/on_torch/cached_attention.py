@@ -39,13 +39,17 @@ def _attend(  # type: ignore[no-untyped-def]
     tl.store(out + own, (seen / total[:, None]).to(out.dtype.element_ty), mask=members < group)
 
 
-def cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
+def cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor | None:
     """Attend with contiguous queries [slots, N, H] over a cache [slots, capacity, 2, K, H].
 
-    Heads that share keys read them once.
+    Heads that share keys read them once. The result is None if the device has too little shared memory for the
+    kernel, as an RTX card has for float32 heads of 256.
     """
     (slots, heads, width), kv_heads = query.shape, cache.shape[3]
     group, out = heads // kv_heads, torch.empty_like(query)
     sizes = kv_heads, group, max(16, triton.next_power_of_2(group)), width, _BLOCK
-    _attend[slots, kv_heads](query, cache, lengths, out, cache.stride(0), width**-0.5, *sizes, num_stages=2)
+    try:
+        _attend[slots, kv_heads](query, cache, lengths, out, cache.stride(0), width**-0.5, *sizes, num_stages=2)
+    except triton.OutOfResources:  # raised before anything is launched
+        return None
     return out

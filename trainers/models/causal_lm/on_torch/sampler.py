@@ -150,13 +150,11 @@ class _Slots:
         }
 
     def _decode(self) -> None:
-        lengths, width = self._position + 1, self._decoder.size.head_dim
-        attention: Callable[[Tensor, Tensor, Tensor], Tensor] = plain_cached_attention
-        if self._is_fast and width >= 16 and width.bit_count() == 1:
-            from trainers.models.causal_lm.on_torch.cached_attention import cached_attention as attention
+        lengths = self._position + 1
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             self._caches[layer][self._rows, self._position] = key_value
+            attention = fast_cached_attention if self._is_fast else plain_cached_attention
             return attention(query, self._caches[layer], lengths)
 
         self._advance(self._rows, self._decoder.logits(self._decoder.hidden(self._token, self._position, attend)))
@@ -185,6 +183,16 @@ def draw(
     scores = scaled - exponential.log() * (temperature > 0)
     token = scores.masked_fill(is_end & ~may_end[:, None], -torch.inf).argmax(dim=1)
     return token, scaled.gather(1, token[:, None])[:, 0] - scaled.logsumexp(dim=1)
+
+
+def fast_cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
+    """`cached_attention` where its kernel suits the heads and fits the device, and else the plain one."""
+    if (width := query.shape[2]) >= 16 and width.bit_count() == 1:
+        from trainers.models.causal_lm.on_torch.cached_attention import cached_attention
+
+        if (seen := cached_attention(query, cache, lengths)) is not None:
+            return seen
+    return plain_cached_attention(query, cache, lengths)
 
 
 def plain_cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
