@@ -7,11 +7,11 @@ from typing import Any
 
 import attrs
 
-from registry import lookup, overrides
+from registry import lookup, overrides, peers
 from registry.flat import with_values
 from registry.schema import ConfigError, TrainConfig
 from registry.shrink import tiny
-from registry.sources import load
+from registry.sources import is_stored, load
 from robots.errors import Findings, UserError, abridged, printable
 
 HELP_FLAGS = ("-h", "--help")
@@ -29,7 +29,7 @@ def cli(args: Sequence[str] | None = None) -> TrainConfig:
         args: The words to read. The default is `sys.argv[1:]`.
     """
     try:
-        return read_request(sys.argv[1:] if args is None else args, Path(sys.argv[0]).name).config()
+        return read_request(sys.argv[1:] if args is None else args, Path(sys.argv[0]).name).config_to_train()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
@@ -42,11 +42,13 @@ class Request:
     Attributes:
         values: The overrides by dotted path, and the switches by name.
         switches: The help of each boolean flag, such as `tiny`, that belongs to the program and not to the config.
+        base_is_stored: Whether `base` was read from a run or a checkpoint.
     """
 
     base: TrainConfig
     values: dict[str, Any]
     switches: Mapping[str, str]
+    base_is_stored: bool = False
 
     def is_on(self, switch: str) -> bool:
         return self.values.get(switch) is True
@@ -56,6 +58,17 @@ class Request:
         values = overrides.as_meant_for(self.base, {**self.values, **(more or {})})
         base = tiny(self.base) if values.get("tiny") else self.base
         return with_values(base, {path: value for path, value in values.items() if path not in self.switches})
+
+    def config_to_train(self, more: Mapping[str, Any] | None = None) -> TrainConfig:
+        """Return `config`, unless training it would run a file that only a stored config names."""
+        config = self.config(more)
+        for path, file in config.algorithm.code_files.items():
+            if self.base_is_stored and path not in {**self.values, **(more or {})}:
+                raise ConfigError(
+                    f"The stored config names the code in {file!r}, which is not run on its word alone. If you trust "
+                    f"that file, pass it with {overrides.flag(path)}."
+                )
+        return config
 
 
 def read_request(
@@ -87,7 +100,8 @@ def read_request(
     with findings.check():
         base = load(source) if source else base
     notes: list[str] = []
-    request = Request(base, overrides.parse(words, findings, switches, notes, base), switches)
+    values = overrides.parse(words, findings, switches, notes, base)
+    request = Request(base, values, switches, bool(source and is_stored(source)))
     if complete:
         with findings.check():
             request.config()
@@ -106,7 +120,8 @@ def _split_name(words: list[str]) -> tuple[str | None, list[str]]:
     """Return the config's name and the other words. The name is the first word, or follows openpi's `--config-name`."""
     for index, word in enumerate(words):
         flag, equals, attached = word.partition("=")
-        if flag.replace("_", "-") == "--config-name" and (attached or (not equals and index + 1 < len(words))):
+        is_ours = flag.replace("_", "-") == "--config-name" and not peers.names_verls_config(attached)
+        if is_ours and (attached or (not equals and index + 1 < len(words))):
             return attached or words[index + 1], words[:index] + words[index + (1 if equals else 2) :]
     if words and not words[0].startswith("-"):
         return words[0], words[1:]

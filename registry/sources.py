@@ -21,6 +21,12 @@ def load(source: str | Path) -> TrainConfig:
     return lookup.get(str(source)) if _names_an_entry(source) else _read(Path(source), from_dict)
 
 
+def is_stored(source: str) -> bool:
+    """Whether `source` is the config of a run or a checkpoint, which anybody may have written."""
+    path = Path(source).expanduser()
+    return not _names_an_entry(source) and (path.is_dir() or path.name == "config.json")
+
+
 def load_flat(source: str) -> Flat:
     """The values of anything that `load` takes, of a snapshot file, or of `NAME@REVISION`."""
     name, at, revision = source.partition("@")

@@ -37,7 +37,7 @@ def blaming(call: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        place, cause = _place_of(error), str(error).strip().partition("\n")[0].rstrip(".")
+        place, cause = place_of(error), str(error).strip().partition("\n")[0].rstrip(".")
         raise UserError(f"{call} raised {type(error).__name__}{f' at {place}' * bool(place)}: {cause}.") from error
 
 
@@ -56,7 +56,7 @@ def _load(source: Path | str, root: Path) -> None:
             raise ConfigError(f"There is no config module {source!r}. {where}") from error
         cause = error.msg if isinstance(error, SyntaxError) else error
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
-        raise ConfigError(f"{_place_of(error) or source}: {kind}{cause}") from error
+        raise ConfigError(f"{place_of(error) or source}: {kind}{cause}") from error
 
 
 def _run_file(file: Path) -> None:
@@ -80,7 +80,7 @@ def _is_among(file: Path, modules: Iterable[object]) -> bool:
     return any(isinstance(path, str) and path.endswith(file.name) and Path(path).resolve() == file for path in paths)
 
 
-def _place_of(error: BaseException) -> str | None:
+def place_of(error: BaseException) -> str | None:
     """The file and line to blame: the innermost of the user's own code, or else of an installed module."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"

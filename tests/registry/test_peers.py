@@ -108,6 +108,20 @@ def test_what_each_became_is_printed_and_json_stays_json(capsys):
         (["algorithm.use_kl_in_reward=True"], "--algorithm.kl-coef"),
         (["actor.seed=1", "data.seed=2"], "one seed"),
         (["trainer.save_freq=often"], "whole number"),
+        (["+reward_model.reward_kwargs.overlong_buffer_cfg.enable=True"], "no penalty for long responses"),
+        (["++reward.reward_kwargs.overlong_buffer_cfg.enable=true"], "no penalty for long responses"),
+        (["algorithm.filter_groups.enable=True"], "not replaced"),
+        (["algorithm.rollout_correction.rollout_is=token"], "no correction"),
+        (["reward.reward_model.enable=True"], "no second model"),
+        (["reward_model.sandbox_fusion.url=x"], "runs code"),
+        (["data.truncation='left'"], "never cut"),
+        (["+data.apply_chat_template_kwargs.enable_thinking=False"], "template as it is"),
+        (["+actor_rollout_ref.model.override_config.attention_dropout=0.1"], "no dropout"),
+        (["+actor_rollout_ref.model.override_config.rope_theta=1"], "its own config.json"),
+        (["actor_rollout_ref.actor.policy_loss.loss_mode=gspo"], "clipped ratio"),
+        (["actor_rollout_ref.rollout.multi_turn.enable=True"], "one turn"),
+        (["actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.1"], "--lr-schedule.warmup-steps"),
+        (["+actor_rollout_ref.actor.optim.override_optimizer_config.eps=1"], "may change results"),
         (["actor_rollout_ref.rollout.m=4"], "Did you mean actor_rollout_ref.rollout.n"),
     ],
 )
@@ -119,3 +133,48 @@ def test_what_has_no_counterpart_is_refused(words, complaint):
 def test_a_switch_wins_over_its_coefficient_and_the_batch_is_the_prompts():
     off = ["actor_rollout_ref.actor.use_kl_loss=False", "actor_rollout_ref.actor.kl_loss_coef=0.1", "--batch-size=8"]
     assert changed("qwen3_4b_grpo_gsm8k", off) == {"algorithm.kl_coef": 0, "algorithm.prompts_per_step": 8}
+
+
+def test_what_changes_nothing_is_named(capsys):
+    words = """
+        --config-path=config --config-name=ppo_megatron_trainer.yaml A.actor.megatron.tensor_model_parallel_size=2
+        +A.rollout.engine_kwargs.sglang.attention_backend="x" ++ray_kwargs.ray_init.num_gpus=4 data.return_raw_chat=
+        A.ref.strategy=fsdp2 A.ref.log_prob_max_token_len_per_gpu=9 A.actor.profiler.ranks=[1,2] trainer.device=npu
+        algorithm.kl_ctrl.kl_coef=0.0 +reward_model.reward_kwargs.overlong_buffer_cfg.len=4096
+        reward_model.reward_manager=dapo
+        +reward_model.reward_kwargs.overlong_buffer_cfg.enable=False algorithm.filter_groups.metric=acc
+        +A.model.override_config.embd_pdrop=0. A.rollout.val_kwargs.top_p=0.7 +trainer.val_before_train=False
+        data.truncation='left' data.filter_overlong_prompts=True data.prompt_key=prompt
+        trainer.total_training_steps=null
+    """.replace("A.", "actor_rollout_ref.").split()
+    assert registry.cli(["qwen3_4b_grpo_gsm8k", *words]) == registry.get("qwen3_4b_grpo_gsm8k")
+    said = capsys.readouterr().err
+    assert [word for word in words if word.lstrip("+-").partition("=")[0] not in said] == []
+
+
+def test_verls_optimizer_order_and_resuming():
+    words = """
+        A.optim.betas=[0.8,0.9] A.optim.lr_warmup_steps_ratio=0.1 A.optim.lr_warmup_steps=-1 A.clip_ratio=0.1
+        A.clip_ratio_high=0.28 A.use_kl_loss=True trainer.total_training_steps=50 trainer.resume_mode=auto
+        data.shuffle=False
+    """.replace("A.", "actor_rollout_ref.actor.").split()
+    assert changed("qwen_grpo", words) == {
+        "algorithm.clip_high": 0.28,
+        "algorithm.clip_low": 0.1,
+        "algorithm.kl_coef": 0.001,
+        "algorithm.shuffle_prompts": False,
+        "lr_schedule.warmup_steps": 5,
+        "num_train_steps": 50,
+        "optimizer.b1": 0.8,
+        "optimizer.b2": 0.9,
+        "resume_or_start": True,
+    }
+
+
+@pytest.mark.parametrize("section", ["custom_reward_function", "reward.custom_reward_function"])
+def test_verls_reward_file_with_its_arguments(section):
+    words = ["path='r.py'", "name=f", "reward_kwargs={a:1e-3, b:[x y,'2',true]}", "reward_kwargs.c.d='7'"]
+    values = changed("qwen_grpo", [f"+{section}.{word}" for word in words])
+    assert json.loads(values.pop("algorithm.reward_kwargs")) == {"a": 0.001, "b": ["x y", "2", True], "c": {"d": "7"}}
+    assert values == {"algorithm.reward_file": "r.py", "algorithm.reward_function": "f"}
+    assert changed("qwen_grpo", [f"{section}.path=null", f"{section}.name=f"]) == {}

@@ -43,6 +43,7 @@ class Facts(TypedDict, total=False):
         data_fingerprint: A hash of the content of the data, or of a simulator's tasks.
         asset_id: The name of a policy's statistics.
         reference_sha256: A hash of the weights that a language model started from.
+        prompt_rules: The version of the rules by which a language model's prompts are read. Left out, it is 1.
         progress: What the algorithm knows beyond the step number. Left out if there is nothing.
     """
 
@@ -51,6 +52,7 @@ class Facts(TypedDict, total=False):
     batch_shape: StoredShape
     micro_batch_size: int
     reference_sha256: str
+    prompt_rules: int
     plan: StoredPlan
     tally: StoredTally
     progress: Mapping[str, Any]

@@ -48,7 +48,7 @@ def main(
     from trainers.system import console
 
     with contextlib.redirect_stdout(sys.stderr), console.transcript():
-        trials = plan(sweep.name, drawn, request.config)
+        trials = plan(sweep.name, drawn, request.config_to_train)
         for key in sweep.ignored:
             log.warning("%s is for wandb's server, and is ignored here.", key)
         for path, parameter in sweep.parameters.items():

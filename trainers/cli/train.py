@@ -14,7 +14,8 @@ def main(request: Request, *, dry_run: bool = False) -> None:
     from trainers.runs import wandb_agent
 
     findings = Findings(ConfigError)
-    config = request.config(overrides.read_values(wandb_agent.swept_values(), findings, request.switches, request.base))
+    swept = overrides.read_values(wandb_agent.swept_values(), findings, request.switches, request.base)
+    config = request.config_to_train(swept)
     findings.raise_if_any()
     from trainers import launch
 

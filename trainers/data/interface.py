@@ -24,8 +24,9 @@ class Example:
     """One prompt with its answers, as a reward function gets it.
 
     Attributes:
-        answers: The right answers. Any of them counts.
-        reward: The built-in reward that suits the file's format.
+        answers: The right answers. Any of them counts. Empty if the row's answer is neither text nor a number.
+        reward: The built-in reward that suits the row. Empty if none does.
+        reward_is_guess: Whether nothing in the row tells the form of its answer.
         row: All fields of the row, as they are in the file.
         place: The row's file and line.
     """
@@ -33,6 +34,7 @@ class Example:
     prompt: Prompt
     answers: tuple[str, ...]
     reward: str
+    reward_is_guess: bool = False
     row: Mapping[str, Any]
     place: str
 
@@ -44,6 +46,11 @@ class Examples:
     training: Sequence[Example]
     validation: Sequence[Example]
     files: Sequence[Path]
+
+    @property
+    def all(self) -> list[Example]:
+        """The training examples, and then those for validation."""
+        return [*self.training, *self.validation]
 
 
 class DataSource(abc.ABC):

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # data is compared by its content, so that a dataset may move.
 _FREE_TO_CHANGE = (
     "num_train_steps",
+    "algorithm.max_epochs",
     "weight_loader.",
     "data.assets.",
     "data.statistics",

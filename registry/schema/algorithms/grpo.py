@@ -1,17 +1,28 @@
 """GRPO for language models."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import attrs
 
 from registry.schema.algorithms.interface import AlgorithmConfig
-from registry.schema.fields import ABOVE_ONE, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, at_most, operational, setting
+from registry.schema.fields import ABOVE_ONE, NOT_EMPTY, NOT_NEGATIVE, POSITIVE, Rule, at_most, operational, setting
 from registry.schema.kinds import kind
 from registry.schema.optimization import ConstantSchedule
 
 KLEstimator = Literal["k1", "abs", "k2", "k3"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+_JSON_OBJECT = Rule(_is_json_object, "a JSON object")
 
 
 @kind("grpo")
@@ -31,9 +42,10 @@ class GRPO(AlgorithmConfig):
         None, "Prompts whose responses make one optimizer update. None, or more than a rollout has, is all.", POSITIVE
     )
     passes_per_rollout: int = setting(1, "How often the updates go over a rollout.", POSITIVE, at_most(1000))
-    max_epochs: int | None = operational(
+    max_epochs: int | None = setting(
         None, "End after so many passes over the prompts, if that is before num_train_steps.", POSITIVE
     )
+    shuffle_prompts: bool | None = setting(None, "False takes the prompts in the files' order. None shuffles them.")
 
     max_response_tokens: int = setting(
         1024, "The most tokens in a response. A longer one is cut off.", POSITIVE, at_most(1_000_000)
@@ -42,8 +54,13 @@ class GRPO(AlgorithmConfig):
     temperature: float = setting(1.0, "Divides the logits, in sampling and in the loss alike.", POSITIVE)
 
     reward: str = setting(
-        "auto", "gsm8k, boxed_math, leading_integer, or the name of your own. auto goes by the data.", NOT_EMPTY
+        "auto",
+        "gsm8k, boxed_math, answer_line, answer_tag, leading_integer, or the name of your own. auto goes by each row.",
+        NOT_EMPTY,
     )
+    reward_file: str | None = setting(None, "A Python file with a reward in verl's form, in place of auto.", NOT_EMPTY)
+    reward_function: str | None = setting(None, "The function in reward_file. None is compute_score.", NOT_EMPTY)
+    reward_kwargs: str | None = setting(None, "That function's further arguments, as a JSON object.", _JSON_OBJECT)
     reward_right: float = setting(1.0, "The reward for a right answer.")
     reward_wrong: float = setting(0.0, "The reward for a wrong one, for none, and when scoring crashes.")
     reward_noise: float = setting(
@@ -86,6 +103,10 @@ class GRPO(AlgorithmConfig):
     @property
     def needs_reference(self) -> bool:
         return bool(self.kl_coef)
+
+    @property
+    def code_files(self) -> Mapping[str, str]:
+        return {"algorithm.reward_file": self.reward_file} if self.reward_file else {}
 
     def tiny(self) -> Self:
         """GRPO at laptop size. A random model is never right, so noise on the rewards gives it something to follow."""

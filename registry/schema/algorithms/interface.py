@@ -44,6 +44,11 @@ class AlgorithmConfig(Kind, noun="algorithm"):
         return ()
 
     @property
+    def code_files(self) -> Mapping[str, str]:
+        """The Python files that training runs, by the dotted path of the field that names each."""
+        return {}
+
+    @property
     def needs_reference(self) -> bool:
         """Whether the algorithm compares the model with its starting weights, which a resumed run then needs too."""
         return False

@@ -1,37 +1,30 @@
 """GRPO on a language model: what its run needs, and the reasons why it could not start."""
 
-import contextlib
-import hashlib
-import importlib.metadata
 import importlib.util
-import json
 import logging
 from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
-from registry.schema import LanguageConfig, TrainConfig
+from registry.schema import LanguageConfig, Prompts, TrainConfig
 from robots.errors import DataError, UserError, abridged
 from trainers.algorithms import checks
+from trainers.algorithms.grpo import continuity
+from trainers.algorithms.grpo.examples import refused_gold, unusable
 from trainers.algorithms.grpo.ingredients import LanguageIngredients, PromptSet
 from trainers.algorithms.grpo.sizes import describe_sizes, sizes
 from trainers.algorithms.grpo.training import GRPOTraining
 from trainers.algorithms.interface import Algorithm, Description
 from trainers.algorithms.rl import rewards
-from trainers.algorithms.rl.scoring import Outcome, Scorer
 from trainers.backends.placement import Placement
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.search import Search
 from trainers.data.interface import Example, Examples, source_of
 from trainers.data.order import held_out_episodes
 from trainers.models.generation import GeneratingSpec, TextTokenizer
-from trainers.runs import resuming
 
 log = logging.getLogger(__name__)
-
-_ANTLR = "antlr4-python3-runtime"
-_GOLD_ROWS = 64  # on which a reward that may be slow is tried
 
 
 class LanguageGRPO(Algorithm):
@@ -43,40 +36,43 @@ class LanguageGRPO(Algorithm):
         if not importlib.util.find_spec("math_verify"):
             findings.add("Language models need math_verify. Run `pip install '.[llm]'` in trainbook's clone.")
             return None
-        reward = None
+        reward, rules = None, continuity.rules_of(resumed)
         with findings.check():
-            reward = rewards.named(config.algorithm.reward)
-        if search.data is None:
-            sources = " ".join((*config.data.train_files, *config.data.val_files)).split()
-            search.data = search.find("the prompts", lambda: source_of(config).open(search, config), *sources)
-            if search.data and reward is not None:
-                findings.problems += _gold_answers(config, reward, [*search.data.training, *search.data.validation])
-        examples: Examples | None = search.data
-        validates = bool(config.data.val_files or config.data.val_fraction)
-        model: GeneratingSpec | None = checks.prepare_model(search, config, None, resumed, validates=validates)
-        if not (examples and model and model.tokenizer) or reward is None:
+            reward = rewards.of(config.algorithm)
+        examples = _examples(search, config, reward, rules)
+        parts = _split(examples, config) if examples else ((), ())
+        # Estimates need the run's length before a tokenizer has told which prompts are too long.
+        estimated, validates = _within_epochs(config, len(parts[0])), config.data.val_files or config.data.val_fraction
+        model: GeneratingSpec | None = checks.prepare_model(search, estimated, None, resumed, validates=bool(validates))
+        if examples is None or reward is None:
+            return None
+        findings.raise_if_any()
+        fingerprint = continuity.fingerprint(examples)
+        changes = continuity.changes(resumed, config, examples, fingerprint) if resumed else []
+        if not (model and model.tokenizer):
             return None
 
-        findings.raise_if_any()
         training, validation = (
             _tokenized(part, name, config, model.tokenizer)
-            for part, name in zip(_split(examples, config), ("training", "validation"), strict=True)
+            for part, name in zip(parts, ("training", "validation"), strict=True)
         )
-        config = _within_epochs(config, len(training.examples))
-        content = [[example.prompt, example.answers] for example in examples.training]
-        fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:32]
+        if (ending := _within_epochs(config, len(training.examples))) is not config:
+            log.info("The run ends after %d epochs, at step %d.", config.algorithm.max_epochs, ending.num_train_steps)
+        if resumed and resumed.step > ending.num_train_steps:
+            raise UserError(f"The run is at step {resumed.step} already. Pass a larger --algorithm.max-epochs.")
         longest = max(map(len, (*training.tokens, *validation.tokens)))
         return LanguageIngredients(
-            config=config,
-            model=attrs.evolve(model, max_length=longest + config.algorithm.max_response_tokens),
+            config=ending,
+            model=attrs.evolve(model, config=ending, max_length=longest + config.algorithm.max_response_tokens),
             resumed=resumed,
             fingerprint=fingerprint,
             datasets=examples.files,
-            changes=resuming.check_changes(resumed, config, fingerprint) if resumed else [],
+            changes=changes,
             training=training,
             validation=validation,
             reference_digest=_reference_digest(resumed, model),
             reward=reward,
+            prompt_rules=rules,
         )
 
     def start(self, ingredients: LanguageIngredients, placement: Placement) -> GRPOTraining:
@@ -106,30 +102,26 @@ def _settings(config: LanguageConfig) -> Iterator[str]:
         log.warning("A group of one has no baseline, so its advantage is its reward.")
 
 
-def _gold_answers(config: LanguageConfig, reward: rewards.Reward, examples: Sequence[Example]) -> Iterator[str]:
-    """Try the reward on the data's own answers. A reward that refuses them would make every group flat."""
-    name, is_own = config.algorithm.reward, config.algorithm.reward not in ("auto", *rewards.BUILT_IN)
-    is_boxed = any(name == "boxed_math" or example.reward == "boxed_math" for example in examples)
-    if is_boxed and not is_own and importlib.metadata.version(_ANTLR).startswith("4.9."):
-        yield (
-            "math-verify misses right answers with ANTLR 4.9, which Hydra and so LIBERO install. Run "
-            f"`pip install {_ANTLR}==4.13.2`; the simulator works with that too."
-        )
-    if is_own or is_boxed:
-        examples = examples[:: max(1, len(examples) // _GOLD_ROWS)]
-    with contextlib.closing(Scorer(reward, config.algorithm, 1)) as scorer:
-        scores = scorer.score([rewards.gold_response(example) for example in examples], examples)
-    pairs = list(zip(examples, scores, strict=True))
-    if crashed := [f"{example.place}: {score.cause}" for example, score in pairs if score.outcome == Outcome.CRASHED]:
-        yield f"The reward {name!r} crashes on the data's own answers, at {abridged(crashed, 2)}. Mend it."
-    elif refused := [example.place for example, score in pairs if score.outcome != Outcome.RIGHT]:
-        text = (
-            f"The reward {name!r} does not accept {len(refused)} of {len(pairs)} gold answers: {abridged(refused, 3)}."
-        )
-        if is_own or len(refused) <= len(pairs) / 2:
-            log.warning("%s", text)
-        else:
-            yield f"{text} Pass the --algorithm.reward that suits the data."
+def _examples(search: Search, config: LanguageConfig, reward: rewards.Reward | None, rules: int) -> Examples | None:
+    """Open the data and check it against the reward, unless an earlier pass has."""
+    if search.data is not None:
+        return search.data
+    sources = " ".join((*config.data.train_files, *config.data.val_files)).split()
+    examples = search.find("the prompts", lambda: source_of(config).open(search, config), *sources)
+    if not isinstance(examples, Examples):
+        return None
+    problems = list(unusable(config.algorithm, examples.all))
+    if rules == continuity.FIRST_RULES:  # the run began with these rows
+        for problem in problems:
+            log.warning("%s", problem)
+        problems = []
+        examples = continuity.by_first_rules(examples, config) if isinstance(config.data, Prompts) else examples
+    search.findings.problems += problems
+    if reward is not None and not problems:
+        with search.findings.check():
+            search.findings.problems += refused_gold(config.algorithm, reward, examples.all)
+    search.data = examples
+    return examples
 
 
 def _split(examples: Examples, config: LanguageConfig) -> tuple[Sequence[Example], Sequence[Example]]:
@@ -160,7 +152,6 @@ def _within_epochs(config: LanguageConfig, prompts: int) -> LanguageConfig:
     epochs, per_epoch = config.algorithm.max_epochs, max(1, prompts // config.algorithm.prompts_per_step)
     if epochs is None or epochs * per_epoch >= config.num_train_steps:
         return config
-    log.info("The run ends after %d epochs of %d steps.", epochs, per_epoch)
     return attrs.evolve(config, num_train_steps=epochs * per_epoch)
 
 

@@ -31,6 +31,7 @@ class LanguageIngredients(Ingredients):
     validation: PromptSet
     reference_digest: str
     reward: Reward
+    prompt_rules: int
 
     def identify(self) -> dict[str, Any]:
         path = self.model.start and self.model.start.path

@@ -1,5 +1,6 @@
 """GRPO on a language model: a step samples a group of responses to each prompt, scores them, and updates."""
 
+import json
 import logging
 import time
 from collections.abc import Sequence
@@ -12,22 +13,30 @@ from trainers.algorithms.grpo.ingredients import LanguageIngredients, PromptSet
 from trainers.algorithms.grpo.sizes import describe_sizes
 from trainers.algorithms.grpo.updates import Rollout, Updater
 from trainers.algorithms.rl.advantages import group_advantages, is_flat, whitened
-from trainers.algorithms.rl.scoring import Outcome, Scorer
+from trainers.algorithms.rl.rewards import is_own, title
+from trainers.algorithms.rl.scoring import Outcome, Score, Scorer
 from trainers.algorithms.training import LearnerTraining
 from trainers.backends.placement import Placement
 from trainers.checkpoint.manifest import Facts, StoredPlan, stored
 from trainers.core.batch import Metrics
 from trainers.core.leaves import count
 from trainers.data.order import Order
-from trainers.errors import StepAbandoned
+from trainers.errors import NoBatchError, StepAbandoned
 from trainers.models.generation import Completion, Plan, Sampling
 from trainers.system import signals, watchdog
 
 log = logging.getLogger(__name__)
 
+_CRASHED_ROLLOUTS = 3  # in a row, at which a run fails
+
 
 class _Answers(NamedTuple):
-    """Scored responses: arrays [prompts, group] that the whole team has, and this process's completions by prompt."""
+    """Scored responses: arrays [prompts, group] that the whole team has, and this process's completions by prompt.
+
+    Attributes:
+        parts: The team's means of the reward's other numbers, by name.
+        crash: Where and why the reward first crashed in this process.
+    """
 
     rewards: np.ndarray
     outcomes: np.ndarray
@@ -36,6 +45,8 @@ class _Answers(NamedTuple):
     completions: dict[int, list[Completion]]
     shown: list[dict[str, Any]]
     sampling_seconds: float
+    parts: Metrics
+    crash: str
 
 
 class GRPOTraining(LearnerTraining):
@@ -46,10 +57,15 @@ class GRPOTraining(LearnerTraining):
     def __init__(self, ingredients: LanguageIngredients, placement: Placement) -> None:
         config, algorithm, model = ingredients.config, ingredients.config.algorithm, ingredients.model
         self._plan = _as_before(model.plan(placement.device, placement.mesh, algorithm), ingredients)
-        facts: Facts = {"reference_sha256": ingredients.reference_digest, "plan": stored(StoredPlan, self._plan)}
+        facts: Facts = {
+            "reference_sha256": ingredients.reference_digest,
+            "prompt_rules": ingredients.prompt_rules,
+            "plan": stored(StoredPlan, self._plan),
+        }
         super().__init__(ingredients, placement, facts)
         self._order = Order([np.arange(len(ingredients.training.examples))], np.ones(1), config.seed)
         self._samples: list[dict[str, Any]] = []
+        self._crashed_rollouts = 0
         self._describe()
 
         self.load(recompute=self._plan.recompute, updates_per_step=algorithm.updates_per_step)
@@ -62,14 +78,14 @@ class GRPOTraining(LearnerTraining):
 
     def step(self, step: int) -> Metrics:
         algorithm, start = self.config.algorithm, time.perf_counter()
-        rows = [
-            self._order.row(step * algorithm.prompts_per_step + place) for place in range(algorithm.prompts_per_step)
-        ]
-        training = self._ingredients.training
+        training, in_order = self._ingredients.training, algorithm.shuffle_prompts is False
+        numbers = range(step * algorithm.prompts_per_step, (step + 1) * algorithm.prompts_per_step)
+        rows = [number % len(training.examples) if in_order else self._order.row(number) for number in numbers]
         prompts = PromptSet([training.examples[row] for row in rows], [training.tokens[row] for row in rows])
         own = [place for share in self._updater.own_prompts() for place in share]
         rng = generator(self.config.seed, "responses", step)
         answers = self._answer(prompts, own, rng, algorithm.responses_per_prompt, algorithm.temperature, may_stop=True)
+        self._check_reward(answers)
         self._samples = [{"split": "training", **sample} for sample in answers.shown]
         scored = time.perf_counter()
 
@@ -84,6 +100,7 @@ class GRPOTraining(LearnerTraining):
         )
         return {
             "reward": float(answers.rewards.mean()),
+            **{f"reward/{name}": mean for name, mean in answers.parts.items()},
             "accuracy": float(np.mean(answers.outcomes == Outcome.RIGHT)),
             **{f"{kind.name.lower()}_responses": int(np.sum(answers.outcomes == kind)) for kind in list(Outcome)[1:]},
             "response_tokens": float(answers.lengths.mean()),
@@ -102,6 +119,7 @@ class GRPOTraining(LearnerTraining):
         greedy = self._answer(prompts, own, rng, 1, temperature=0)
         self._samples += [{"split": "validation", **sample} for sample in greedy.shown]
         metrics = {"val_reward": greedy.rewards.mean(), "val_accuracy": np.mean(greedy.outcomes == Outcome.RIGHT)}
+        metrics |= {f"val_reward/{name}": mean for name, mean in greedy.parts.items()}
         if algorithm.val_responses_per_prompt:
             sampled = self._answer(prompts, own, rng, algorithm.val_responses_per_prompt, algorithm.temperature)
             metrics["val_sampled_accuracy"] = np.mean(sampled.outcomes == Outcome.RIGHT)
@@ -166,7 +184,7 @@ class GRPOTraining(LearnerTraining):
             {
                 "prompt": tokenizer.decode([prompts.tokens[own[index // group]].tolist()])[0],
                 "response": texts[index],
-                "answer": examples[index].answers[0],
+                "answer": next(iter(examples[index].answers), ""),
                 "outcome": scores[index].outcome.name.lower(),
                 "reward": scores[index].reward,
             }
@@ -174,8 +192,26 @@ class GRPOTraining(LearnerTraining):
         ]
         rewards, outcomes, lengths, truncated = np.moveaxis(self.placement.total(table), -1, 0)
         return _Answers(
-            rewards, outcomes, lengths.astype(int), truncated, dict(zip(own, groups, strict=True)), shown, seconds
+            rewards=rewards,
+            outcomes=outcomes,
+            lengths=lengths.astype(int),
+            truncated=truncated,
+            completions=dict(zip(own, groups, strict=True)),
+            shown=shown,
+            sampling_seconds=seconds,
+            parts=mean_parts(scores, self.placement) if is_own(algorithm) else {},
+            crash=next(iter(causes), ""),
         )
+
+    def _check_reward(self, answers: _Answers) -> None:
+        """Fail if the reward has crashed on everything for several rollouts, or for all that this launch had left."""
+        self._crashed_rollouts = self._crashed_rollouts + 1 if np.all(answers.outcomes == Outcome.CRASHED) else 0
+        steps = self.config.num_train_steps - self._ingredients.first_step
+        if self._crashed_rollouts >= min(_CRASHED_ROLLOUTS, steps):
+            raise NoBatchError(
+                f"The reward {title(self.config.algorithm)!r} crashed on every response of the last "
+                f"{self._crashed_rollouts} step(s), as for {answers.crash}. Mend it, and pass --resume."
+            )
 
     def _describe(self) -> None:
         config, found = self.config, self._ingredients
@@ -194,6 +230,22 @@ class GRPOTraining(LearnerTraining):
         )
         if config.algorithm.reward_noise:
             log.info("Seeded noise of deviation %g is added to the rewards.", config.algorithm.reward_noise)
+
+
+def mean_parts(scores: Sequence[Score], placement: Placement) -> Metrics:
+    """The mean of each part of the reward, over those of the team's responses that have it."""
+    own: dict[str, list[float]] = {}
+    for score in scores:
+        for name, value in score.parts.items():
+            own.setdefault(name, []).append(value)
+    # Processes may have met different names, and only numbers pass between them.
+    text = json.dumps(list(own)).encode()
+    width = int(max(placement.gather([len(text)])))
+    texts = np.reshape(placement.gather(list(text.ljust(width))), (-1, width)).astype(np.uint8)
+    if not (names := sorted({name for theirs in texts for name in json.loads(theirs.tobytes())})):
+        return {}
+    totals = placement.total(np.array([(sum(own.get(name, ())), len(own.get(name, ()))) for name in names], float))
+    return {name: float(total / count) for name, (total, count) in zip(names, totals, strict=True)}
 
 
 def _as_before(plan: Plan, ingredients: LanguageIngredients) -> Plan:

@@ -20,7 +20,7 @@ from tests.helpers import ROOT, column, command, edit_json, flip_byte, outcome, 
 from tests.language import save_model, write_lines
 from trainers.algorithms.grpo import updates
 from trainers.cli import main
-from trainers.data.sources.prompts.files import GSM8K_INSTRUCTION
+from trainers.data.sources.prompts.rows import GSM8K_INSTRUCTION
 
 QWEN3, RUN = "qwen3_4b_grpo_gsm8k", trainers.Run("run")
 GSM8K = ROOT.parent / "shared/data/gsm8k"
@@ -240,6 +240,17 @@ def test_two_workers_match_one_with_unequal_shares_and_a_users_reward():
         )
         assert result.returncode == 0, result.stderr
     assert_close(trainers.Run("two"), RUN, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_two_workers_run_a_reward_file_and_average_parts_that_only_one_has():
+    Path("score.py").write_text("def compute_score(ground_truth, **_): return {'score': 1, f'is_{ground_truth}': 1}")
+    write_lines("a.jsonl", [RAW | {"answer": f"#### {number}"} for number in (1, 200)])
+    flags = ["--algorithm.reward-file=score.py", "--data.train-files=a.jsonl", "--batch-size=2", "--num-workers=1"]
+    result = command(*helpers.train_args(*flags, "--run-dir=run", "--cluster.workers=2", entry=QWEN3))
+    assert result.returncode == 0, result.stderr
+    assert [RUN.latest[name] for name in ("reward", "reward/is_1", "reward/is_200")] == [1, 1, 1]
 
 
 @pytest.mark.slow

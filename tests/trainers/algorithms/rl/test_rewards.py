@@ -1,15 +1,18 @@
 import contextlib
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import attrs
 import pytest
 
-from registry import GRPO
+from registry import GRPO, user_code
+from robots import UserError
 from tests.vectors import REFERENCE
 from trainers.algorithms.rl import rewards
-from trainers.algorithms.rl.scoring import Outcome, Scorer
+from trainers.algorithms.rl.scoring import Outcome, Score, Scorer
 from trainers.data.interface import Example
 
 CASES = [json.loads(line) for line in (REFERENCE.parent / "grpo/reward_cases.jsonl").read_text().splitlines()]
@@ -72,3 +75,82 @@ def test_wrong_unparsed_and_crashed_are_told_apart_off_the_main_thread():
     right, wrong, unparsed, crashed = Outcome
     assert [score.outcome for score in scores] == [crashed, right, crashed, wrong, unparsed, wrong, crashed, crashed]
     assert (scores[0].cause, scores[-1].cause[:18]) == ("it took over 1 s", "KeyError('raises')")
+
+
+@pytest.mark.parametrize(
+    ("reward", "response", "gold", "verdict"),
+    [
+        ("answer_line", "Answer: 3?\nNo.\n**Final answer:** $1,250$.\nDone in 2 steps", "1250", True),
+        ("answer_line", "**Answer**:\n\\boxed{\\frac{1}{2}}", "0.5", True),
+        ("answer_line", "Answer: \\(2\\sqrt{2}\\)", "\\sqrt{8}", True),
+        ("answer_line", "Answer: -7 degrees", "-7", True),
+        ("answer_line", "Answer: 18 or 19", "18", False),
+        ("answer_line", "Answer: 18, 19", "18", False),
+        ("answer_line", "Answer: 18\nAnswer: 180", "18", False),
+        ("answer_line", "It is 18", "18", None),
+        ("answer_tag", "<answer>1</answer> or rather <answer>\n Paris. </answer>", "Paris", True),
+        ("answer_tag", "<answer>12</answer>", "21", False),
+        ("answer_tag", "<answer>12", "12", None),
+    ],
+)
+def test_an_answer_on_a_line_or_in_a_tag(reward, response, gold, verdict):
+    assert rewards.named(reward)(response, example(gold)) is verdict
+
+
+def scored(algorithm, responses, row=None):
+    examples = [attrs.evolve(example("1"), row=row or {})] * len(responses)
+    with contextlib.closing(Scorer(rewards.of(algorithm), algorithm, 1)) as scorer:
+        return scorer.score(responses, examples)
+
+
+def test_a_crash_names_the_users_line_and_not_a_librarys():
+    Path("judges.py").write_text(
+        "import json, trainers\ndef parsed(text):\n    return json.loads(text)\n"
+        "trainers.register_reward('parses')(lambda text, _: parsed(text)['a'])"
+    )
+    try:
+        user_code._run_file(Path("judges.py").resolve())
+        in_library, in_own = scored(GRPO(reward="parses"), ["{", "{}"])
+    finally:
+        del sys.modules[user_code.config_modules.pop().__name__]
+    assert (in_library.cause[-12:], in_own.cause[-12:]) == ("/judges.py:3", "/judges.py:4")
+
+
+def test_verls_reward_gets_its_arguments_and_gives_its_parts():
+    Path("rewards").mkdir()
+    Path("rewards/beside.py").write_text("WEIGHT = 2")
+    Path("rewards/judge.py").write_text(
+        """import threading
+from beside import WEIGHT
+LOCK = threading.Lock()
+async def judge(solution_str, extra_info, ground_truth, data_source, bonus):
+    with LOCK:
+        hit = ground_truth[data_source] == int(solution_str)
+    return {"score": WEIGHT * hit - extra_info["cost"] + bonus, "acc": hit, "length": len(solution_str), "pred": "x"}
+"""
+    )
+    algorithm = GRPO(reward_file="rewards/judge.py", reward_function="judge", reward_kwargs='{"bonus": 0.25}')
+    row = {"data_source": "s", "reward_model": {"ground_truth": {"s": 12}}, "extra_info": {"cost": 2}}
+    right, wrong, crashed = scored(algorithm, ["12", "3", "?"], row)
+    assert right == Score(0.25, Outcome.RIGHT, parts={"acc": 1, "length": 2})
+    assert wrong == Score(-1.75, Outcome.WRONG, parts={"acc": 0, "length": 1})
+    assert crashed.cause.endswith("judge.py:6")
+    assert "beside" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "complaint"),
+    [
+        ("import no_such_module", {}, r"ModuleNotFoundError at .*score\.py:1"),
+        ("def compute_scores(): ...", {}, "Did you mean compute_scores"),
+        ("def compute_score(response, truth): ...", {}, "is called with the keywords data_source"),
+        ("", {"reward": "gsm8k"}, "two rewards"),
+        ("", {"reward_file": "absent.py"}, "absent.py is not a file"),
+        ("", {"reward_file": None, "reward_function": "f"}, "Pass --algorithm.reward-file"),
+    ],
+)
+def test_a_reward_file_that_cannot_work_is_refused(source, settings, complaint, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("score.py").write_text(source)
+    with pytest.raises(UserError, match=complaint):
+        rewards.of(GRPO(**{"reward_file": "score.py"} | settings))("", example("1"))

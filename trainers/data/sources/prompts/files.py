@@ -1,28 +1,30 @@
 """Prompts with their answers, read from the files that users of verl and RLinf have."""
 
+import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from registry.schema import ConfigError, LanguageConfig, Prompts
 from registry.schema.data.interface import BUILTIN
 from robots.errors import DataError, Findings, abridged
-from robots.files import is_lfs_pointer, read_text
+from robots.files import is_lfs_pointer
 from trainers.core.search import Search
-from trainers.data.interface import DataSource, Example, Examples, Prompt
+from trainers.data.interface import DataSource, Example, Examples
 from trainers.data.sources.prompts import sums
-from trainers.system import assets
+from trainers.data.sources.prompts.rows import NO_OBJECT, SHAPES, example_of
+from trainers.system import assets, host, watchdog
 from trainers.system.assets import pins
 
 log = logging.getLogger(__name__)
 
-GSM8K_INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
 MAX_FILE_BYTES = 4 * 2**30
 
-_SHAPES = "question and answer (GSM8K), prompt and reward_model (verl), or prompt and solutions (AReaL-boba)"
+_MEMORY_PER_BYTE = 8  # of a file's content, once its rows are Python's objects and their prompts are tokens
+_FORMATS = "Give parquet, JSON lines or a JSON list, the last two as uncompressed UTF-8."
 
 
 class PromptFiles(DataSource):
@@ -79,26 +81,50 @@ def locate(source: str, data: Prompts, *, fetch: bool) -> Path | None:
 
 
 def _read(file: Path, findings: Findings) -> list[Example]:
-    if file.stat().st_size > MAX_FILE_BYTES:
+    if (size := file.stat().st_size) > MAX_FILE_BYTES:
         raise DataError(f"{file} is larger than the {MAX_FILE_BYTES // 2**30} GiB that are read. Give a part of it.")
-    if is_lfs_pointer(file):
-        raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its repository.")
-    with file.open("rb") as content:
-        is_parquet = content.read(4) == b"PAR1"
-    if is_parquet:
-        return _examples(enumerate(_parquet_rows(file), 1), str(file), "row", findings)
-    if (text := read_text(file)).lstrip().startswith("[") and isinstance(whole := _parsed(text), list):
-        return _examples(enumerate(whole, 1), str(file), "item", findings)
-    lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)  # not splitlines(): JSON strings may hold U+2028
-    return _examples(((number, _parsed(line)) for number, line in lines if line.strip()), str(file), "line", findings)
+    try:
+        if is_lfs_pointer(file):
+            raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its repository.")
+        with file.open("rb") as content:
+            head = content.read(4096)
+        if head.startswith(b"PAR1"):
+            return _examples(enumerate(_parquet_rows(file), 1), str(file), "row", findings)
+        start = head.decode(encoding := json.detect_encoding(head), errors="replace")
+        if start.strip() and not re.search(r"(?:^|[\r\n])[ \t]*[\[{]", start):
+            raise DataError(f"{file} is in a format that is not read. {_FORMATS}")
+        _check_memory(file, size)
+        with file.open(encoding=encoding) as text:
+            if start.lstrip().startswith("[") and isinstance(whole := _parsed(text.read()), list):
+                return _examples(enumerate(whole, 1), str(file), "item", findings)
+            text.seek(0)
+            rows = ((number, _parsed(line)) for number, line in enumerate(text, 1) if line.strip())
+            return _examples(rows, str(file), "line", findings)
+    except UnicodeDecodeError as error:
+        raise DataError(f"{file} is not UTF-8 text. {_FORMATS}") from error
+    except OSError as error:
+        raise DataError(f"Cannot read {file}: {error.strerror}.") from error
 
 
-def _parquet_rows(file: Path) -> list[dict[str, Any]]:
+def _check_memory(file: Path, content_bytes: int) -> None:
+    if (needed := _MEMORY_PER_BYTE * content_bytes) > (free := host.available_memory()):
+        raise DataError(
+            f"The rows of {file} need about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free. "
+            "Give a part of the file, or leave out the columns that the reward does not read."
+        )
+
+
+def _parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.ParquetFile(file).read().to_pylist()
+        table = pyarrow.parquet.ParquetFile(file)
+        batches = table.iter_batches(256)
+        if first := next(batches, None):  # the file's own sizes are those of its compressed and encoded columns
+            _check_memory(file, first.nbytes * table.metadata.num_rows // len(first))
+            for batch in itertools.chain([first], batches):
+                yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{file} is a damaged parquet file: {error}. Write or download it again.") from error
 
@@ -113,58 +139,14 @@ def _parsed(text: str) -> Any:
 def _examples(rows: Iterator[tuple[int, Any]], source: str, unit: str, findings: Findings) -> list[Example]:
     good: list[Example] = []
     bad: dict[str, list[str]] = {}
-    for number, row in rows:
+    for number, row in watchdog.paced(rows):
         try:
-            prompt, answers, reward = _understand(row)
-            good.append(
-                Example(prompt=prompt, answers=answers, reward=reward, row=row, place=f"{source}, {unit} {number}")
-            )
+            good.append(example_of(row, f"{source}, {unit} {number}"))
         except ValueError as error:
             bad.setdefault(str(error), []).append(str(number))
+    advice = _FORMATS if not good and list(bad) == [NO_OBJECT] else "Mend or remove those."
     for complaint, numbers in bad.items():
-        findings.add(f"{source}, {unit} {abridged(numbers, 10).replace(';', ',')}: {complaint}. Mend or remove those.")
+        findings.add(f"{source}, {unit} {abridged(numbers, 10).replace(';', ',')}: {complaint}. {advice}")
     if not good and not bad:
-        findings.add(f"{source} has no rows. Give a file with {_SHAPES}.")
+        findings.add(f"{source} has no rows. Give a file with {SHAPES}.")
     return good
-
-
-def _understand(row: Any) -> tuple[Prompt, tuple[str, ...], str]:
-    if not isinstance(row, dict):
-        raise ValueError("not a JSON object")
-    if "reward_model" in row:
-        truth = row["reward_model"].get("ground_truth") if isinstance(row["reward_model"], dict) else None
-        reward = {"openai/gsm8k": "gsm8k", "gsm8k": "gsm8k", "sums": "leading_integer"}.get(str(row.get("data_source")))
-        return _prompt(row), _answers(truth, "reward_model.ground_truth"), reward or "boxed_math"
-    if "solutions" in row:
-        return _prompt(row), _answers(row["solutions"], "solutions"), "boxed_math"
-    if "question" in row and "answer" in row:
-        if not _is_text(row["question"]):
-            raise ValueError("question is empty or not text")
-        _, marker, answer = str(row["answer"]).rpartition("####")
-        if not (marker and answer.strip()):
-            raise ValueError("answer does not end in '#### N'")
-        chat = [{"role": "user", "content": f"{row['question']} {GSM8K_INSTRUCTION}"}]
-        return chat, (answer.strip().replace(",", ""),), "gsm8k"
-    raise ValueError(f"the fields are not {_SHAPES}")
-
-
-def _prompt(row: Mapping[str, Any]) -> Prompt:
-    prompt = row.get("prompt")
-    is_chat = isinstance(prompt, list) and all(
-        isinstance(turn, dict) and _is_text(turn.get("role")) and isinstance(turn.get("content"), str)
-        for turn in prompt
-    )
-    if not (_is_text(prompt) or (is_chat and any(_is_text(turn["content"]) for turn in row["prompt"]))):
-        raise ValueError("prompt is empty, or neither text nor a list of turns with role and content")
-    return row["prompt"]
-
-
-def _answers(given: Any, field: str) -> tuple[str, ...]:
-    answers = given if isinstance(given, list) else [given]
-    if not answers or not all(_is_text(answer) or type(answer) in (int, float) for answer in answers):
-        raise ValueError(f"{field} is empty or not text")
-    return tuple(map(str, answers))
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
