@@ -9,6 +9,7 @@ from typing import Any
 
 MOVED = {
     "trainers.algorithm": "trainers.runs.interface",
+    "trainers.algorithms.grpo.rewards": "trainers.algorithms.rl.rewards",  # where trainers.grpo.rewards leads
     "trainers.backend": "trainers.backends.interface",
     "trainers.cluster": "trainers.launch.cluster",
     "trainers.grpo": "trainers.algorithms.grpo",
@@ -37,7 +38,7 @@ class _Redirect:
     """The finder and loader through which the import system reaches a moved module."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        package = ".".join(name.split(".")[:2])
+        package = name if name in MOVED else ".".join(name.split(".")[:2])
         if package not in MOVED:
             return None
         loader: Any = self  # importing importlib.abc, for its base classes, would slow every command

@@ -97,6 +97,13 @@ def test_an_answer_on_a_line_or_in_a_tag(reward, response, gold, verdict):
     assert rewards.named(reward)(response, example(gold)) is verdict
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_rewards_import_from_where_the_first_release_had_them():
+    from trainers.grpo import rewards as then
+
+    assert then is rewards
+
+
 def scored(algorithm, responses, row=None):
     examples = [attrs.evolve(example("1"), row=row or {})] * len(responses)
     with contextlib.closing(Scorer(rewards.of(algorithm), algorithm, 1)) as scorer:

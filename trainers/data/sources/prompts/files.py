@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 4 * 2**30
 
-_MEMORY_PER_BYTE = 8  # of a file's content, once its rows are Python's objects and their prompts are tokens
+# What a file takes once its rows are Python's objects and their prompts are tokens.
+_MEMORY_PER_BYTE, _MEMORY_PER_ROW = 4, 2500
 _FORMATS = "Give parquet, JSON lines or a JSON list, the last two as uncompressed UTF-8."
 
 
@@ -87,13 +88,14 @@ def _read(file: Path, findings: Findings) -> list[Example]:
         if is_lfs_pointer(file):
             raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` in its repository.")
         with file.open("rb") as content:
-            head = content.read(4096)
+            head = content.read(2**20)
         if head.startswith(b"PAR1"):
             return _examples(enumerate(_parquet_rows(file), 1), str(file), "row", findings)
         start = head.decode(encoding := json.detect_encoding(head), errors="replace")
-        if start.strip() and not re.search(r"(?:^|[\r\n])[ \t]*[\[{]", start):
+        if start.strip() and not re.search(r"(?:^|[\r\n])[ \t]*[\[{]", start.lstrip()[:4096]):
             raise DataError(f"{file} is in a format that is not read. {_FORMATS}")
-        _check_memory(file, size)
+        rows_in_head = len(re.findall('"(?:reward_model|solutions|answer)"', start))
+        _check_memory(file, size, size * rows_in_head // max(1, len(head)))
         with file.open(encoding=encoding) as text:
             if start.lstrip().startswith("[") and isinstance(whole := _parsed(text.read()), list):
                 return _examples(enumerate(whole, 1), str(file), "item", findings)
@@ -106,8 +108,8 @@ def _read(file: Path, findings: Findings) -> list[Example]:
         raise DataError(f"Cannot read {file}: {error.strerror}.") from error
 
 
-def _check_memory(file: Path, content_bytes: int) -> None:
-    if (needed := _MEMORY_PER_BYTE * content_bytes) > (free := host.available_memory()):
+def _check_memory(file: Path, content_bytes: int, rows: int) -> None:
+    if (needed := _MEMORY_PER_BYTE * content_bytes + _MEMORY_PER_ROW * rows) > (free := host.available_memory()):
         raise DataError(
             f"The rows of {file} need about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free. "
             "Give a part of the file, or leave out the columns that the reward does not read."
@@ -122,7 +124,7 @@ def _parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
         table = pyarrow.parquet.ParquetFile(file)
         batches = table.iter_batches(256)
         if first := next(batches, None):  # the file's own sizes are those of its compressed and encoded columns
-            _check_memory(file, first.nbytes * table.metadata.num_rows // len(first))
+            _check_memory(file, first.nbytes * table.metadata.num_rows // len(first), table.metadata.num_rows)
             for batch in itertools.chain([first], batches):
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
