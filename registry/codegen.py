@@ -1,11 +1,13 @@
 """Writes the Python source that registers a variant of an entry, for `trainbook new`."""
 
 import json
+import re
 from typing import Any
 
 import attrs
 
 from registry.schema import TrainConfig
+from registry.schema.data import transforms
 from registry.schema.kinds import Kind
 from robots import catalog
 from robots.spec import Robot
@@ -19,7 +21,12 @@ def variant_source(base: TrainConfig, variant: TrainConfig, base_expression: str
     Several such sources can share a file.
     """
     call = _call("registry.register", [_expression(variant, base, "base")])
-    imports = ["import attrs", "", "import registry"] + ["from robots import catalog"] * ("catalog.get(" in call)
+    names = [
+        name
+        for name in ("Camera", "Joint", "Robot", "catalog", "transforms")
+        if re.search(rf"\b{name}(\(|\.get\()", call)
+    ]
+    imports = ["import attrs", "", "import registry"] + [f"from robots import {', '.join(names)}"] * bool(names)
     return "\n".join([*imports, "", f"base = {base_expression}", call, ""])
 
 
@@ -34,8 +41,11 @@ def literal(value: Any) -> str:
 
 def _expression(value: Any, before: Any, before_name: str) -> str:
     if isinstance(value, Robot):
-        assert catalog.get(value.name) == value  # flags can only name one
-        return f"catalog.get({literal(value.name)})"
+        if value.name in catalog.names() and catalog.get(value.name) == value:
+            return f"catalog.get({literal(value.name)})"
+        return _call("Robot", [f"{name}={_joined(item)}" for name, item in attrs.asdict(value, recurse=False).items()])
+    if isinstance(value, tuple) and any(attrs.has(type(item)) for item in value):
+        return _tuple([*map(_transform, value)])
     if not attrs.has(type(value)):
         return literal(value)
     same_kind = type(value) is type(before)
@@ -53,6 +63,24 @@ def _expression(value: Any, before: Any, before_name: str) -> str:
     if same_kind:
         return _call("attrs.evolve", [before_name, *arguments])
     return _call(f"registry.{type(value).__name__}", arguments)
+
+
+def _transform(item: Any) -> str:
+    if isinstance(item, str):
+        return literal(item)
+    values = transforms.values_of(item).items()
+    arguments = [f"{name}={literal(tuple(own) if isinstance(own, list) else own)}" for name, own in values]
+    return _call(f"transforms.get({literal(transforms.name_of(item))})", arguments)
+
+
+def _joined(value: Any) -> str:
+    """A field of a robot, whose joints and cameras are written as they print."""
+    return _tuple([*map(repr, value)]) if isinstance(value, tuple) else literal(value)
+
+
+def _tuple(items: list[str]) -> str:
+    text = _call("", items)
+    return f"{text[:-1]},)" if len(items) == 1 and "\n" not in text else text
 
 
 def _call(function: str, arguments: list[str]) -> str:

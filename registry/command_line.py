@@ -55,8 +55,9 @@ class Request:
 
     def config(self, more: Mapping[str, Any] | None = None) -> TrainConfig:
         """Return the base, shrunk if `--tiny` is on, with the overrides and then the values in `more` applied."""
-        values = overrides.as_meant_for(self.base, {**self.values, **(more or {})})
+        values = {**self.values, **(more or {})}
         base = tiny(self.base) if values.get("tiny") else self.base
+        values = overrides.as_meant_for(base, values)
         return with_values(base, {path: value for path, value in values.items() if path not in self.switches})
 
     def config_to_train(self, more: Mapping[str, Any] | None = None) -> TrainConfig:

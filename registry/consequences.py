@@ -5,31 +5,11 @@ The rules work on flat values, since the old side may come from a release with o
 
 from collections.abc import Iterator
 
-from registry.flat import Flat
+from registry.comparable import ACTION_SPACE, RECORDING, differing, reasons, split_differences
+from registry.flat import CODE, Flat
 from registry.schema import AlgorithmConfig, ModelConfig, ModuleConfig
 from registry.schema.models.interface import BYTE_TOKENIZER
 
-_RECORDING = (
-    "data.repo_id",
-    "data.revision",
-    "data.extra_repo_ids",
-    "data.weights",
-    "data.episodes",
-    "data.exclude_episodes",
-)
-_ACTION_SPACE = (
-    "data.robot",
-    "data.state_keys",
-    "data.action_sequence_keys",
-    "data.state_joints",
-    "data.action_joints",
-    "data.joints_by_name",
-    "data.transforms",
-    "data.adapt_to_pi",
-    "data.use_delta_joint_actions",
-    "data.delta_from",
-    "model.action_horizon",
-)
 _WEIGHT_SHAPES = (
     "model.type",
     "model.pi05",
@@ -48,15 +28,14 @@ def consequences(old: Flat, new: Flat) -> list[str]:
     """One sentence for each consequence of changing the flat config `old` to `new`."""
 
     def changed(*paths: str) -> list[str]:
-        # A field that only one side has came or went with a release, at a default that keeps results as they were.
-        return [path for path in paths if path in old and path in new and old[path] != new[path]]
+        return differing((old, new), paths)
 
     def texts() -> Iterator[str]:
         source = new.get("data.statistics", "auto")
         borrowed = source == "borrowed" or (source == "auto" and new.get("data.assets.assets_dir") is not None)
         algorithm = AlgorithmConfig.registered.get(new.get("algorithm.type", "supervised"))
         imitates = algorithm is not None and "imitate" in algorithm.needs
-        causes = changed(*_RECORDING, *_ACTION_SPACE) if imitates else []
+        causes = changed(*RECORDING, *ACTION_SPACE) if imitates else []
         if causes and not borrowed:
             yield f"The statistics need recomputing, as {', '.join(causes)} changed."
         elif causes and not changed("data.assets.assets_dir", "data.assets.asset_id"):
@@ -85,10 +64,22 @@ def consequences(old: Flat, new: Flat) -> list[str]:
             yield f"The run sees {new['batch_size'] / old['batch_size']:.3g} times as many samples."
         if changed("batch_size", "micro_batch_size") and new["batch_size"] % (new.get("micro_batch_size") or 1):
             yield "micro_batch_size does not divide batch_size, so the run will be refused."
-        if changed("data.val_fraction", "seed") and old.get("data.val_fraction") and new.get("data.val_fraction"):
-            yield "Other episodes are held out, so val_loss is not comparable with earlier runs."
+        if causes := split_differences((old, new)):
+            yield f"Other episodes are held out, so val_loss is not comparable with earlier runs ({', '.join(causes)})."
+        elif _validates(old) and _validates(new) and (found := list(reasons("val_loss", (old, new)))):
+            yield f"val_loss is not comparable between the two sides: {'; '.join(found)}."
+        if causes := changed(CODE.rstrip(".")):
+            also = ", serving and evaluation" * bool(changed(f"{CODE}transform"))
+            yield f"Your code has changed ({', '.join(causes)}), so resuming{also} of old runs will be refused."
+        pins = [flat.get("weight_loader.pinned") or {} for flat in (old, new)]
+        if all(pins) and pins[0]["sha256"] != pins[1]["sha256"]:
+            yield "The runs started from different weights."
 
     return list(texts())
+
+
+def _validates(flat: Flat) -> bool:
+    return bool(flat.get("data.repo_id") and (flat.get("data.val_fraction") or flat.get("data.val_episodes")))
 
 
 def _module_arguments(flat: Flat) -> list[str]:

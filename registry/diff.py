@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from registry.consequences import consequences
-from registry.flat import Flat, affects_results, flat_fingerprint, with_values
+from registry.flat import CODE, Flat, affects_results, flat_fingerprint, with_values
 from registry.schema import TrainConfig
 
 
@@ -27,7 +27,10 @@ class Change:
 
 
 def changes(old: Flat, new: Flat) -> list[Change]:
-    """The differences between two flat configs. Changes that affect results come first."""
+    """The differences between two flat configs. Changes that affect results come first.
+
+    A digest of code that only one side has is no difference: that side does not use the code, or has no record of it.
+    """
     found = [
         Change(
             path,
@@ -37,7 +40,7 @@ def changes(old: Flat, new: Flat) -> list[Change]:
             affects_results(path, new if path in new else old),
         )
         for path in old.keys() | new.keys()
-        if path not in old or path not in new or old[path] != new[path]
+        if (old[path] != new[path] if path in old and path in new else not path.startswith(CODE))
     ]
     return sorted(found, key=_order)
 
@@ -48,7 +51,9 @@ def apply(config: TrainConfig, differences: Iterable[Change]) -> TrainConfig:
     A field that the new side lacks goes when its section's kind changes.
     """
     values = {change.path: change.new for change in differences if change.absent != "new"}
-    return with_values(config, values, follow=False)
+    return with_values(
+        config, {path: value for path, value in values.items() if not path.startswith(CODE)}, follow=False
+    )
 
 
 @attrs.frozen(kw_only=True)

@@ -7,6 +7,7 @@ import attrs
 
 from registry import lookup
 from registry.schema import TrainConfig
+from registry.schema.data.transforms import name_of
 from registry.schema.kinds import Kind, forget_derived_tables
 from robots.named import TRANSFORMS
 from robots.suites import SUITES, Suite
@@ -35,7 +36,7 @@ def extensions_of(config: TrainConfig) -> Extensions:
     If the config names something unknown, the user's files are run first. A name that is still unknown then is left
     out, for the code that needs it to report.
     """
-    transforms, simulators = config.data.transform_names, config.algorithm.simulator_names
+    transforms, simulators = [*map(name_of, config.data.own_transforms)], config.algorithm.simulator_names
     if not (set(transforms) <= TRANSFORMS.keys() and set(simulators) <= SUITES.keys()):
         lookup.load_user_configs()
     sections = [value for value in attrs.astuple(config, recurse=False) if isinstance(value, Kind)]

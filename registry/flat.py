@@ -10,12 +10,17 @@ import attrs
 
 from registry import lookup
 from registry.schema import ConfigError, TrainConfig
+from registry.schema.data import transforms
 from registry.schema.fields import conforms, members
 from registry.schema.kinds import Kind, kinds, until_next_kind
 from registry.serialization import check_depth, from_dict, to_dict, unknown_kinds
+from robots.errors import did_you_mean
 from robots.spec import Robot
 
 Flat = dict[str, Any]
+
+CODE = "code."
+"""Starts the paths under which snapshots and diffs have digests of the user's code. They are in no fingerprint."""
 
 
 @until_next_kind
@@ -76,6 +81,12 @@ def _walk(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if prefix + name in section_paths() and isinstance(value, dict):
             yield from _walk(value, f"{prefix}{name}.")
+        elif prefix + name == transforms.PATH and isinstance(value, list):
+            yield transforms.PATH, [transforms.name_of(item) for item in value]
+            for label, item in zip(transforms.labels(value), value, strict=True):
+                yield from (
+                    (f"{transforms.PATH}.{label}.{key}", own) for key, own in transforms.values_of(item).items()
+                )
         else:
             yield prefix + name, value
 
@@ -87,7 +98,11 @@ def fingerprint(config: TrainConfig) -> str:
 
 def flat_fingerprint(flat: Flat) -> str:
     # Without the unset ones, so that a new optional field changes no fingerprint.
-    deciding = {path: value for path, value in flat.items() if affects_results(path, flat) and value is not None}
+    deciding = {
+        path: value
+        for path, value in flat.items()
+        if affects_results(path, flat) and value is not None and not path.startswith(CODE)
+    }
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -99,7 +114,8 @@ def section_paths() -> frozenset[str]:
 def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool = True) -> TrainConfig:
     """A copy of `config` with values, in JSON's types, set at dotted paths.
 
-    Changing a section's `type` keeps those of its fields that the new kind has too, unless their types differ.
+    Changing a section's `type` keeps those of its fields that the new kind has too, unless their types differ. A
+    transform that stays in `data.transforms` keeps its fields too.
 
     Args:
         follow: Whether a field whose default depends on others follows them, if it is at that default now. So
@@ -112,6 +128,9 @@ def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool 
             fields[name] = {key: value for key, value in fields[name].items() if key not in _at_derived_default(own)}
     # Sections first, then their kinds, then what is in them.
     for path in sorted(values, key=lambda path: (path.count("."), not path.endswith(".type"))):
+        if f"{path}.".startswith(f"{transforms.PATH}.") and "transforms" in fields["data"]:
+            fields["data"]["transforms"] = _with_transforms(fields["data"]["transforms"], path, values[path])
+            continue
         *parents, name = path.split(".")
         section = fields
         for depth, parent in enumerate(parents, 1):
@@ -124,6 +143,31 @@ def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool 
             _drop_foreign_fields(section, kinds(owner.type).get(str(values[path])))
         section[name] = copy.deepcopy(values[path])
     return from_dict(fields)
+
+
+def _with_transforms(items: list[Any], path: str, value: Any) -> Any:
+    """The stored items of `data.transforms`, after the whole list or one field of an item has been set."""
+    if path == transforms.PATH:
+        if not isinstance(value, list | tuple):
+            return value
+        left = list(items)
+
+        def kept(item: Any) -> Any:
+            same = [own for own in left if transforms.name_of(own) == item]
+            return left.pop(left.index(same[0])) if same else item
+
+        return [kept(item) for item in value]
+    label, _, field = path.removeprefix(f"{transforms.PATH}.").partition(".")
+    labels = transforms.labels(items)
+    places = {word: index for index, own in enumerate(labels) for word in (own, str(index))}
+    if label not in places or not field:
+        raise ConfigError(
+            f"{path} is no field of a transform of this config.{did_you_mean(label, labels)} It has: "
+            f"{', '.join(labels) or 'none'}. One that is there twice goes by its position."
+        )
+    item = items[places[label]]
+    changed = {"type": transforms.name_of(item), **transforms.values_of(item), field: copy.deepcopy(value)}
+    return [changed if index == places[label] else own for index, own in enumerate(items)]
 
 
 def _at_derived_default(section: Any) -> list[str]:

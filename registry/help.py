@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, NoReturn
 
 import attrs
@@ -10,8 +10,9 @@ import tyro
 from tyro.constructors import ConstructorRegistry
 
 from registry.flat import sections
-from registry.overrides import own_reader, value_types
+from registry.overrides import as_flags, own_reader, value_types
 from registry.schema import TrainConfig
+from registry.schema.data import transforms
 
 
 def print_help(config: TrainConfig, program: str, description: str, switches: Mapping[str, str]) -> NoReturn:
@@ -34,7 +35,15 @@ def _mirror(section: Any, prefix: str, extra: list[Any]) -> type:
             inner = _mirror(value, f"{path}.", [])
             fields.append((field.name, inner, dataclasses.field(default_factory=inner)))
         elif path in value_types():
-            takes = value_types()[path] if field.name == "type" else field.type
-            annotation = Annotated[takes, tyro.conf.arg(help=field.metadata["help"])]  # type: ignore[valid-type]
+            takes, text = value_types()[path] if field.name == "type" else field.type, field.metadata["help"]
+            if path == transforms.PATH:
+                takes, text = value_types()[path], " ".join([text, *_transform_flags(value)])
+                value = tuple(map(transforms.name_of, value))
+            annotation = Annotated[takes, tyro.conf.arg(help=text)]  # type: ignore[valid-type]
             fields.append((field.name, annotation, dataclasses.field(default_factory=lambda value=value: value)))  # type: ignore[misc]
     return dataclasses.make_dataclass(type(section).__name__, fields, namespace={"__doc__": type(section).__doc__})
+
+
+def _transform_flags(items: Sequence[Any]) -> Iterator[str]:
+    for label, item in zip(transforms.labels(items), items, strict=True):
+        yield as_flags({f"{transforms.PATH}.{label}.{key}": own for key, own in transforms.values_of(item).items()})

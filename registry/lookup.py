@@ -36,6 +36,11 @@ def user_names() -> list[str]:
     return [name for name in names() if _entries.is_users(name)]
 
 
+def registered_by_user() -> list[TrainConfig]:
+    """The user's entries so far. Unlike the other look-ups, this runs no file."""
+    return [config for name, config in _entries.items() if _entries.is_users(name)]
+
+
 def get(name: str) -> TrainConfig:
     """The entry called `name`. An unknown name raises a `ConfigError` that suggests near ones."""
     load_user_configs()

@@ -19,11 +19,13 @@ from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, Pri
 from registry import peers
 from registry.flat import declarations, declared_fields, section_paths, sections, with_values
 from registry.schema import ConfigError, TrainConfig
-from registry.schema.fields import describe, list_type, members
+from registry.schema.data import transforms
+from registry.schema.fields import describe, is_storable, list_type, members
 from registry.schema.kinds import Kind, kinds, until_next_kind
 from robots import catalog
 from robots.errors import Findings, did_you_mean
 from robots.files import read_json
+from robots.named import TRANSFORMS
 from robots.spec import Robot
 
 ALIASES = {
@@ -34,6 +36,8 @@ ALIASES = {
 """openpi's other names for our fields."""
 
 _ASSIGNMENT = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
+_MULTIRUN = ("-m", "--multirun")
+_ELSEWHERE = {"tags": "Set WANDB_TAGS instead.", "notes": "Set WANDB_NOTES instead."}
 _SECTION = dict[str, Any]  # what a whole section takes, as wandb passes nested parameters
 
 
@@ -66,8 +70,7 @@ def parse(
     translated = peers.translate(args, findings)
     if notes is not None:
         notes += translated.notes
-    chosen = _chosen_kinds(_parse_words(translated.other_words, _Flags((), switches), Findings()), base)
-    flags = _Flags(chosen, switches)
+    flags = _Flags(switches, _parse_words(translated.other_words, _Flags(switches), Findings()), base)
     return _read_values(translated.values, flags, findings) | _parse_words(translated.other_words, flags, findings)
 
 
@@ -78,13 +81,13 @@ def read_values(
 
     Text is read as on the command line, since YAML and wandb hand over `1e-4` and `None` as text.
     """
-    chosen = _chosen_kinds(_read_values(given, _Flags((), switches), Findings()), base)
-    return _read_values(given, _Flags(chosen, switches), findings)
+    flags = _Flags(switches, _read_values(given, _Flags(switches), Findings()), base)
+    return _read_values(given, flags, findings)
 
 
 def as_meant_for(config: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The overrides as the config's algorithm understands them. For a language model, the batch is the prompts."""
-    return config.algorithm.read_overrides(values)
+    """The overrides as the config's algorithm and data take them. For a language model, the batch is the prompts."""
+    return config.data.read_overrides(config.algorithm.read_overrides(values))
 
 
 def flag(path: str) -> str:
@@ -116,18 +119,25 @@ def value_types(chosen: tuple[tuple[str, str], ...] = ()) -> dict[str, Any]:
         elif not sections(field) and path not in ("name", "description"):
             may_be_none = any(other.type == field.type | None for other in declarations()[path].values())  # type: ignore[operator]
             types[path] = field.type | None if may_be_none else field.type  # type: ignore[operator]
-    return types
+    return types | {transforms.PATH: tuple[str, ...]}
 
 
 class _Flags(dict[str, Any]):
     """The type that each flag takes, by dotted path.
 
+    Args:
+        values: A first reading of the overrides, which tells the kinds and the transforms that they choose.
+
     Attributes:
         suggested: The flags without those of kinds that were not chosen.
     """
 
-    def __init__(self, chosen: tuple[tuple[str, str], ...], switches: Iterable[str]) -> None:
-        types = value_types(chosen)
+    def __init__(
+        self, switches: Iterable[str], values: Mapping[str, Any] | None = None, base: TrainConfig | None = None
+    ) -> None:
+        chosen = _chosen_kinds(values or {}, base)
+        own = (values or {}).get(transforms.PATH, base.data.own_transforms if base else ())
+        types = value_types(chosen) | _transform_flags(own if isinstance(own, list | tuple) else ())
         aliases = {alias: types[path] for alias, path in ALIASES.items()}
         super().__init__(dict.fromkeys(section_paths(), _SECTION) | types | aliases | dict.fromkeys(switches, bool))
         foreign = [
@@ -136,6 +146,19 @@ class _Flags(dict[str, Any]):
             if (name := dict(chosen).get(path.rpartition(".")[0])) and name not in fields
         ]
         self.suggested = [path for path in self if path not in foreign and path.rpartition(".")[0] not in foreign]
+
+
+def _transform_flags(items: Sequence[Any]) -> dict[str, Any]:
+    """The types of the fields of all registered transforms by their names, and of `items` by their positions too."""
+    names = {transforms.label(name): name for name in TRANSFORMS} | {
+        str(index): transforms.name_of(item) for index, item in enumerate(items)
+    }
+    return {
+        f"{transforms.PATH}.{label}.{field}": annotation
+        for label, name in names.items()
+        for field, annotation in transforms.fields_of(TRANSFORMS.get(name)).items()
+        if is_storable(annotation)
+    }
 
 
 def _chosen_kinds(values: Mapping[str, Any], base: TrainConfig | None) -> tuple[tuple[str, str], ...]:
@@ -155,10 +178,13 @@ def _parse_words(args: Sequence[str], flags: _Flags, findings: Findings) -> dict
 
 
 def _read_values(given: Mapping[str, Any], flags: _Flags, findings: Findings) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in given.items():
         path = str(name).replace("-", "_")
         with findings.check():
+            if isinstance(value, dict) and f"{path}.".startswith(f"{transforms.PATH}.") and path.count(".") < 3:
+                values |= _read_values({f"{path}.{key}": item for key, item in value.items()}, flags, findings)
+                continue
             if path not in flags:
                 raise ConfigError(f"{name} is not a field.{_suggestion(path, flags.suggested)}")
             if isinstance(value, str):
@@ -180,6 +206,8 @@ def _next_overrides(words: deque[str], types: _Flags) -> Mapping[str, Any]:
         if not isinstance(given, dict):
             raise ConfigError(f"{word} must be a JSON object of overrides.")
         return given
+    if word in _MULTIRUN:
+        raise ConfigError(f"{word} is Hydra's. To train with several values, use `trainbook sweep`.")
     if not _starts_override(word):
         raise ConfigError(f"{word!r} belongs to no flag. Write overrides as --field value, and quote text with spaces.")
     spelling, equals, attached = word.partition("=")
@@ -215,7 +243,7 @@ def _take_values(words: deque[str], annotation: Any) -> list[str]:
 
 
 def _starts_override(word: str) -> bool:
-    return word.startswith("--") or _ASSIGNMENT.match(word) is not None or _is_json(word)
+    return word.startswith("--") or word in _MULTIRUN or _ASSIGNMENT.match(word) is not None or _is_json(word)
 
 
 def _is_json(word: str) -> bool:
@@ -228,6 +256,8 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
 
     Flags that only lack their section, or lie inside the named one, win over look-alikes.
     """
+    if advice := _ELSEWHERE.get(path.removeprefix("wandb_")):
+        return f" {advice}"
     related = [flag(other) for other in known if other.endswith(f".{path}") or other.startswith(f"{path}.")]
     if related:
         return f" Did you mean {' or '.join(related)}?"

@@ -11,11 +11,13 @@ import cattrs
 
 from registry import lookup
 from registry.schema import ConfigError, TrainConfig
+from registry.schema.data import transforms
 from registry.schema.data.lerobot import TINY_EXPERT_EPISODES, records_expert
 from registry.schema.fields import FieldError, conforms, describe, members
 from registry.schema.kinds import Kind, until_next_kind
 from robots import catalog
 from robots.errors import UserError, did_you_mean
+from robots.named import LIST_THE_FILE, TRANSFORMS
 from robots.spec import Robot
 
 DERIVED = "derived"
@@ -64,13 +66,16 @@ def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def unknown_kinds(fields: Mapping[str, Any]) -> list[str]:
-    """The sections of a config's nested fields whose tags nobody has registered."""
-    return [
-        field.name
+    """The tags in a config's nested fields that nobody has registered: of its sections, and of transforms' values."""
+    tags = [
+        tag
         for field in attrs.fields(TrainConfig)
         if isinstance(field.default, Kind) and isinstance(section := fields.get(field.name), Mapping)
-        if str(section.get("type", field.default.type)) not in field.default.registered
+        if (tag := str(section.get("type", field.default.type))) not in field.default.registered
     ]
+    items = data.get("transforms") if isinstance(data := fields.get("data"), Mapping) else None
+    values = [item for item in items if isinstance(item, Mapping)] if isinstance(items, list) else []
+    return tags + [name for name in map(transforms.name_of, values) if name not in TRANSFORMS]
 
 
 def to_json(config: TrainConfig) -> str:
@@ -133,12 +138,29 @@ def _converter() -> cattrs.Converter:
         chosen: Any = base.named(name)
         return converter.structure(value, chosen)
 
+    def transform(value: Any, _: Any) -> Any:
+        if isinstance(value, str) or attrs.has(type(value)):
+            return value
+        if not (isinstance(value, Mapping) and "type" in value):
+            raise _MismatchError(value, "a name, or a JSON object with a type")
+        kind, given = TRANSFORMS.find(transforms.name_of(value), LIST_THE_FILE), transforms.values_of(value)
+        types, arguments = transforms.fields_of(kind), {}
+        for name, item in given.items():
+            if name not in types:
+                raise UserError(f"{kind.__name__} has no field {name}.{did_you_mean(name, types)}")
+            if not conforms(tuple(item) if isinstance(item, list) else item, types[name]):
+                raise FieldError(name, f"must be {describe(types[name])}, not {item!r}.")
+            arguments[name] = converter.structure(item, types[name])
+        return kind(**arguments) if attrs.has(kind) else value["type"]
+
     for scalar in (bool, int, float, str):
         converter.register_structure_hook(scalar, plain)
     converter.register_structure_hook_func(is_plain, plain)
     converter.register_structure_hook_func(lambda annotation: get_origin(annotation) is tuple, sequence)
     converter.register_structure_hook_factory(attrs.has, section)
     converter.register_structure_hook_func(_DEFAULT_KINDS.__contains__, any_kind)
+    converter.register_structure_hook(transforms.Choice, transform)
+    converter.register_unstructure_hook(transforms.Choice, transforms.stored)
     converter.register_unstructure_hook_func(_DEFAULT_KINDS.__contains__, converter.unstructure)  # by its own class
     converter.register_unstructure_hook_func(lambda annotation: get_origin(annotation) is dict, copy.deepcopy)
     converter.register_unstructure_hook(float, lambda value: value + 0.0)  # 1 and 1.0 are one config, as are 0 and -0.0

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from registry import lookup, project
-from registry.flat import Flat, flatten
+from registry.code import with_code
+from registry.flat import Flat
 from registry.schema import ConfigError
 from robots.files import read_text, write_bytes
 
@@ -22,7 +23,7 @@ def tracked() -> tuple[dict[str, Flat], Path]:
     """The entries to snapshot, and the folder for their files: the user's if there is a project, or else ours."""
     found = project.find()
     names, folder = (lookup.user_names(), found.snapshots) if found else (lookup.names(), project.OWN_SNAPSHOTS)
-    return {name: flatten(lookup.get(name)) for name in names}, folder
+    return {name: with_code(lookup.get(name)) for name in names}, folder
 
 
 def render(flat: Flat) -> str:

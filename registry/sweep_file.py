@@ -165,7 +165,9 @@ def _arguments(content: Mapping[str, Any]) -> list[str]:
     start = next((index for index, word in enumerate(words) if word.rpartition("/")[2] == "train"), None)
     if start is None:
         raise ConfigError('command must run train, as in `command: [train, pi05_libero, "${args}"]`.')
-    return [word for word in words[start + 1 :] if not re.fullmatch(r"\$\{args\w*\}", word)]
+    if not (arguments := [word for word in words[start + 1 :] if not re.fullmatch(r"\$\{args\w*\}", word)]):
+        raise ConfigError('command must name an entry after train, as in `command: [train, pi05_libero, "${args}"]`.')
+    return arguments
 
 
 def _values_in(value: Any) -> Iterator[bool]:

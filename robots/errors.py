@@ -60,7 +60,8 @@ class Findings:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known words. Empty when none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.6)
+    bare = {name.lstrip("-"): name for name in known}  # or else all flags would be alike in their dashes
+    nearest = [bare[name] for name in difflib.get_close_matches(word.lstrip("-"), bare, n=3, cutoff=0.6)]
     return f" Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 

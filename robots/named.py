@@ -13,7 +13,7 @@ T = TypeVar("T")
 LIST_THE_FILE = (
     "Name the file that registers it in TRAINBOOK_CONFIGS, or in configs under [tool.trainbook] in pyproject.toml."
 )
-_OUR_PACKAGES = ("registry", "robots", "trainers")
+OUR_PACKAGES = ("registry", "robots", "trainers")
 
 
 class _Origin(NamedTuple):
@@ -91,6 +91,9 @@ class Named(Mapping[str, T]):
 TRANSFORMS: Named[Any] = Named("transform")
 """Users' transform classes. The table is here so that the registry can read it without importing NumPy."""
 
+REWARDS: Named[Any] = Named("reward")
+"""The functions that score a language model's responses. trainbook's own join when their module is imported."""
+
 
 def _origin(definition: object) -> _Origin | None:
     """Where the user is registering something. None while one of trainbook's own modules is being imported."""
@@ -109,4 +112,4 @@ def _module(frame: FrameType) -> str:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in _OUR_PACKAGES
+    return _module(frame).partition(".")[0] in OUR_PACKAGES

@@ -1,6 +1,6 @@
 command: [train, stack_cups, "${args}"]
 method: grid
-metric: {name: val_loss, goal: minimize}
+metric: {name: val_action_error, goal: minimize}
 parameters:
   lr_schedule.peak_lr:
     values: [1e-4, 1e-3]

@@ -64,7 +64,9 @@ _SMOLLM = attrs.evolve(
     name="smollm_grpo",
     description="SmolLM2-135M on one-digit sums. It learns them in minutes on a CPU.",
     model=CausalLM(dtype="float32", freeze_embeddings=True, tiny_family="llama"),
-    weight_loader=WeightLoader(params_path="HuggingFaceTB/SmolLM2-135M-Instruct"),
+    weight_loader=WeightLoader(
+        params_path="hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    ),
     data=Prompts(train_files=("builtin:sums",), val_files=("builtin:sums/held_out",)),
     algorithm=GRPO(prompts_per_step=16, responses_per_prompt=8, max_response_tokens=4, val_responses_per_prompt=16),
     optimizer=AdamW(b2=0.999, weight_decay=0.0),

@@ -125,6 +125,8 @@ def conforms(value: Any, annotation: Any) -> bool:
         return conforms(value, int) or (isinstance(value, float) and math.isfinite(value))
     if annotation is int:
         return type(value) is int and abs(value) < 2**63
+    if annotation is attrs.AttrsInstance:
+        return attrs.has(type(value))
     if issubclass(annotation, Tagged):
         return isinstance(value, annotation)
     return type(value) is annotation  # a subclass would lose its own fields in JSON
@@ -135,7 +137,7 @@ def is_storable(annotation: Any) -> bool:
 
     def is_plain(kind: Any) -> bool:
         is_choice = get_origin(kind) is Literal and all(isinstance(choice, str) for choice in get_args(kind))
-        return is_choice or kind in (bool, int, float, str)
+        return is_choice or kind in (bool, int, float, str, str | attrs.AttrsInstance)
 
     first, *others = [option for option in members(annotation) if option is not types.NoneType] or [None]
     if get_origin(first) is tuple:
@@ -160,6 +162,7 @@ def describe(annotation: Any) -> str:
         str: "text",
         dict: "a JSON object",
         types.NoneType: "None",
+        attrs.AttrsInstance: "a value of an attrs class",
     }
     return plain.get(origin or annotation) or f"a {annotation.__name__}"
 

@@ -33,6 +33,7 @@ class TrainConfig:
     name: str = operational(attrs.NOTHING, "The entry's name in the registry.", FOLDER_NAME)
     description: str = operational("", "One line on what the entry is for.")
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
+    sweep: str | None = operational(None, "The sweep of which this run is a trial. Sweeps set it.", NOT_EMPTY)
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints of the pi0 family open on both.")
 
     model: ModelConfig = setting(Pi0Config(), "The model.")
@@ -45,7 +46,11 @@ class TrainConfig:
         0.99, "Decay of the moving average of the weights, which is what gets served. None keeps none.", FRACTION
     )
 
-    seed: int = setting(42, "Decides fresh weights, data order, augmentation and noise.", NOT_NEGATIVE)
+    seed: int = setting(
+        42,
+        "Decides fresh weights, data order, augmentation, noise and, without data.split_seed, the held-out data.",
+        NOT_NEGATIVE,
+    )
     batch_size: int = setting(
         32,
         "Samples in one update. For a language model the flag sets algorithm.prompts_per_step.",
@@ -97,6 +102,7 @@ class TrainConfig:
         None, "Continue this checkpoint, with its optimizer and step, as a new run.", NOT_EMPTY
     )
     allow_config_change: bool = operational(False, "Resume although the config or the data changes the results.")
+    allow_changed_code: bool = operational(False, "Resume, serve or evaluate although your own code has been edited.")
     overwrite: bool = operational(False, "Delete the run of this name and start again.")
 
     checkpoint_base_dir: str = operational("./checkpoints", "Runs go in <this>/<name>/<exp_name>.", NOT_EMPTY)
@@ -105,6 +111,7 @@ class TrainConfig:
     )
     assets_base_dir: str = operational("./assets", "Computed statistics go under <this>/<name>.", NOT_EMPTY)
     project_name: str = operational("trainbook", "The wandb project.", NOT_EMPTY)
+    wandb_group: str | None = operational(None, "The wandb group. None is WANDB_RUN_GROUP, or else name.", NOT_EMPTY)
     wandb_enabled: bool = operational(True, "Log to wandb; offline when there is no login.")
     policy_metadata: dict[str, Any] | None = operational(
         None, "Handed to the robot's client along with the policy, as a JSON object.", hash=False

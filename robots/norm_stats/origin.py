@@ -4,40 +4,52 @@ import contextlib
 import hashlib
 from pathlib import Path
 
+from filelock import FileLock
+
 from robots.errors import DataError, UserError
 from robots.files import read_json, write_bytes, write_json
 from robots.norm_stats.files import NormStats, read_norm_stats, to_bytes
 
 FILE_NAME = "norm_stats.origin.json"
 
+_REMEMBERED = 1000
 
-def of(path: Path) -> str | None:
-    """The fingerprint of the data that the statistics at `path` come from. None if somebody wrote or edited them."""
-    return (_record_of(path) or {}).get("fingerprint")
+
+def of(path: Path, stats: NormStats | None = None) -> str | None:
+    """The fingerprint of the data that the statistics at `path` come from. None if somebody wrote or edited them.
+
+    Args:
+        stats: What has been read from `path`, which another launch may have replaced since.
+    """
+    return (_record_of(path, stats) or {}).get("fingerprint")
 
 
 def write(path: Path, stats: NormStats, fingerprint: str) -> None:
     """Write statistics with their origin.
 
-    The origin goes first, and keeps the record of the file that is replaced. So whichever of the two files a full disk
-    or a kill leaves at `path`, its origin is known.
+    The origin goes first, and keeps the records of the files that it replaces. So whichever of them a full disk, a kill
+    or another launch leaves at `path`, its origin is known.
     """
-    replaced = None
-    with contextlib.suppress(UserError):
-        replaced = _record_of(path)
-    write_json(path.with_name(FILE_NAME), {"sha256": _digest(stats), "fingerprint": fingerprint, "replaced": replaced})
-    write_bytes(path, to_bytes(stats))
+    file, earlier = path.with_name(FILE_NAME), []
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(".norm_stats.lock")):
+        with contextlib.suppress(AttributeError, TypeError, UserError):
+            earlier = _records(file)[:_REMEMBERED]
+        write_json(file, {"sha256": _digest(stats), "fingerprint": fingerprint, "earlier": earlier})
+        write_bytes(path, to_bytes(stats))
 
 
-def _record_of(path: Path) -> dict[str, str] | None:
+def _records(file: Path) -> list[dict[str, str]]:
+    newest = read_json(file)
+    return [{key: value for key, value in newest.items() if key != "earlier"}, *newest.get("earlier", ())]
+
+
+def _record_of(path: Path, stats: NormStats | None) -> dict[str, str] | None:
     if not (file := path.with_name(FILE_NAME)).is_file():
         return None
-    digest = _digest(read_norm_stats(path))
+    digest = _digest(stats or read_norm_stats(path))
     try:
-        records = [newest := read_json(file), newest.get("replaced") or newest]
-        return next(
-            ({"sha256": digest, "fingerprint": own["fingerprint"]} for own in records if own["sha256"] == digest), None
-        )
+        return next(({"fingerprint": own["fingerprint"]} for own in _records(file) if own["sha256"] == digest), None)
     except (AttributeError, KeyError, TypeError, UserError) as error:
         raise DataError(
             f"{file} is damaged, so it is not known whether {path.name} is of this data. Run compute-norm-stats, or "

@@ -2,7 +2,7 @@
 
 from robots.transforms.actions import DeltaActions, Pad, PiConvention, action_space
 from robots.transforms.chain import Chain, Sample, Transform
-from robots.transforms.custom import Custom, register
+from robots.transforms.custom import Custom, get, register
 from robots.transforms.fast import EveryCamera, TokenizeActions, TokenizeFastPrompt
 from robots.transforms.images import FitCameras, Resize
 from robots.transforms.normalize import Normalize
@@ -31,5 +31,6 @@ __all__ = [
     "TokenizeQuestion",
     "Transform",
     "action_space",
+    "get",
     "register",
 ]

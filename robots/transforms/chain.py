@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 Sample = Mapping[str, Any]
 """One frame: `state` [S], `actions` [T, A] in training, `prompt`, and `image` and `image_mask` by slot.
 
@@ -21,6 +23,13 @@ class Transform:
         """Transform a sample on its way to the model."""
         return sample
 
+    def in_training(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        """Change a sample that is trained on, after `forward`. Statistics, validation and inference leave this out.
+
+        `rng` follows from the run's seed, the step and the sample's place in the batch.
+        """
+        return sample
+
     def inverse(self, sample: Sample) -> Sample:
         """Undo the transform on the way back to the robot.
 
@@ -35,9 +44,11 @@ class Chain(Transform):
     def __init__(self, *steps: Transform) -> None:
         self.steps = steps
 
-    def forward(self, sample: Sample) -> Sample:
+    def forward(self, sample: Sample, rng: np.random.Generator | None = None) -> Sample:
+        """Transform a sample. With `rng` it is one that is trained on."""
         for step in self.steps:
             sample = step.forward(sample)
+            sample = sample if rng is None else step.in_training(sample, rng)
         return sample
 
     def inverse(self, sample: Sample) -> Sample:

@@ -8,10 +8,9 @@ import pytest
 import registry
 from registry.consequences import consequences
 from robots import catalog, suites
-from robots.named import TRANSFORMS
+from robots.named import REWARDS, TRANSFORMS
 from tests.extensions import lab
 from tests.extensions.lab import QUICK, train, train_line
-from trainers.algorithms.rl.rewards import _REWARDS
 from trainers.cli import main
 
 WORDY = """
@@ -85,7 +84,7 @@ def test_a_notebook_cell_that_is_run_again_replaces_what_it_registered(repositor
         exec(compile(CELL, f"<cell {number}>", "exec"), {"__name__": "__main__", "NUMBER": number})
         stored = registry.from_json(registry.to_json(registry.get("mine")))
         assert stored == registry.get("mine") == registry.cli(["mine", f"--lr-schedule.number={number}"])
-        assert stored.lr_schedule.number == TRANSFORMS["mine"].number == _REWARDS["mine"]("", None) == number
+        assert stored.lr_schedule.number == TRANSFORMS["mine"].number == REWARDS["mine"]("", None) == number
         assert catalog.get("mine").control_hz == suites.suite("mine").robot.control_hz == number
 
 

@@ -16,6 +16,8 @@ from trainers.runs.run import Run
 
 log = logging.getLogger(__name__)
 
+EVALUATION_METRICS = ("success_rate", "lost_eval_episodes", "unusable_answers")
+
 _FILMED_EPISODES = 12
 
 

@@ -144,6 +144,10 @@ class Algorithm(abc.ABC):
         """The runs that have yet to be finished before this one can start."""
         return ()
 
+    def metrics(self, config: Any) -> Sequence[str] | None:
+        """The names that a run may log, with `*` for any text, so that a sweep can check its own. None if unknown."""
+        return None
+
     def describe(self, config: Any) -> Description:
         """The sizes that follow from the algorithm's settings, for `trainbook show`."""
         return Description({}, {})

@@ -22,6 +22,8 @@ from trainers.system import watchdog
 
 log = logging.getLogger(__name__)
 
+LEARNER_METRICS = ("loss", "grad_norm", "learning_rate", "param_norm", "skipped_steps", "step_seconds")
+
 
 class LearnerTraining(abc.ABC):
     """The base of an algorithm's `Training`, with one served learner and any number of others.

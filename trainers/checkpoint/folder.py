@@ -15,6 +15,7 @@ from robots.fast_codec import FastCodec
 from robots.files import read_json
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
 from trainers.checkpoint.manifest import FORMAT, FORMAT_VERSION, Facts, Manifest, checksum, file_record
+from trainers.checkpoint.names import MANIFEST, is_checkpoint, local, saved_steps
 from trainers.checkpoint.plain_tree import INDEX, PlainTree
 from trainers.checkpoint.storage import patiently
 from trainers.checkpoint.store import METADATA, CheckpointError, DamagedError, Tree
@@ -22,7 +23,6 @@ from trainers.core.leaves import Leaf, misfits
 from trainers.system.assets import pins
 
 TENSORS = "model.safetensors"
-MANIFEST = "manifest.json"
 CONFIG = "config.json"
 ORIGIN = "trainbook.json"
 TOKENIZER = "assets/tokenizer.model"
@@ -32,21 +32,6 @@ MODEL_FILES = "assets/model"  # the files that transformers keeps beside the wei
 _RLINF_PICKLES = ("full_weights.pt", "model_state_dict/full_weights.pt", "*/model_state_dict/full_weights.pt")
 
 PathLike = str | os.PathLike[str]
-
-
-def saved_steps(run_folder: Path) -> list[int]:
-    """The steps of a run's checkpoints, oldest first."""
-    folders = run_folder.iterdir() if run_folder.is_dir() else ()
-    return sorted(int(folder.name) for folder in folders if _is_step(folder.name) and is_checkpoint(folder))
-
-
-def is_checkpoint(folder: Path) -> bool:
-    """Whether the folder is a checkpoint, or what is left of one."""
-    return any((folder / name).exists() for name in ("params", "train_state", MANIFEST))
-
-
-def _is_step(name: str) -> bool:
-    return name.isdecimal() and name == str(int(name))
 
 
 def stats_files(folder: Path) -> dict[str, Path]:
@@ -88,12 +73,14 @@ class StoredArrays(Protocol):
 class Checkpoint:
     """Opens a step's folder, its `params` folder, a run's folder for its newest step, or a folder of safetensors.
 
+    A run may be named as `CONFIG/EXP_NAME`, and `RUN/best` is its best step.
+
     Args:
         read_tensors: Shows a folder of safetensors as leaves. By default each tensor is a leaf of its own name.
     """
 
     def __init__(self, path: PathLike, read_tensors: Callable[[Path], StoredArrays] = PlainTree) -> None:
-        path, self._read_tensors = Path(path).expanduser(), read_tensors
+        path, self._read_tensors = Path(local(path)).expanduser(), read_tensors
         if path.name == TENSORS and path.is_file():
             path = path.parent
         if not path.is_dir():
@@ -156,8 +143,10 @@ class Checkpoint:
     def origin(self) -> dict[str, Any] | None:
         """What serving needs to know of the run that trained a policy. A conversion takes it along, as `ORIGIN`."""
         if self.manifest and "batch_shape" in self.manifest:
-            shape, fingerprint = self.manifest["batch_shape"], self.manifest["data_fingerprint"]
-            return {"config": read_json(self.folder / CONFIG), "batch_shape": shape, "data_fingerprint": fingerprint}
+            kept = ("batch_shape", "data_fingerprint", "code", "transform_probes")
+            return {"config": read_json(self.folder / CONFIG)} | {
+                key: own for key, own in self.manifest.items() if key in kept
+            }
         origin = read_json(self.folder / ORIGIN) if (self.folder / ORIGIN).is_file() else None
         if origin is not None and not (isinstance(origin, dict) and {"config", "batch_shape"} <= origin.keys()):
             raise self._damaged(f"{ORIGIN} is not as it was saved")

@@ -36,6 +36,24 @@ class StoredTally(TypedDict):
     owes_row: bool
 
 
+class Link(TypedDict, total=False):
+    """One stage in the history of some weights: a `run` up to a `step`, or the `source` of another tool's weights.
+
+    Attributes:
+        datasets: The files, folders or simulators that the run learned from.
+        sha256: The digest of the weights that the next stage started from.
+    """
+
+    run: str
+    step: int
+    source: str
+    datasets: list[str]
+    data_fingerprint: str
+    commit: str | None
+    has_uncommitted_changes: bool
+    sha256: str
+
+
 class Facts(TypedDict, total=False):
     """What a resume or a server needs to know of the run.
 
@@ -45,6 +63,9 @@ class Facts(TypedDict, total=False):
         reference_sha256: A hash of the weights that a language model started from.
         prompt_rules: The version of the rules by which a language model's prompts are read. Left out, it is 1.
         progress: What the algorithm knows beyond the step number. Left out if there is nothing.
+        lineage: The stages that have led to these weights, oldest first. The last is this run's, and has no step.
+        code: The digests of the user's code, by path. Left out if there is none.
+        transform_probes: A few inputs of the user's transforms, with their outputs.
     """
 
     data_fingerprint: str
@@ -56,6 +77,9 @@ class Facts(TypedDict, total=False):
     plan: StoredPlan
     tally: StoredTally
     progress: Mapping[str, Any]
+    lineage: list[Link]
+    code: dict[str, str]
+    transform_probes: list[dict[str, Any]]
 
 
 class Manifest(Facts):

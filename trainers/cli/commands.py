@@ -8,7 +8,7 @@ from pathlib import Path
 NAMES = (
     *("train", "compute-norm-stats", "fetch"),
     *("list", "show", "new", "snapshot", "diff"),
-    *("sweep", "runs", "verify"),
+    *("sweep", "runs", "lineage", "verify"),
     *("convert", "serve", "eval", "completion"),
 )
 

@@ -34,8 +34,8 @@ def main(request: Request, *, max_frames: Limit = None, plot: Path | None = None
                 "widened" * int(is_flat(found)[index]),
             ]
             for key, found in computed.measured.items()
-            for index, joint in enumerate(getattr(computed.data.robot, key))
+            for index, joint in enumerate(getattr(computed.robot, key))
         ],
     )
     if plot:
-        plot_distributions(statistics.sample_values(computed), computed.statistics.values, computed.data.robot, plot)
+        plot_distributions(statistics.sample_values(computed), computed.statistics.values, computed.robot, plot)

@@ -1,6 +1,7 @@
 """The half of `trainbook eval` that replays recorded episodes."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,8 @@ from robots.errors import printable
 from trainers.cli.output import metric_text, print_json, print_table
 from trainers.cli.parameters import Format, Positive
 from trainers.cli.policy_options import PolicyOptions
+
+log = logging.getLogger(__name__)
 
 _COLUMNS = ("joint", "unit", "mean_absolute_error", "rms_error", "largest_error", "bias", "spread")
 
@@ -46,6 +49,9 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         episodes = replay.choose_episodes(checkpoint, config, options.data, options.episodes, options.max_episodes)
         policy = source.load(checkpoint, config)
         replays = replay.replay(policy, episodes)
+        if plot.exists():
+            log.warning("%s exists, and is overwritten. --plot chooses another file.", plot)
+    joints = replay.joint_errors(policy, replays)
     report: dict[str, Any] = {
         "checkpoint": str(checkpoint.folder),
         "dataset": str(episodes.dataset.root),
@@ -53,11 +59,20 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         "trained_on": episodes.trained_on,
         "chunks": sum(episode.chunks for episode in replays),
         "failed_chunks": sum(episode.failed_chunks for episode in replays),
-        "joints": replay.joint_errors(policy, replays),
+        "joints": joints,
+        "action_error": replay.overall_error(episodes, joints),
         "plot": str(plot),
     }
     print_json(report) if format == "json" else _print(report)
     plot_replays(replays, report["joints"], plot)
+    conditions = {"dataset": report["dataset"], "episodes": report["episodes"], "horizon": config.model.action_horizon}
+    record = {
+        "metric": "eval_action_error",
+        "value": report["action_error"],
+        "conditions": conditions,
+        "report": report,
+    }
+    source.store(checkpoint, config, "replay", record, plot)
     return int(report["failed_chunks"] == report["chunks"])
 
 
@@ -69,6 +84,7 @@ def _print(report: dict[str, Any]) -> None:
     }[report["trained_on"]]
     print(printable(f"Episodes {', '.join(map(str, report['episodes']))} of {report['dataset']}. {seen}"))
     print_table(_COLUMNS, ([metric_text(joint[name]) for name in _COLUMNS] for joint in report["joints"]))
+    print(f"Action error, as the mean of rms_error over spread: {metric_text(report['action_error'])}")
     if report["failed_chunks"]:
         print(f"{report['failed_chunks']} of {report['chunks']} chunks could not be decoded, and are left out.")
     print(printable(f"Plot: {report['plot']}"))

@@ -27,7 +27,7 @@ class SimOptions:
         sim: The suite of tasks, such as reach or libero_spatial.
         trials: The number of episodes of each task.
         videos: The number of episodes of each task that are filmed.
-        out: A new folder for the results and videos. Without it, that is eval_<suite>.
+        out: A new folder for the results and videos. Without it, that is eval_<suite>, with a number if need be.
         parallel: The number of simulators. Without it, there is one for each core, as memory allows.
         max_steps: The longest that an episode may be. Without it, the suite's usual limit holds.
         settle_steps: The idle steps in which LIBERO's objects come to rest. RLinf's evaluation has 15.
@@ -59,10 +59,11 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
     from trainers.inference.simulation.benchmark import benchmark
     from trainers.inference.simulation.evaluation import usual_actions_per_call
     from trainers.inference.simulation.setup import Setup, slots_for_this_machine
+    from trainers.runs.evaluations import numbered
     from trainers.system import console
 
-    folder = (options.out or Path(f"eval_{options.sim}")).expanduser()
-    if folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")):
+    folder = options.out.expanduser() if options.out else next(filter(_is_free, numbered(Path(f"eval_{options.sim}"))))
+    if not _is_free(folder):
         raise UserError(f"{folder} holds an earlier evaluation, or is a file. Pass --out with a new folder.")
     if options.trials > (most := suite.stored_states or 100_000):
         raise UserError(f"{suite.name} has {most} initial states for each task. Pass --trials {most}.")
@@ -102,7 +103,15 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
         )
     write_json(folder / _RESULTS, report)
     print_json(report) if format == "json" else _print(report, folder)
+    deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "actions_per_call", "seed")
+    conditions, metric = {name: getattr(options, name) for name in deciding}, f"eval_success_rate/{suite.name}"
+    record = {"metric": metric, "value": report["success_rate"], "conditions": conditions, "report": report}
+    source.store(checkpoint, config, "sim", record)
     return 0
+
+
+def _is_free(folder: Path) -> bool:
+    return not (folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")))
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:

@@ -10,6 +10,8 @@ from registry.codegen import literal, variant_source
 from registry.command_line import read_request
 from trainers.cli.parameters import EntryName, Words
 
+_OF_ONE_RUN = ("exp_name", "run_dir", "sweep", "resume_from")
+
 
 def main(
     name: str,
@@ -25,14 +27,22 @@ def main(
 
     Args:
         name: The new entry's name.
-        from_: The entry that it is a variant of.
+        from_: The entry that it is a variant of, or a run or a JSON file whose values it takes.
         description: One line for `trainbook list`.
     """
     if name in registry.names():
         raise registry.ConfigError(f"A config named {name!r} exists already. Choose another name.")
-    base, expression = registry.get(from_), f"registry.get({literal(from_)})"
     request = read_request([from_, *overrides], "trainbook new")
-    if request.is_on("tiny"):
+    entry, is_tiny = request.base.name, request.is_on("tiny")
+    if entry not in registry.names() and entry.endswith(".tiny"):  # a run under --tiny
+        entry, is_tiny = entry.removesuffix(".tiny"), True
+    if entry in registry.names():
+        base, expression = registry.get(entry), f"registry.get({literal(entry)})"
+    else:
+        base, expression = registry.TrainConfig(name=entry), f"registry.TrainConfig(name={literal(entry)})"
+    if is_tiny:
         base, expression = registry.tiny(base), f"registry.tiny({expression})"
-    variant = attrs.evolve(request.config(), name=name, description=description or base.description)
+    variant = attrs.evolve(request.config(), name=name, description=description or request.base.description)
+    if from_ != entry:
+        variant = attrs.evolve(variant, **{own: getattr(base, own) for own in _OF_ONE_RUN if own not in request.values})
     print(f"\n{variant_source(base, variant, expression)}")  # the file that it is appended to may lack a last newline

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from registry.command_line import read_request
+from robots.errors import printable
 from trainers.cli.output import metric_text, print_json, print_table, value_text
 from trainers.cli.parameters import Format, Limit, Words
 
@@ -44,23 +45,27 @@ def main(
     sweep = read_sweep(file)
     drawn = sweep.trials(count, search_seed)
     request = read_request([*sweep.arguments, *overrides], "trainbook sweep", complete=False)
-    from trainers.studies.sweep import plan, run_trials
+    from trainers.studies.sweep import doubts, plan, run_trials
     from trainers.system import console
 
     with contextlib.redirect_stdout(sys.stderr), console.transcript():
-        trials = plan(sweep.name, drawn, request.config_to_train)
+        trials = plan(sweep.name, drawn, request.config_to_train, request.base)
         for key in sweep.ignored:
             log.warning("%s is for wandb's server, and is ignored here.", key)
         for path, parameter in sweep.parameters.items():
             if parameter.doubt:
                 log.warning("%s: %s", path, parameter.doubt)
+        for doubt in (early := list(doubts(sweep.metric, trials)) if sweep.metric else []):
+            log.warning("%s", doubt)
         stopped_by = None if dry_run else run_trials(trials)
         if stopped_by:
             log.info("Stopped by %s. Run the same command to continue.", stopped_by.name)
         metric, rows = _ranking(sweep, trials)
+        warnings = early if dry_run and sweep.metric else list(doubts(metric, trials))
 
     if format == "json":
-        print_json({"metric": metric, "goal": "maximize" if sweep.maximize else "minimize", "trials": rows})
+        goal = "maximize" if sweep.maximize else "minimize"
+        print_json({"metric": metric, "goal": goal, "trials": rows} | ({"warnings": warnings} if warnings else {}))
     else:
         paths = list(dict.fromkeys(path for row in rows for path in row["values"]))
         print_table(
@@ -75,6 +80,8 @@ def main(
                 for row in rows
             ],
         )
+        for text in () if dry_run and sweep.metric else warnings:
+            print(printable(f"Warning: {text}"))
     if stopped_by:
         return 128 + stopped_by
     return int(not dry_run and any(trial.state != "finished" for trial in trials))

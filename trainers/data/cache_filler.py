@@ -12,6 +12,7 @@ from pathlib import Path
 
 import filelock
 
+from registry import places
 from registry.schema import RobotConfig
 from robots.datasets import Mixture
 from robots.datasets.frame_cache import DRAFT, SUFFIX, FrameCache
@@ -25,8 +26,9 @@ _IN_USE_SECONDS = 24 * 3600  # files that a run has claimed this recently are no
 
 
 def cache_folder(config: RobotConfig) -> Path | None:
-    default = host.cache_folder() / "frames"
-    return Path(config.frame_cache_dir or default).expanduser().absolute() if config.frame_cache_gb else None
+    return (
+        places.output(config.frame_cache_dir or str(host.cache_folder() / "frames")) if config.frame_cache_gb else None
+    )
 
 
 def frame_caches(config: RobotConfig, data: Mixture, size: int | None) -> list[FrameCache]:

@@ -41,11 +41,15 @@ class Example:
 
 @attrs.frozen
 class Examples:
-    """The prompts of a run, and the files that they were read from."""
+    """The prompts of a run, and the files that they were read from.
+
+    `are_graded` is set by preflight, if the run's reward gives them grades and takes no gold answer for right.
+    """
 
     training: Sequence[Example]
     validation: Sequence[Example]
     files: Sequence[Path]
+    are_graded: bool = False
 
     @property
     def all(self) -> list[Example]:
@@ -93,7 +97,7 @@ class DataSpec:
     """What a model is told about the episodes that it will see.
 
     Attributes:
-        robot: The robot, with the names, units and kinds of its joints.
+        robot: The robot, with the names, units and kinds of its joints as the user's transforms give them.
         cameras: The height and width of each camera's pictures, by slot and in the order of a batch's `image`.
             Where no picture has been seen, both are 0.
         prompts: Every prompt that the model will be given in training.

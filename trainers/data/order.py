@@ -9,12 +9,6 @@ from robots.randomness import generator
 _ROUND = 10_000  # samples, of which each dataset of a mixture gets exactly its share
 
 
-def held_out_episodes(num_episodes: int, fraction: float, seed: int) -> np.ndarray:
-    """The positions of the validation episodes: at least one, if any are asked for, and never all."""
-    count = min(num_episodes - 1, max(1, round(fraction * num_episodes))) if fraction else 0
-    return np.sort(generator(seed, "held-out episodes").permutation(num_episodes)[:count])
-
-
 class Order:
     """Maps a sample's number to a row. Each dataset has its own shuffled epochs, and they take turns by their weights.
 

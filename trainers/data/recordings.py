@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import attrs
 import numpy as np
 
+from registry import places
 from registry.schema import EpisodeData, RobotConfig
 from registry.schema.data.interface import BUILTIN
 from registry.user_code import blaming
@@ -16,8 +17,9 @@ from robots.datasets import Episodes, Mixture, compute
 from robots.errors import DataError, Findings
 from robots.norm_stats import NormStats
 from trainers.core.search import Search
-from trainers.data.chain import action_space, model_prompts, training_prompt
+from trainers.data.chain import action_space, model_prompts, seen_robot, training_prompt
 from trainers.data.interface import DataSource, DataSpec, Drawn, source_of
+from trainers.data.split import training_part
 from trainers.system.assets.sources import looks_like_hub_id
 
 Config = TypeVar("Config", bound=RobotConfig)
@@ -39,6 +41,7 @@ def open_data(search: Search, config: RobotConfig) -> Mixture | None:
     is_users = data.registered.is_users(data.type)
     blamed = functools.partial(blaming, f"The source of {data.type!r}") if is_users else contextlib.nullcontext
     for own in recordings:
+        own = attrs.evolve(own, repo_id=own.repo_id and places.located(own.repo_id))
         if datasets and data.robot is None:
             own = attrs.evolve(own, robot=_with_every_slot(datasets[0].robot))
         with findings.check(), blamed():
@@ -81,10 +84,20 @@ def written_out(config: Config, data: Mixture, *, is_new: bool = True) -> Config
     """
     settings = source_of(config).written_out(config.data, data)
     if is_new and settings.use_delta_joint_actions and settings.delta_from is None:
-        settings = attrs.evolve(settings, delta_from=deltas.by_meaning(data.robot))
+        settings = attrs.evolve(settings, delta_from=_delta_from(data.robot, seen_robot(settings)))
     if settings.use_delta_joint_actions:
-        deltas.stated(data.robot, settings.delta_from)
+        deltas.stated(seen_robot(settings), settings.delta_from)
     return attrs.evolve(config, data=settings)
+
+
+def _delta_from(recorded: Robot, seen: Robot) -> tuple[str, ...] | None:
+    if new := [joint.name for joint in seen.actions if joint not in recorded.actions]:
+        raise DataError(
+            f"Your transforms give the new actions {', '.join(new)}, and it is not known what a delta subtracts from "
+            f"them. Pass --data.delta-from with one of {', '.join(joint.name for joint in seen.state)} or "
+            f"{deltas.ABSOLUTE} for each action, or --data.no-use-delta-joint-actions."
+        )
+    return deltas.by_meaning(seen)
 
 
 def data_fingerprint(data: Mixture) -> str:
@@ -100,14 +113,14 @@ def dataset_name(data: EpisodeData) -> str:
     if data.repo_id is None and data.robot:
         return data.robot.name
     repo_id = (data.repo_id or "").removeprefix(BUILTIN)
-    return repo_id if looks_like_hub_id(repo_id) else Path(repo_id).expanduser().resolve().name
+    return repo_id if looks_like_hub_id(repo_id) else Path(places.located(repo_id)).expanduser().resolve().name
 
 
 def describe_to_model(config: RobotConfig, data: Mixture, stats: NormStats | None, *, is_sound: bool) -> DataSpec:
     """What the config's model is told about the data. Pictures are read only if the data `is_sound`."""
     known, sizes = config.model.camera_slots, _picture_sizes(config, data) if is_sound else {}
     return DataSpec(
-        robot=data.robot,
+        robot=seen_robot(config.data),
         cameras={slot: sizes.get(slot, (0, 0)) for slot in data.slots if known is None or slot in known},
         prompts=frozenset(model_prompts(config.data, data)),
         draw=functools.partial(_draw, config, data, stats) if stats and is_sound else None,
@@ -152,7 +165,7 @@ def _picture_sizes(config: RobotConfig, data: Mixture) -> dict[str, tuple[int, i
 
 def _draw(config: RobotConfig, data: Mixture, stats: NormStats, count: int) -> Drawn:
     steps = transforms.Chain(action_space(config.data), transforms.Normalize(stats, config.model.uses_quantiles))
-    prompts, parts = list[str](), []
+    prompts, parts, data = list[str](), [], training_part(config, data)
     for dataset, weight in zip(data.datasets, data.weights, strict=True):
         rows = compute.chosen_rows(dataset, weight, count)
         prompts += [training_prompt(config.data, dataset.task(row)) for row in rows]

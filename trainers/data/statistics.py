@@ -8,16 +8,19 @@ from pathlib import Path
 import attrs
 import numpy as np
 
+from registry import places
 from registry.schema import ConfigError, EpisodeData, RobotConfig, TrainConfig, for_robots
 from robots import Robot, norm_stats
 from robots.datasets import Mixture, compute
 from robots.errors import DataError, Findings, abridged
 from robots.norm_stats import origin, ranges
 from robots.norm_stats.summary import Measured
+from trainers.checkpoint import names
 from trainers.checkpoint.folder import Checkpoint, check_if_recorded, stats_files
 from trainers.checkpoint.store import CheckpointError
-from trainers.data.chain import action_space
+from trainers.data.chain import action_space, seen_robot
 from trainers.data.recordings import dataset_name, open_or_raise, written_out
+from trainers.data.split import training_part
 from trainers.system import assets
 
 log = logging.getLogger(__name__)
@@ -42,13 +45,19 @@ class Statistics:
 class Computed:
     """Statistics that were just computed.
 
-    `config` has the robot filled in. `measured` is before flat dimensions were widened.
+    `config` has the robot filled in, and `data` lacks the held-out episodes. `measured` is before flat dimensions were
+    widened.
     """
 
     statistics: Statistics
     measured: Mapping[str, Measured]
     config: RobotConfig
     data: Mixture
+
+    @property
+    def robot(self) -> Robot:
+        """The robot whose joints the statistics describe."""
+        return seen_robot(self.config.data)
 
 
 def is_borrowed(data: EpisodeData) -> bool:
@@ -72,7 +81,7 @@ def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
     config = for_robots(config)
     with console.transcript():
         config = written_out(config, data := open_or_raise(config, needs_pictures=False))
-        computed = _compute(config, data, max_frames)
+        computed = _compute(config, training_part(config, data), max_frames, _own_file(config))
         if is_borrowed(config.data):
             source = f"{_borrowed_from(config)}/{asset_id(config.data)}/{norm_stats.FILE_NAME}"
             log.info("train uses the borrowed %s. Pass %s to use the new file.", source, _USE_FRESH)
@@ -103,22 +112,37 @@ def borrowed_file(config: RobotConfig, *, fetch: bool) -> Path | None:
 
 
 def own(config: RobotConfig, data: Mixture, *, compute_missing: bool) -> Statistics | None:
-    """The statistics under `assets_base_dir`. Those that were computed from other data or settings count as missing."""
-    if (path := _own_file(config)).is_file():
-        if (computed_from := origin.of(path)) is None:
+    """The statistics under `assets_base_dir`. Those that were computed from other data or settings count as missing.
+
+    A sweep's trial computes its own into a folder that is named after what decides them.
+    """
+    data, usual = training_part(config, data), _own_file(config)
+    fingerprint = _fingerprint(config, data)
+    paths = [usual, usual.parent.with_name(f"{usual.parent.name}-{fingerprint[:8]}") / usual.name][
+        : 1 + bool(config.sweep)
+    ]
+    for path in filter(Path.is_file, paths):
+        found = _read(path)
+        if (computed_from := origin.of(path, found.values)) is None:
             log.info("%s was written or edited by hand, so it is used as it is.", path)
-            return read_fitting(path, config, data)
-        if computed_from == _fingerprint(config, data):
-            return read_fitting(path, config)
-    return _compute(config, data, None, must_write=False).statistics if compute_missing else None
+            return checked(found, config, data)
+        if computed_from == fingerprint:
+            return checked(found, config)
+    return _compute(config, data, None, paths[-1], must_write=False).statistics if compute_missing else None
 
 
 def read_fitting(
     path: Path, config: RobotConfig, data: Mixture | None = None, *, was_trained_with: bool = False
 ) -> Statistics:
     """Read a `norm_stats.json`, and put it through `checked`."""
-    found = Statistics(norm_stats.read_norm_stats(path), path.read_bytes(), path)
-    return checked(found, config, data, was_trained_with=was_trained_with)
+    return checked(_read(path), config, data, was_trained_with=was_trained_with)
+
+
+def _read(path: Path) -> Statistics:
+    while True:  # another launch may replace the file between the two readings
+        values, content = norm_stats.read_norm_stats(path), path.read_bytes()
+        if norm_stats.to_bytes(norm_stats.read_norm_stats(path)) == norm_stats.to_bytes(values):
+            return Statistics(values, content, path)
 
 
 def checked(
@@ -132,9 +156,9 @@ def checked(
     """
     if statistics.file.is_file():
         check_if_recorded(statistics.file)
-    file, robot, quantiles = statistics.file, config.data.robot, config.model.uses_quantiles
-    if robot is None:
+    if config.data.robot is None:
         return statistics
+    file, robot, quantiles = statistics.file, seen_robot(config.data), config.model.uses_quantiles
     stats, findings = statistics.values, Findings(DataError)
     fix = f"Pass {_USE_FRESH}." if is_borrowed(config.data) else "Run compute-norm-stats."
     for key in stats:
@@ -164,7 +188,7 @@ def _compare_with_data(statistics: Statistics, config: RobotConfig, data: Mixtur
     stats, quantiles = statistics.values, config.model.uses_quantiles
     far = {key: ranges.is_far_outside(measured[key], stats[key], quantiles=quantiles) for key in measured}
     advice = f"Check units, signs and the order of joints.{fix}"
-    if joints := _joint_names(far, data.robot):
+    if joints := _joint_names(far, seen_robot(config.data)):
         log.warning("The data lies far outside the range of %s in %s. %s", statistics.file, joints, advice)
     if narrow := [key for key in measured if ranges.is_lost_inside(measured[key], stats[key], quantiles=quantiles)]:
         log.warning(
@@ -187,14 +211,13 @@ def sample_values(computed: Computed) -> dict[str, np.ndarray]:
 
 def _borrowed_from(config: RobotConfig) -> str:
     """The folder that the config names, or else the assets of the checkpoint that it starts from."""
-    weights = config.weight_loader.params_path
     if config.data.assets.assets_dir:
-        return config.data.assets.assets_dir
-    if weights is None:
+        return places.located(config.data.assets.assets_dir)
+    if config.weight_loader.params_path is None:
         raise ConfigError(
             f"There is nothing to borrow statistics from. Pass --data.assets.assets-dir, or {_USE_FRESH}."
         )
-    weights = assets.at_revision(weights, config.weight_loader.revision)
+    weights = names.of_start(config)
     if (local := Path(weights).expanduser()).exists():
         with contextlib.suppress(CheckpointError):  # which the check of the weights reports
             if file := Checkpoint(local).stats_files().get(name := asset_id(config.data)):
@@ -204,12 +227,14 @@ def _borrowed_from(config: RobotConfig) -> str:
 
 def _own_file(config: RobotConfig) -> Path:
     name = asset_id(attrs.evolve(config.data, statistics="fresh"))
-    return Path(config.assets_base_dir).expanduser() / config.name / name / norm_stats.FILE_NAME
+    return places.output(config.assets_base_dir, config.name, name, norm_stats.FILE_NAME)
 
 
-def _compute(config: RobotConfig, data: Mixture, max_frames: int | None, *, must_write: bool = True) -> Computed:
+def _compute(
+    config: RobotConfig, data: Mixture, max_frames: int | None, path: Path, *, must_write: bool = True
+) -> Computed:
     measured = compute.compute(data, action_space(config.data), config.model.action_horizon, max_frames)
-    values, path = {key: ranges.widened(found) for key, found in measured.items()}, _own_file(config)
+    values = {key: ranges.widened(found) for key, found in measured.items()}
     statistics = Statistics(values, norm_stats.to_bytes(values), path)
     try:
         origin.write(path, values, _fingerprint(config, data))
@@ -219,18 +244,18 @@ def _compute(config: RobotConfig, data: Mixture, max_frames: int | None, *, must
         log.warning("Cannot write %s: %s. The statistics are kept only in the checkpoints.", path, error.strerror)
     else:
         log.info("Computed statistics over %d frames, and wrote %s.", min(len(data), max_frames or len(data)), path)
-    if joints := _joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, data.robot):
+    if joints := _joint_names({key: ranges.is_flat(found) for key, found in measured.items()}, seen_robot(config.data)):
         log.warning("These are constant or almost constant, so their range was widened: %s.", joints)
     return Computed(statistics, measured, config, data)
 
 
 def _joint_names(marked: Mapping[str, np.ndarray], robot: Robot) -> str:
     """The marked joints of the state and the actions, in words. Dimensions past the robot's are padding."""
-    names = {
+    found = {
         key: [joint.name for joint, is_marked in zip(getattr(robot, key), marks, strict=False) if is_marked]
         for key, marks in marked.items()
     }
-    return "; ".join(f"{key} {', '.join(own)}" for key, own in names.items() if own)
+    return "; ".join(f"{key} {', '.join(own)}" for key, own in found.items() if own)
 
 
 def _fingerprint(config: RobotConfig, data: Mixture) -> str:

@@ -1,5 +1,6 @@
 """A trained model behind its robot's own message format."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ from robots.transforms import Chain, ReadRequest, Sample
 from trainers.backends.interface import Network
 from trainers.checkpoint.folder import Checkpoint, PathLike
 from trainers.core.batch import USUAL_PROMPT_LENGTH, Batch, BatchShape, stack
+from trainers.data import probes
 from trainers.data.chain import action_space
 from trainers.models import loading
 from trainers.models.interface import PolicySpec
 from trainers.system import compile_cache
+
+log = logging.getLogger(__name__)
 
 
 class Policy:
@@ -101,12 +105,14 @@ def load_policy(
     *,
     config: registry.TrainConfig | str | None = None,
     norm_stats: PathLike | None = None,
+    allow_changed_code: bool = False,
 ) -> Policy:
     """Open a checkpoint for inference. `backend` and `dtype` are those of `load_model`.
 
     Args:
         config: The entry, or its name, for a checkpoint that another tool wrote. Ours carry their own.
         norm_stats: A `norm_stats.json` in place of the checkpoint's.
+        allow_changed_code: Go on although a transform of yours has been edited since the checkpoint was trained.
     """
     checkpoint = loading.open_checkpoint(path)
     if checkpoint.manifest:
@@ -114,6 +120,11 @@ def load_policy(
     entry = entry_for(checkpoint, config)
     if entry.data.robot is None:
         raise UserError(f"{entry.name} does not say which robot it is for. Pass --data.robot with that too.")
+    if edits := "; ".join(change.path for change in probes.changes(checkpoint.origin, entry)):
+        problem = f"Your code has changed since {checkpoint.folder} was trained, so its actions may be wrong: {edits}."
+        if not (allow_changed_code or entry.allow_changed_code):
+            raise UserError(f"{problem} Restore it, or pass --allow-changed-code (in Python, allow_changed_code=True).")
+        log.warning("%s", problem)
     spec = loading.restore_policy(checkpoint, entry)
     stats = spec.statistics_in(checkpoint, Path(norm_stats) if norm_stats else None).values
     tokenizer, model = spec.tokenizer_for(checkpoint), loading.on_device(spec, checkpoint, backend, dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 import registry
 from registry.schema import TrainConfig
+from registry.schema.data.transforms import name_of
 from robots.errors import Findings, UserError
 from robots.files import draft_of, nearest_existing, publish_folder
 from robots.named import LIST_THE_FILE, TRANSFORMS
@@ -58,7 +59,7 @@ def backend(config: TrainConfig) -> Iterator[str]:
 def transforms(config: TrainConfig) -> Iterator[str]:
     registry.extensions_of(config)  # runs the user's files, if it names something that is not registered yet
     findings = Findings()
-    for name in config.data.transform_names:
+    for name in map(name_of, config.data.own_transforms):
         with findings.check():
             TRANSFORMS.find(name, LIST_THE_FILE)
     yield from findings.problems

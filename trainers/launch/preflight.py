@@ -10,10 +10,11 @@ from typing import Any
 
 import attrs
 
+from registry import code
 from registry.schema import TrainConfig
 from trainers.algorithms.interface import Ingredients, algorithm_of
 from trainers.core.search import Search
-from trainers.launch import checks
+from trainers.launch import checks, origins
 from trainers.runs import resuming
 from trainers.runs.run import Run
 
@@ -33,6 +34,7 @@ class Preflight:
     def __init__(self, config: TrainConfig, *, fetch: bool, data: Any = None, damaged: Sequence[Path] = ()) -> None:
         search = Search(fetch=fetch, data=data)
         findings = search.findings
+        code.digests(config)  # now, so that an edit during a long download is not taken for the code that runs
         if config.resume_or_start and (config.exp_name or config.run_dir):
             config = attrs.evolve(config, resume=Run.of(config).exists)
         for check in (checks.placeholders, checks.devices, checks.backend, checks.transforms):
@@ -47,8 +49,12 @@ class Preflight:
             resumed, damaged = resuming.find_checkpoint(run, config, damaged)
 
         found: Ingredients | None = None
+        config, edits = origins.with_pin_of(resumed, config), []
         with findings.check():
-            found = algorithm_of(config).prepare(search, config, resumed)
+            edits = origins.check_code(resumed, config) if resumed else []
+        with findings.check():
+            if found := algorithm_of(config).prepare(search, config, resumed):
+                origins.check_pin(found)
         findings.raise_if_any()
-        self.ingredients = found and attrs.evolve(found, damaged=damaged)
+        self.ingredients = found and attrs.evolve(found, damaged=damaged, changes=[*found.changes, *edits])
         self.data, self.pending = search.data, search.pending

@@ -14,11 +14,12 @@ from robots.errors import UserError
 from trainers.algorithms.interface import Ingredients, PolicyIngredients, algorithm_of
 from trainers.backends import interface as backends
 from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.manifest import Facts
 from trainers.checkpoint.store import DamagedError
 from trainers.core import cluster as request
 from trainers.core.batch import BatchShape
 from trainers.errors import LockLostError, RunFailedError, Stopped, WorkersLostError
-from trainers.launch import checks
+from trainers.launch import checks, origins
 from trainers.launch.cluster import rendezvous
 from trainers.launch.preflight import Preflight
 from trainers.launch.starter import Starter
@@ -62,15 +63,18 @@ def _train(config: TrainConfig) -> Run:
             Starter(door) as starter,
         ):
             ingredients, training = _prepare(config, starter)
+            inputs = ingredients.identify()
+            ingredients = attrs.evolve(ingredients, config=origins.pinned(ingredients, inputs["weights"]))
             config, run = ingredients.config, Run.of(ingredients.config)
             launch = provenance.describe_launch(
                 config,
                 training.devices,
-                ingredients.identify(),
+                inputs,
                 resumed=ingredients.resumed,
                 changes=ingredients.changes,
                 damaged=ingredients.damaged,
             )
+            records = origins.records(ingredients, launch)
             digests.remember()
             with run.locked() as lock:
                 resuming.check_unchanged(run, config, ingredients.first_step, ingredients.damaged)
@@ -82,7 +86,7 @@ def _train(config: TrainConfig) -> Run:
                     _record_early_end(run, error)
                     raise
                 watchdog.before_exit = functools.partial(_record_early_end, run)
-                _run(training, ingredients, starter, lock)
+                _run(training, ingredients, starter, lock, records)
     return run
 
 
@@ -92,6 +96,7 @@ def dry_run(config: TrainConfig) -> None:
         checked = Preflight(attrs.evolve(config, exp_name=config.exp_name or "unnamed"), fetch=False)
         if isinstance(checked.ingredients, PolicyIngredients):
             log.info("Statistics: %s.", checked.ingredients.statistics.file)
+            origins.name_conventions(checked.ingredients)
         unchecked = [f"{what} (yet to be fetched or made)" for what in checked.pending] + ["the device's memory"]
         log.info("Found no problem with %s. Not checked: %s.", config.name, ", ".join(unchecked))
 
@@ -144,10 +149,11 @@ def _gather(config: TrainConfig, damaged: list[Path]) -> Ingredients:
         assert ingredients is not None
     for change in ingredients.changes:
         log.warning("The run continues with a change to %s.", resuming.describe(change))
+    origins.adopt_parent(ingredients)
     return ingredients
 
 
-def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: RunLock) -> None:
+def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: RunLock, records: Facts) -> None:
     config, run = ingredients.config, Run.of(ingredients.config)
     with contextlib.ExitStack() as trackers:  # closed last: the status must not wait for an upload
         try:
@@ -163,6 +169,7 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
                             check_lock=lock.check,
                             step=ingredients.first_step,
                             tally=resuming.saved_tally(ingredients.resumed),
+                            records=records,
                         ).run_to_the_end(stop)
                         training.finish(run)
                         break

@@ -1,5 +1,6 @@
 """Converts a checkpoint for `trainbook convert`, one layer's tensor at a time. The result appears only when whole."""
 
+import json
 import logging
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from registry.schema.models.interface import Precision
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing, new_folder, write_bytes
+from trainers.checkpoint import lineage
 from trainers.models.layouts import Wishes
 from trainers.models.loading import family_in, open_checkpoint
 
@@ -33,9 +35,13 @@ def convert(
         checkpoint.check_files()
     if to not in (family := family_in(checkpoint)).layouts:
         fix = f"Pass --to {' or '.join(family.layouts)}." if family.layouts else "It has no other layout."
+        if "openpi-torch" in family.layouts:
+            fix += " None of these is LeRobot's layout: a LeRobot robot gets its actions from `trainbook serve`."
         raise UserError(f"{checkpoint.folder} is {family.title}. {fix}")
     layout = family.layouts[to]
     weights, files = layout.export(checkpoint, Wishes(np.dtype(dtype) if dtype else None, stats_file, asset_id))
+    if links := lineage.of(checkpoint.folder):
+        files = files | {lineage.FILE_NAME: json.dumps(links, indent=2).encode()}
 
     size = sum(leaf.size * weights.dtype(leaf).itemsize for leaf in weights.leaves)
     if size > (free := shutil.disk_usage(nearest_existing(destination.absolute())).free):

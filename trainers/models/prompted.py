@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
+from registry import places
 from registry.schema import ConfigError, RobotConfig
 from registry.schema.models.interface import BYTE_TOKENIZER
 from robots import transforms
@@ -19,6 +20,7 @@ from trainers.checkpoint.folder import TOKENIZER, Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.core.batch import USUAL_PROMPT_LENGTH, Batch, BatchShape, padded_length
 from trainers.core.search import Search
+from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import starting_weights
 from trainers.models.interface import Family, PolicySpec
@@ -80,7 +82,9 @@ class PromptedSpec(PolicySpec):
 
     def problems(self) -> Iterator[str]:
         """Why the model cannot be trained as the config says, and for its robot."""
-        if (robot := self.config.data.robot) and (width := len(robot.actions)) != self.model.action_dim:
+        if (robot := self.config.data.robot and seen_robot(self.config.data)) and (
+            width := len(robot.actions)
+        ) != self.model.action_dim:
             fix = f"--model.action-dim {width}"
             yield f"{self.model.title} does not pad, and {robot.name} has {width} action joints. Pass {fix}."
 
@@ -163,7 +167,7 @@ class PromptedFamily(Family):
             with findings.check():
                 open_tokenizer(config.model.tokenizer, fetch=True)
                 log.info("Tokenizer: %s is here.", config.model.tokenizer)
-        starting_weights.fetch(config.weight_loader, findings)
+        starting_weights.fetch(config, findings)
 
 
 def open_tokenizer(source: str | None, *, fetch: bool) -> Tokenizer | None:
@@ -172,7 +176,7 @@ def open_tokenizer(source: str | None, *, fetch: bool) -> Tokenizer | None:
         raise ConfigError("The weights have no tokenizer.model beside them. Pass --model.tokenizer with Llama-2's.")
     if source == BYTE_TOKENIZER:
         return ByteTokenizer()
-    names_file = source.endswith(".model") or Path(source).expanduser().is_file()
+    names_file = source.endswith(".model") or Path(places.located(source)).expanduser().is_file()
     try:
         path = assets.resolve(source, fetch=fetch, inside="" if names_file else "tokenizer.model")
     except assets.AssetError as error:
@@ -194,7 +198,7 @@ def _find_start(search: Search, spec: PromptedSpec) -> Start | None:
         starting_weights.refuse_random(config, spec.leaves)
         if loader.params_path is None:
             return Start(seed=config.seed)
-        if (path := starting_weights.locate(loader, fetch=search.fetch)) is None:
+        if (path := starting_weights.locate(config, fetch=search.fetch)) is None:
             return None
         checkpoint = open_checkpoint(path)
         pins.check(

@@ -13,6 +13,7 @@ from registry.schema import ConfigError, TrainConfig, WeightLoader
 from registry.schema.data.interface import BUILTIN
 from registry.schema.weights import WEAK_START
 from robots.errors import Findings, abridged
+from trainers.checkpoint import names
 from trainers.checkpoint.folder import TENSORS, Checkpoint
 from trainers.checkpoint.store import CheckpointError
 from trainers.core.leaves import Leaf, Source, count, fresh_weights, misfits
@@ -47,6 +48,11 @@ class Start:
         return self.stored if isinstance(self.stored, Checkpoint) else None
 
     @property
+    def step(self) -> int | None:
+        """The step of the checkpoint, if it is one of a run of ours."""
+        return self.checkpoint.step if self.checkpoint and self.checkpoint.manifest else None
+
+    @property
     def path(self) -> Path | None:
         """The file or folder that the weights are read from."""
         return self.stored.params_folder.absolute() if self.stored else None
@@ -79,6 +85,7 @@ class Start:
         return {
             "source": redact(loader.params_path or ""),
             "path": str(path),
+            "step": self.step,
             "revision": pins.revision_of(path.parent),
             "sha256": digests.of_file(path) if path.is_file() else digests.of_folder(path),
         }
@@ -105,12 +112,12 @@ def refuse_random(config: TrainConfig, leaves: Sequence[Leaf]) -> None:
         )
 
 
-def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
+def locate(config: TrainConfig, *, fetch: bool) -> Path | None:
     """Where the weights are on this machine. None if they have yet to be downloaded and `fetch` is off.
 
     Of a checkpoint in a bucket only the weights are wanted, so its folder in the cache may hold only assets.
     """
-    source = assets.at_revision(loader.params_path or "", loader.revision)
+    source = names.of_start(config)
     if source.startswith(BUILTIN):
         raise ConfigError(f"Only {WEAK_START} is built in, for GRPO on pi0. Pass another --weight-loader.params-path.")
     is_whole = source.startswith(("gs://", "s3://")) and not source.rstrip("/").endswith(("/params", ".safetensors"))
@@ -124,8 +131,8 @@ def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
         raise
 
 
-def fetch(loader: WeightLoader, findings: Findings) -> None:
+def fetch(config: TrainConfig, findings: Findings) -> None:
     """Download the weights, for `trainbook fetch`."""
-    if loader.params_path and not loader.params_path.startswith(BUILTIN):
+    if (source := config.weight_loader.params_path) and not source.startswith(BUILTIN):
         with findings.check():
-            log.info("Weights: %s", locate(loader, fetch=True))
+            log.info("Weights: %s", locate(config, fetch=True))

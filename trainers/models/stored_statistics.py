@@ -8,6 +8,7 @@ from registry.schema import RobotConfig
 from robots import UserError, norm_stats
 from trainers.checkpoint.folder import Checkpoint
 from trainers.data import statistics
+from trainers.data.chain import seen_robot
 from trainers.data.statistics import Statistics
 
 
@@ -31,8 +32,7 @@ def of_start(checkpoint: Checkpoint | None, config: RobotConfig, *, fetch: bool)
         return statistics.read_fitting(file, borrowing) if file else None
     if checkpoint:
         return of_checkpoint(checkpoint, config, fix="--data.assets.assets-dir with a folder of them")
-    robot = config.data.robot
-    assert robot is not None
+    robot = seen_robot(config.data)
     values = {"state": norm_stats.neutral(len(robot.state)), "actions": norm_stats.neutral(len(robot.actions))}
     return Statistics(values, norm_stats.to_bytes(values), Path(norm_stats.FILE_NAME))
 

@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, TextColumn
 
 from registry.schema import TrainConfig
 from trainers.checkpoint.manifest import Facts
+from trainers.checkpoint.names import best_step
 from trainers.core.batch import Metrics
 from trainers.errors import (
     DivergedError,
@@ -22,7 +23,6 @@ from trainers.errors import (
     WorkersLostError,
 )
 from trainers.runs.interface import Training
-from trainers.runs.retention import best_step
 from trainers.runs.run import Run
 from trainers.runs.saver import Saver
 from trainers.runs.tally import Tally
@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 class Loop:
     """The training loop.
 
-    `step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours.
+    `step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours. `records` go
+    into each checkpoint's manifest.
     """
 
     training: Training
@@ -47,6 +48,7 @@ class Loop:
     check_lock: Callable[[], None]
     step: int
     tally: Tally
+    records: Facts = attrs.Factory(Facts)
     _saver: Saver = attrs.field(
         init=False, default=attrs.Factory(lambda self: Saver(self.run, self.config, self.check_lock), takes_self=True)
     )
@@ -146,6 +148,6 @@ class Loop:
     def _save(self) -> None:
         if self.step != self._saved_step:
             # Weights whose last step was skipped may be past saving, so they replace no older ones.
-            facts: Facts = {"tally": self.tally.to_json()}
+            facts: Facts = {"tally": self.tally.to_json(), **self.records}
             self._saver.save(self.training, self.step, facts, prune=not self.tally.skipped_in_a_row)
             self._saved_step = self.step

@@ -1,9 +1,7 @@
 """`provenance.json`: what each launch of a run was made of."""
 
 import datetime
-import hashlib
 import importlib.metadata
-import inspect
 import logging
 import platform
 import sys
@@ -12,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import registry
+from registry import code
 from registry.diff import Change
-from registry.schema.kinds import Kind
 from registry.user_code import config_modules
 from robots.errors import UserError
 from robots.files import read_json, write_json
 from trainers.backends.interface import Device
 from trainers.checkpoint.folder import Checkpoint
-from trainers.core.pointers import resolve
 from trainers.runs.run import PROVENANCE, Run
 from trainers.system import git, host
 from trainers.system.assets import digests
@@ -48,7 +45,7 @@ def describe_launch(
         "command": redact_command(sys.argv),
         "directory": str(Path.cwd()),
         "fingerprint": registry.fingerprint(config),
-        "code": _code_digests(config),
+        "code": code.digests(config),
         "changes": [{key: getattr(change, key) for key in _KEYS_OF_A_CHANGE} for change in changes],
         "damaged": [folder.name for folder in damaged],
         **inputs,
@@ -65,37 +62,14 @@ def describe_launch(
 
 
 def record(run: Run, launch: dict[str, Any]) -> None:
-    """Add a launch to the run's file, and warn if the code of a user's kind is not what it was at the last one."""
+    """Add a launch to the run's file."""
     file, earlier = run.path / PROVENANCE, []
     if file.exists():
         try:
             earlier = list(read_json(file)["launches"])
         except (UserError, KeyError, TypeError):
             log.warning("%s cannot be read. It is kept as %s.", file, file.rename(f"{file}.damaged").name)
-    before = earlier[-1].get("code", {}) if earlier and isinstance(earlier[-1], dict) and launch["step"] else {}
-    if edited := [tag for tag, digest in launch["code"].items() if digest and before.get(tag) not in (None, digest)]:
-        log.warning(
-            "The code of %s has changed since this run's last launch. It goes on with the new.", ", ".join(edited)
-        )
     write_json(file, {"launches": [*earlier, launch]})
-
-
-def _code_digests(config: registry.TrainConfig) -> dict[str, str | None]:
-    """For each kind of the user's, a digest of its class and of the code that it points to.
-
-    None if there is no source.
-    """
-
-    def digest(kind: type[Kind]) -> str | None:
-        pointers = filter(None, (kind.code_on(config.backend), getattr(kind, "implementation", None)))
-        parts = [part if callable(part) else type(part) for part in (kind, *map(resolve, pointers))]
-        own = [part for part in parts if not part.__module__.startswith("trainers.")]
-        try:
-            return hashlib.sha256("".join(map(inspect.getsource, own)).encode()).hexdigest()
-        except (OSError, TypeError):  # typed at a prompt
-            return None
-
-    return {tag: digest(kind) for tag, kind in registry.extensions_of(config).kinds.items()}
 
 
 def _repository() -> dict[str, Any] | None:

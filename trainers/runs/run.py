@@ -3,31 +3,41 @@
 import datetime
 import itertools
 import json
+import logging
+import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
 import registry
+from registry import places
 from registry.flat import flatten_stored
 from robots.errors import UserError, did_you_mean
 from robots.files import read_json, remove_drafts, remove_folder, write_bytes, write_json
-from trainers.checkpoint.folder import CONFIG, MANIFEST, saved_steps
+from trainers.checkpoint.folder import CONFIG
 from trainers.checkpoint.manifest import FORMAT
+from trainers.checkpoint.names import MANIFEST, METRICS, best_step, json_object, rows, saved_steps
 from trainers.runs.lock import RunLock
-from trainers.runs.retention import best_step, expired
+from trainers.runs.retention import expired
+
+log = logging.getLogger(__name__)
 
 State = Literal["running", "finished", "stopped", "failed"]
 
 STATUS = "status.json"
-METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
+EVALUATIONS = "evaluations"
+_KEPT = "kept"
 _RECORDS = (CONFIG, STATUS, METRICS, SAMPLES, PROVENANCE)
-_OUTPUTS = (METRICS, SAMPLES, PROVENANCE, LOG, "tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4")
+_OUTPUTS = (
+    *(METRICS, SAMPLES, PROVENANCE, LOG, EVALUATIONS, _KEPT),
+    *("tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4"),
+)
 
 
 @attrs.frozen
@@ -42,10 +52,10 @@ class Run:
     @classmethod
     def of(cls, config: registry.TrainConfig) -> "Run":
         if config.run_dir:
-            return cls(Path(config.run_dir).expanduser().absolute())
+            return cls(places.output(config.run_dir))
         if config.exp_name is None:
             raise registry.ConfigError("The run needs a name. Pass --exp-name NAME.")
-        return cls(Path(config.checkpoint_base_dir).expanduser().absolute() / config.name / config.exp_name)
+        return cls(places.output(config.checkpoint_base_dir, config.name, config.exp_name))
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -53,8 +63,8 @@ class Run:
     @property
     def exists(self) -> bool:
         """Whether the folder holds a run of trainbook's. A launcher may keep a `status.json` of its own."""
-        return {"state", "step", "updated"} <= _json_object(self.path / STATUS).keys() or any(
-            _json_object(self.path / str(step) / MANIFEST).get("format") == FORMAT for step in self.steps
+        return {"state", "step", "updated"} <= json_object(self.path / STATUS).keys() or any(
+            json_object(self.path / str(step) / MANIFEST).get("format") == FORMAT for step in self.steps
         )
 
     @property
@@ -81,12 +91,17 @@ class Run:
     @property
     def latest(self) -> dict[str, Any]:
         """The last value of each metric, and the last logged `step`."""
-        return {name: value for row in _rows(self.path / METRICS) for name, value in row.items()}
+        return {name: value for row in rows(self.path / METRICS) for name, value in row.items()}
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, less any that a crash left partly written."""
-        return list(_rows(self.path / METRICS))
+        return list(rows(self.path / METRICS))
+
+    @property
+    def launches(self) -> list[dict[str, Any]]:
+        """The entries of `provenance.json`, oldest first. Empty if it cannot be read."""
+        return json_object(self.path / PROVENANCE).get("launches", [])
 
     @property
     def steps(self) -> list[int]:
@@ -138,6 +153,10 @@ class Run:
         """
         remove_drafts(self.path)
         if config.overwrite and self.exists:
+            if marks := sorted(mark.name for mark in self.path.glob(f"{_KEPT}/*")):
+                log.warning(
+                    "Other runs started from step %s of this one, and can no longer be repeated.", ", ".join(marks)
+                )
             for saved in self.steps:
                 remove_folder(self.path / str(saved))
             for output in (self.path / name for name in _OUTPUTS):
@@ -147,8 +166,8 @@ class Run:
             folder.rename(next(name for name in names if not name.exists()))
         self.set_status("running", step)
         for file in (self.path / METRICS, *self.path.glob(SAMPLES)):
-            rows = [row for row in _rows(file) if row["step"] <= step] if step else []
-            write_bytes(file, "".join(json.dumps(row) + "\n" for row in rows).encode())
+            kept = [row for row in rows(file) if row["step"] <= step] if step else []
+            write_bytes(file, "".join(json.dumps(row) + "\n" for row in kept).encode())
         write_bytes(self.path / CONFIG, registry.to_json(as_stored(config)).encode())
 
     def set_status(self, state: State, step: int, **details: Any) -> None:
@@ -167,7 +186,16 @@ class Run:
 
     def prune(self, config: registry.TrainConfig) -> None:
         for step in expired(self.steps, self.metrics, config):
-            remove_folder(self.path / str(step))
+            if not (self.path / _KEPT / str(step)).exists():
+                remove_folder(self.path / str(step))
+
+    def keep(self, step: str, child: "Run") -> None:
+        """Keep a checkpoint for good, because the run `child` starts from it."""
+        try:
+            if not (mark := self.path / _KEPT / step).exists():
+                write_bytes(mark, os.fsencode(f"{child.path}\n"))
+        except OSError as error:
+            log.warning("%s may remove its step %s, as it cannot be marked: %s.", self.path, step, error.strerror)
 
 
 def folder_flag(config: registry.TrainConfig) -> str:
@@ -180,25 +208,17 @@ def named(config: registry.TrainConfig, exp_name: str) -> registry.TrainConfig:
 
     A `run_dir` becomes the folder that holds them.
     """
-    run_dir = config.run_dir and str(Path(config.run_dir) / exp_name)
+    run_dir = config.run_dir and str(places.candidates(config.run_dir)[0] / exp_name)
     return attrs.evolve(config, exp_name=exp_name, run_dir=run_dir)
 
 
 def as_stored(config: registry.TrainConfig) -> registry.TrainConfig:
     """The config without the flags of one launch, so that training a stored config again cannot overwrite its run."""
-    return attrs.evolve(config, resume=False, resume_or_start=False, allow_config_change=False, overwrite=False)
-
-
-def _rows(file: Path) -> Iterator[dict[str, Any]]:
-    if file.exists():
-        with file.open("rb") as lines:
-            yield from (row for line in lines if line.endswith(b"\n") and "step" in (row := _json_object(line)))
-
-
-def _json_object(source: Path | bytes) -> dict[str, Any]:
-    """The JSON object in a file or in bytes. Empty if they hold anything else."""
-    try:
-        value = json.loads(source if isinstance(source, bytes) else source.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    return attrs.evolve(
+        config,
+        resume=False,
+        resume_or_start=False,
+        allow_config_change=False,
+        allow_changed_code=False,
+        overwrite=False,
+    )

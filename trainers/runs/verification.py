@@ -7,7 +7,8 @@ from pathlib import Path
 import attrs
 
 from robots.errors import Findings, UserError
-from trainers.checkpoint.folder import Checkpoint, is_checkpoint
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.names import is_checkpoint
 from trainers.checkpoint.store import Tree
 from trainers.runs.run import METRICS, Run
 from trainers.runs.tracking.tensorboard_sink import logged_steps

@@ -1,6 +1,7 @@
 """Makes a run one trial of a sweep that `wandb agent` runs. The agent speaks through environment variables."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import attrs
 from registry.schema import TrainConfig
 
 VARIABLES = ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH")
+
+_MOVE_THE_SPLIT = ("seed", "data", "data.episodes", "data.exclude_episodes")
 
 
 def as_trial(config: TrainConfig) -> TrainConfig:
@@ -21,10 +24,19 @@ def as_trial(config: TrainConfig) -> TrainConfig:
         return config
     from trainers.runs.run import named
 
-    config = attrs.evolve(config, resume_or_start=not config.overwrite)
+    config = in_sweep(attrs.evolve(config, resume_or_start=not config.overwrite), sweep, swept_values() or None)
     if (config.exp_name or "").endswith(f"-{run}"):
         return config
     return named(config, f"{config.exp_name or sweep.rpartition('/')[2]}-{run}")
+
+
+def in_sweep(config: TrainConfig, sweep: str, swept: Collection[str] | None) -> TrainConfig:
+    """The config of a trial, which holds out the same data as the sweep's others. `swept` is None if it is unknown."""
+    data: Any = config.data
+    moves = swept is None or any(name.replace("-", "_") in _MOVE_THE_SPLIT for name in swept)
+    if moves and hasattr(data, "split_seed") and data.split_seed is None and data.val_fraction:
+        data = attrs.evolve(data, split_seed=0)
+    return attrs.evolve(config, sweep=sweep, data=data)
 
 
 def swept_values() -> dict[str, Any]:

@@ -5,6 +5,7 @@ again finds each trial where it was left.
 """
 
 import ctypes
+import fnmatch
 import logging
 import os
 import re
@@ -12,19 +13,22 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 
 import registry
-from registry import overrides
+from registry import code, comparable, overrides
 from registry.flat import flat_fingerprint
+from registry.sources import recorded_code
 from robots.errors import Findings, UserError
+from trainers.algorithms.interface import algorithm_of
 from trainers.launch.preflight import Preflight
 from trainers.runs import wandb_agent
 from trainers.runs.run import Run, named
+from trainers.studies.comparison import recorded_values
 from trainers.system.signals import stop_requests
 
 log = logging.getLogger(__name__)
@@ -49,25 +53,28 @@ class Trial:
 
 
 def plan(
-    name: str, drawn: Sequence[Mapping[str, Any]], configure: Callable[[dict[str, Any]], registry.TrainConfig]
+    name: str,
+    drawn: Sequence[Mapping[str, Any]],
+    configure: Callable[[dict[str, Any]], registry.TrainConfig],
+    base: registry.TrainConfig | None = None,
 ) -> list[Trial]:
     """Build and check every trial, and raise each distinct problem once, with the first trial that has it.
 
     Args:
         configure: Gives the config for a trial's values.
+        base: The entry, whose kinds and transforms tell the types of the values.
     """
     trials: dict[Path, Trial] = {}
     problems: dict[str, str] = {}
-    opened: dict[object, Any] = {}  # trials mostly share their data, which is slow to check
+    opened: tuple[object, Any] = None, None  # trials mostly share their data, which is slow to check
     for given in drawn:
         findings = Findings()
-        values = overrides.read_values(given, findings, switches=["tiny"])
+        values = overrides.read_values(given, findings, switches=["tiny"], base=base)
         with findings.check():
             trial = _trial(name, values, configure(dict(values)))
             if trials.setdefault(trial.run.path, trial) is trial and trial.state != "finished":
-                opened = {
-                    trial.config.data: Preflight(trial.config, fetch=False, data=opened.get(trial.config.data)).data
-                }
+                known = opened[1] if opened[0] == trial.config.data else None
+                opened = trial.config.data, Preflight(trial.config, fetch=False, data=known).data
         for problem in findings.problems:
             problems.setdefault(problem, f"With {describe(given)}: {problem}")
     if problems:
@@ -103,11 +110,26 @@ def run_trials(trials: Sequence[Trial]) -> signal.Signals | None:
     return stop.received
 
 
+def doubts(metric: str, trials: Sequence[Trial]) -> Iterator[str]:
+    """Why the trials cannot be ranked by `metric`: none will log it, or it does not compare."""
+    known = [algorithm_of(trial.config).metrics(trial.config) for trial in trials]
+    if not any(own is None or any(fnmatch.fnmatchcase(metric, name) for name in own) for own in known):
+        names = sorted({name for own in known for name in own or () if "*" not in name})
+        needs = " Validation needs --data.val-fraction." * ("val" in metric and "val_loss" not in names)
+        yield f"No trial will log {metric}, so none can be ranked. They log: {', '.join(names)}.{needs}"
+    flats = [
+        recorded_values(trial.run) if trial.state == "finished" else code.with_code(trial.config) for trial in trials
+    ]
+    if text := comparable.warning(metric, flats):
+        yield text
+
+
 def describe(values: Mapping[str, Any]) -> str:
     return " ".join(f"{path}={value!r}" for path, value in values.items())
 
 
 def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig) -> Trial:
+    config = wandb_agent.in_sweep(config, sweep_name, values)
     flat = registry.flatten(config)
     values = {path: flat.get(path, value) if path != "data.robot" else value for path, value in values.items()}
     # Swept fields count too, even those that only concern operation, such as the backend.
@@ -117,6 +139,13 @@ def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig
     run = Run.of(config)
     if not run.exists or config.overwrite:
         return Trial(values, attrs.evolve(config, resume=False))
+    recorded = recorded_code(run.path)
+    edited = [path for path, now in code.digests(config).items() if recorded.get(path, now) != now]
+    if edited and run.state == "finished" and not config.allow_changed_code:
+        raise UserError(
+            f"Your code has changed since trials of this sweep finished: {', '.join(edited)}. Pass another --exp-name "
+            "or --overwrite to run all anew, or --allow-changed-code to keep them."
+        )
     return Trial(values, attrs.evolve(config, resume=True), run.state)
 
 

@@ -108,6 +108,14 @@ class GRPO(AlgorithmConfig):
     def code_files(self) -> Mapping[str, str]:
         return {"algorithm.reward_file": self.reward_file} if self.reward_file else {}
 
+    @property
+    def code_functions(self) -> tuple[tuple[str, str], ...]:
+        return ((self.reward_file, self.reward_function or "compute_score"),) if self.reward_file else ()
+
+    @property
+    def reward_name(self) -> str | None:
+        return self.reward
+
     def tiny(self) -> Self:
         """GRPO at laptop size. A random model is never right, so noise on the rewards gives it something to follow."""
         return attrs.evolve(

@@ -49,6 +49,16 @@ class AlgorithmConfig(Kind, noun="algorithm"):
         return {}
 
     @property
+    def code_functions(self) -> tuple[tuple[str, str], ...]:
+        """The rewards that training calls in those files, each as its file and its name."""
+        return ()
+
+    @property
+    def reward_name(self) -> str | None:
+        """The name of the registered reward that training calls."""
+        return None
+
+    @property
     def needs_reference(self) -> bool:
         """Whether the algorithm compares the model with its starting weights, which a resumed run then needs too."""
         return False

@@ -23,7 +23,10 @@ class Supervised(AlgorithmConfig):
     augment: bool = setting(True, "Crop, rotate and recolour the training pictures at random.")
     mask_padded_steps: bool = setting(False, "Leave the steps past an episode's end out of the loss.")
     mask_padded_dimensions: bool = setting(False, "Leave the dimensions that only pad an action out of the loss.")
-    val_samples: int = operational(256, "Held-out frames, spread evenly, over which val_loss is taken.", POSITIVE)
+    val_samples: int = operational(256, "Held-out frames, spread evenly, on which the policy is evaluated.", POSITIVE)
+    val_action_steps: int | None = operational(
+        None, "The first steps of each chunk that count in val_action_error. None is all of them.", POSITIVE
+    )
     simulator: str | None = operational(None, "Also measure closed-loop success_rate in this simulator.")
     eval_episodes: int = operational(
         100, "Episodes in one evaluation, spread over the tasks.", POSITIVE, at_most(1_000_000)

@@ -1,11 +1,12 @@
 """The settings that all recordings of a robot share, whatever their format."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import attrs
 
-from registry.schema.data.interface import DataConfig
-from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, operational, setting
+from registry.schema.data.interface import SPLIT_SEED, DataConfig
+from registry.schema.data.transforms import Choice, check
+from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, Rule, operational, setting
 from registry.schema.kinds import section
 from robots.spec import Robot
 
@@ -52,8 +53,17 @@ class EpisodeData(DataConfig):
         None, "For each action, the state joint that a delta subtracts, or none. None pairs them by name."
     )
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
-    transforms: tuple[str, ...] = setting((), "Your own transforms, by registered name. They run first, in order.")
-    val_fraction: float = setting(0.0, "Share of the episodes that is held out for val_loss.", FRACTION)
+    transforms: tuple[Choice, ...] = setting(
+        (),
+        "Your own transforms, which run first and in order. Their fields are flags: --data.transforms.NAME.FIELD.",
+        Rule(check, "registered transforms"),
+        hash=False,
+    )
+    val_fraction: float = setting(0.0, "Share of the episodes that is held out for validation.", FRACTION)
+    split_seed: int | None = setting(*SPLIT_SEED)
+    val_episodes: tuple[int, ...] | None = setting(
+        None, "The episodes of repo_id that are held out, in place of its val_fraction.", NOT_EMPTY
+    )
     max_damaged_fraction: float = operational(
         0.05, "Frames whose pictures do not decode are skipped. The run fails past this share of all frames.", FRACTION
     )
@@ -63,8 +73,13 @@ class EpisodeData(DataConfig):
     assets: Assets = setting(Assets(), "Where the normalisation statistics are.")
 
     @property
-    def transform_names(self) -> tuple[str, ...]:
+    def own_transforms(self) -> tuple[Any, ...]:
         return self.transforms
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether some episodes are kept for validation."""
+        return bool(self.val_fraction or self.val_episodes)
 
     @property
     def chosen_slots(self) -> tuple[str, ...]:
@@ -78,7 +93,8 @@ class EpisodeData(DataConfig):
 
     def for_another(self, repo_id: str | None) -> Self:
         """These settings for another recording on its own, without those that concern only `self.repo_id`."""
-        return attrs.evolve(self, repo_id=repo_id, extra_repo_ids=(), weights=(), episodes=(), exclude_episodes=())
+        alone = attrs.evolve(self, repo_id=repo_id, extra_repo_ids=(), weights=())
+        return attrs.evolve(alone, episodes=(), exclude_episodes=(), val_episodes=None)
 
     def as_begun(self, earlier: Self) -> Self:
         """These settings for a resumed run: what they leave to the recording is as the run has found it, `earlier`."""

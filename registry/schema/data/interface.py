@@ -1,10 +1,17 @@
 """The base class of every kind of data."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from registry.schema.fields import NOT_NEGATIVE
 from registry.schema.kinds import Kind, section
 
 BUILTIN = "builtin:"
+SPLIT_SEED = (
+    None,
+    "Decides what val_fraction holds out, so that adding or excluding data moves nothing else. None goes by seed.",
+    NOT_NEGATIVE,
+)
 
 
 @section
@@ -20,6 +27,10 @@ class DataConfig(Kind, noun="data"):
     gives: ClassVar[str]
 
     @property
-    def transform_names(self) -> tuple[str, ...]:
-        """The user's transforms that the data passes through."""
+    def own_transforms(self) -> tuple[Any, ...]:
+        """The user's transforms that the data passes through, as names or values."""
         return ()
+
+    def read_overrides(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Overrides by dotted path, with those added that follow from them for this data."""
+        return dict(values)

@@ -70,6 +70,7 @@ class LeRobotData(EpisodeData):
 
     def tiny(self) -> Self:
         """These settings for `--tiny`: a generated dataset in the entry's schema, unless the entry's is built in."""
+        small = attrs.evolve(super().tiny(), val_fraction=self.val_fraction or 0.2 * self.holds_out)
         if records_expert(self.repo_id):
-            return attrs.evolve(super().tiny().for_another(self.repo_id), expert_episodes=TINY_EXPERT_EPISODES)
-        return super().tiny().for_another(GENERATED)
+            return attrs.evolve(small.for_another(self.repo_id), expert_episodes=TINY_EXPERT_EPISODES)
+        return small.for_another(GENERATED)

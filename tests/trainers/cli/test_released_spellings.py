@@ -138,6 +138,10 @@ def usual(name):
     return DEFAULTS[name] | SHORTEST[name][1]
 
 
+def today(name):
+    return received(name, SHORTEST[name][0].split())
+
+
 def with_flags():
     """Each flag with each value, apart and after `=`, before and after the positional arguments."""
     for names, flag, values in FLAGS:
@@ -151,15 +155,15 @@ def with_flags():
 
 @pytest.mark.parametrize("name", SHORTEST)
 def test_a_command_keeps_its_defaults_and_reads_each_of_its_flags_in_every_place(name):
-    assert received(name, SHORTEST[name][0].split()) == usual(name)
+    assert usual(name).items() <= received(name, SHORTEST[name][0].split()).items()  # later releases add flags
     for _, args, expected in (case for case in with_flags() if case[0] == name):
-        assert received(name, args) == usual(name) | expected, args
+        assert received(name, args) == today(name) | expected, args
 
 
 @pytest.mark.parametrize(("line", "expected"), LINES)
 def test_a_released_line_means_what_it_meant(line, expected):
     name, *args = shlex.split(line)
-    assert received(name, args) == usual(name) | expected
+    assert received(name, args) == today(name) | expected
 
 
 @pytest.mark.parametrize("flag", ["-h", "--help"])

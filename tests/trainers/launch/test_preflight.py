@@ -154,7 +154,7 @@ def test_a_video_is_measured_against_its_episode(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--model.max-token-len=20"], "Pass --model.max-token-len 43"),
+        (["--model.max-token-len=20"], "pass --model.max-token-len 43"),
         (["--weight-loader.params-path=/path/to/weights"], "weight_loader.params_path is still the placeholder"),
         (["--data.episodes", "9"], "has no episode 9"),
         (["--data.weights", "1", "2"], "1 datasets and 2 weights"),

@@ -11,20 +11,28 @@ from registry.schema import LanguageConfig, Prompts, TrainConfig
 from robots.errors import DataError, UserError, abridged
 from trainers.algorithms import checks
 from trainers.algorithms.grpo import continuity
-from trainers.algorithms.grpo.examples import refused_gold, unusable
+from trainers.algorithms.grpo.examples import try_gold, unusable
 from trainers.algorithms.grpo.ingredients import LanguageIngredients, PromptSet
 from trainers.algorithms.grpo.sizes import describe_sizes, sizes
+from trainers.algorithms.grpo.targets import STATISTICS
 from trainers.algorithms.grpo.training import GRPOTraining
 from trainers.algorithms.interface import Algorithm, Description
 from trainers.algorithms.rl import rewards
+from trainers.algorithms.training import LEARNER_METRICS
 from trainers.backends.placement import Placement
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.search import Search
 from trainers.data.interface import Example, Examples, source_of
-from trainers.data.order import held_out_episodes
+from trainers.data.split import held_out
 from trainers.models.generation import GeneratingSpec, TextTokenizer
 
 log = logging.getLogger(__name__)
+
+_METRICS = (
+    *LEARNER_METRICS,
+    *("reward", "accuracy", "wrong_responses", "unparsed_responses", "crashed_responses"),
+    *("response_tokens", "truncated_share", "flat_group_share", "trained_tokens", "*_seconds"),
+)
 
 
 class LanguageGRPO(Algorithm):
@@ -73,6 +81,7 @@ class LanguageGRPO(Algorithm):
             reference_digest=_reference_digest(resumed, model),
             reward=reward,
             prompt_rules=rules,
+            are_graded=examples.are_graded,
         )
 
     def start(self, ingredients: LanguageIngredients, placement: Placement) -> GRPOTraining:
@@ -82,6 +91,13 @@ class LanguageGRPO(Algorithm):
         """Why the prompts of an update cannot be split over the workers. Their shares need not be equal."""
         if (prompts := config.algorithm.update_prompts) < devices:
             yield f"An update has {prompts} prompts for {devices} workers. Raise --algorithm.prompts-per-update."
+
+    def metrics(self, config: LanguageConfig) -> list[str]:
+        algorithm, validates = config.algorithm, bool(config.data.val_files or config.data.val_fraction)
+        names = [*_METRICS, *(name for name in STATISTICS if name != "kl" or algorithm.kl_coef)]
+        names += ["val_reward", "val_accuracy"] * validates
+        names += ["val_sampled_accuracy"] * (validates and algorithm.val_responses_per_prompt > 0)
+        return names + ["reward/*", *["val_reward/*"] * validates] * rewards.is_own(algorithm)
 
     def describe(self, config: LanguageConfig) -> Description:
         return Description(sizes(config.algorithm), {"a step": describe_sizes(config.algorithm)})
@@ -119,7 +135,7 @@ def _examples(search: Search, config: LanguageConfig, reward: rewards.Reward | N
     search.findings.problems += problems
     if reward is not None and not problems:
         with search.findings.check():
-            search.findings.problems += refused_gold(config.algorithm, reward, examples.all)
+            examples = attrs.evolve(examples, are_graded=try_gold(config.algorithm, reward, examples.all))
     search.data = examples
     return examples
 
@@ -127,9 +143,13 @@ def _examples(search: Search, config: LanguageConfig, reward: rewards.Reward | N
 def _split(examples: Examples, config: LanguageConfig) -> tuple[Sequence[Example], Sequence[Example]]:
     if examples.validation:
         return examples.training, examples.validation
-    held_out = set(held_out_episodes(len(examples.training), config.data.val_fraction, config.seed).tolist())
-    kept = [example for index, example in enumerate(examples.training) if index not in held_out]
-    return kept, [examples.training[index] for index in sorted(held_out)]
+    rows, data = range(len(examples.training)), config.data
+    chosen = set(held_out(rows, data.val_fraction, config.seed, data.split_seed))
+    if data.split_seed is not None and data.val_fraction and len(chosen) in (0, len(rows)):
+        raise DataError("The split holds out no prompt, or all. Pass another --data.val-fraction or --data.split-seed.")
+    return [examples.training[row] for row in rows if row not in chosen], [
+        examples.training[row] for row in sorted(chosen)
+    ]
 
 
 def _tokenized(examples: Sequence[Example], name: str, config: LanguageConfig, tokenizer: TextTokenizer) -> PromptSet:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from registry.schema import GRPO
-from robots.errors import abridged
+from registry.schema.data.interface import BUILTIN
+from robots.errors import UserError, abridged
 from trainers.algorithms.rl import rewards
 from trainers.algorithms.rl.scoring import Outcome, Scorer
 from trainers.data.interface import Example
@@ -21,6 +22,7 @@ _ANTLR = "antlr4-python3-runtime"
 _GOLD_ROWS, _GOLD_SECONDS = 64, 30  # for trying a reward that may be slow
 _GAPS = ("nan", "inf", "-inf")
 _MEDIA = re.compile(r"(image|img|picture|video|audio)s?(_(url|path|file|bytes|data)s?)?|multi_modal_data", re.I)
+_OWN_PROMPTS = "Those prompts are built in. Pass your own as --data.train-files and --data.val-files."
 _OWN_REWARD = "a reward of your own, by --algorithm.reward or --algorithm.reward-file"
 
 
@@ -53,38 +55,46 @@ def unusable(algorithm: GRPO, examples: Sequence[Example]) -> Iterator[str]:
         )
 
 
-def refused_gold(algorithm: GRPO, reward: rewards.Reward, examples: Sequence[Example]) -> Iterator[str]:
-    """Try the reward on the data's own answers. A reward that refuses them would make every group flat."""
+def try_gold(algorithm: GRPO, reward: rewards.Reward, examples: Sequence[Example]) -> bool:
+    """Try the reward on the data's own answers, and refuse one that would make every group flat.
+
+    Returns:
+        Whether the reward only grades: it takes no answer for right, and gives numbers that do not mean wrong.
+    """
     name, is_own = rewards.title(algorithm), rewards.is_own(algorithm)
     is_maths = any(rewards.finder(rewards.applied(reward, example)) for example in examples)
     if is_maths and importlib.metadata.version(_ANTLR).startswith("4.9."):
-        yield (
+        raise UserError(
             "math-verify misses right answers with ANTLR 4.9, which Hydra and so LIBERO install. Run "
             f"`pip install {_ANTLR}==4.13.2`; the simulator works with that too."
         )
+    examples = list({example.place: example for example in examples}.values())  # a file may be given twice
     if is_own or is_maths:
         examples = examples[:: max(1, len(examples) // _GOLD_ROWS)]
-    accepted, deadline = [], time.monotonic() + _GOLD_SECONDS
+    scores, deadline = {}, time.monotonic() + _GOLD_SECONDS
     with contextlib.closing(Scorer(reward, algorithm, 1)) as scorer:
         for example in watchdog.paced(examples):
             [score] = scorer.score([rewards.gold_response(example)], [example])
             if score.outcome == Outcome.CRASHED:
-                where = f"{example.place}: {score.cause}"
-                yield f"The reward {name!r} crashes on the data's own answers, at {where}. Mend it."
-                return
+                fix = _OWN_PROMPTS if example.place.startswith(BUILTIN) else "Mend it."
+                raise UserError(
+                    f"The reward {name!r} crashes on the data's own answers, at {example.place}: {score.cause}. {fix}"
+                )
             if example.answers:
-                accepted.append((example.place, score.outcome == Outcome.RIGHT))
+                scores[example.place] = score
             if time.monotonic() > deadline:
                 break
-    if refused := [place for place, is_right in accepted if not is_right]:
-        text = (
-            f"The reward {name!r} does not accept {len(refused)} of {len(accepted)} gold answers: "
-            f"{abridged(refused, 3)}."
-        )
-        if is_own or len(refused) <= len(accepted) / 2:
-            log.warning("%s", text)
-        else:
-            yield f"{text} Pass the --algorithm.reward that suits the data."
+    refused = [place for place, score in scores.items() if score.outcome != Outcome.RIGHT]
+    grades = {score.reward for score in scores.values() if "acc" not in score.parts} - {algorithm.reward_wrong, 0, -1}
+    if grades and len(refused) == len(scores):
+        log.info("The reward %r gives grades, and no gold answer reaches reward_right. So no accuracy is logged.", name)
+        return True
+    text = f"The reward {name!r} does not accept {len(refused)} of {len(scores)} gold answers: {abridged(refused, 3)}."
+    if not is_own and len(refused) > len(scores) / 2:
+        raise UserError(f"{text} Pass the --algorithm.reward that suits the data.")
+    if refused:
+        log.warning("%s", text)
+    return False
 
 
 def _has_gap(example: Example) -> bool:

@@ -32,10 +32,12 @@ class LanguageIngredients(Ingredients):
     reference_digest: str
     reward: Reward
     prompt_rules: int
+    are_graded: bool = False
 
     def identify(self) -> dict[str, Any]:
         path = self.model.start and self.model.start.path
-        weights = {"path": path and str(path), "sha256": self.reference_digest}
+        weights: dict[str, Any] = {"path": path and str(path), "sha256": self.reference_digest}
+        weights |= {"step": self.model.start.step} if self.model.start and self.model.start.step is not None else {}
         return {
             "weights": weights,
             "datasets": list(map(str, self.datasets)),

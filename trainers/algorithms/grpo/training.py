@@ -28,6 +28,7 @@ from trainers.system import signals, watchdog
 log = logging.getLogger(__name__)
 
 _CRASHED_ROLLOUTS = 3  # in a row, at which a run fails
+_VERDICTS = ("accuracy", "wrong_responses", "val_accuracy", "val_sampled_accuracy")
 
 
 class _Answers(NamedTuple):
@@ -98,7 +99,7 @@ class GRPOTraining(LearnerTraining):
             lengths=answers.lengths,
             advantages=whitened(advantages, answers.lengths) if algorithm.whiten_advantages else advantages,
         )
-        return {
+        metrics = {
             "reward": float(answers.rewards.mean()),
             **{f"reward/{name}": mean for name, mean in answers.parts.items()},
             "accuracy": float(np.mean(answers.outcomes == Outcome.RIGHT)),
@@ -110,6 +111,7 @@ class GRPOTraining(LearnerTraining):
             "sampling_seconds": answers.sampling_seconds,
             "scoring_seconds": scored - start - answers.sampling_seconds,
         }
+        return self._meaningful(metrics)
 
     def evaluate(self) -> Metrics:
         prompts, algorithm = self._ingredients.validation, self.config.algorithm
@@ -123,11 +125,15 @@ class GRPOTraining(LearnerTraining):
         if algorithm.val_responses_per_prompt:
             sampled = self._answer(prompts, own, rng, algorithm.val_responses_per_prompt, algorithm.temperature)
             metrics["val_sampled_accuracy"] = np.mean(sampled.outcomes == Outcome.RIGHT)
-        return {name: float(value) for name, value in metrics.items()}
+        return self._meaningful({name: float(value) for name, value in metrics.items()})
 
     def take_samples(self) -> list[dict[str, Any]]:
         samples, self._samples = self._samples, []
         return samples
+
+    def _meaningful(self, metrics: Metrics) -> Metrics:
+        """The metrics, without those of right and wrong if the reward only grades."""
+        return {name: own for name, own in metrics.items() if not (self._ingredients.are_graded and name in _VERDICTS)}
 
     def _answer(
         self,

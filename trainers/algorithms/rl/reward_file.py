@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import attrs
 
+from registry import places
 from registry.schema import GRPO
 from registry.user_code import blaming
 from robots.errors import UserError, did_you_mean
@@ -38,14 +39,14 @@ class RewardFile:
     @classmethod
     def of(cls, algorithm: GRPO) -> Self:
         """Read the file that `algorithm.reward_file` names, without running it."""
-        path = Path(algorithm.reward_file or "").expanduser().absolute()
+        [(file, name)] = algorithm.code_functions
+        path = Path(places.located(file)).expanduser().absolute()
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(
                 f"{path} is not a file of at most {MAX_FILE_BYTES >> 20} MiB. Pass --algorithm.reward-file with the "
                 "Python file of the reward."
             )
-        name, kwargs = algorithm.reward_function or "compute_score", json.loads(algorithm.reward_kwargs or "{}")
-        return cls(path, path.read_bytes(), name, kwargs)
+        return cls(path, path.read_bytes(), name, json.loads(algorithm.reward_kwargs or "{}"))
 
     def __call__(self, response: str, example: Example) -> Any:
         row, model = example.row, example.row.get("reward_model")

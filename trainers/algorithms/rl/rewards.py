@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from registry import lookup
 from registry.schema import GRPO
 from robots.errors import UserError
-from robots.named import LIST_THE_FILE, Named
+from robots.named import LIST_THE_FILE, REWARDS
 from trainers.algorithms.rl.reward_file import RewardFile
 from trainers.data.interface import Example
 
@@ -104,7 +104,7 @@ def applied(reward: Reward, example: Example) -> Reward:
     return BUILT_IN[example.reward] if reward is by_format else reward
 
 
-_REWARDS: Named[Reward] = Named("reward", {"auto": by_format, **BUILT_IN})
+REWARDS.adopt({"auto": by_format, **BUILT_IN})
 
 
 def register_reward(name: str) -> Callable[[Function], Function]:
@@ -117,16 +117,16 @@ def register_reward(name: str) -> Callable[[Function], Function]:
         raise UserError('A reward is registered under a name: @trainers.register_reward("my_reward").')
 
     def add(function: Function) -> Function:
-        _REWARDS.add(name, function, function)
+        REWARDS.add(name, function, function)
         return function
 
     return add
 
 
 def named(name: str) -> Reward:
-    if name not in _REWARDS:
+    if name not in REWARDS:
         lookup.load_user_configs()
-    return _REWARDS.find(name, LIST_THE_FILE)
+    return REWARDS.find(name, LIST_THE_FILE)
 
 
 def of(algorithm: GRPO) -> Reward:

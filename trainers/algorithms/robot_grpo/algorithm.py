@@ -8,24 +8,24 @@ from collections.abc import Iterable, Iterator, Sequence
 import attrs
 import numpy as np
 
-import registry
-from registry.flat import flatten_stored
 from registry.overrides import as_flags
 from registry.schema import RobotGRPOConfig, TrainConfig, WeightLoader
 from registry.schema.weights import WEAK_START
 from robots.errors import Findings, UserError
 from robots.spec import in_slot_order
 from robots.suites import SUITES
-from trainers.algorithms import checks
+from trainers.algorithms import checks, conventions
+from trainers.algorithms.evaluation import EVALUATION_METRICS
 from trainers.algorithms.interface import Algorithm, Description
 from trainers.algorithms.robot_grpo import sizes, weak_start
 from trainers.algorithms.robot_grpo.ingredients import RobotGRPOIngredients
 from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
+from trainers.algorithms.training import LEARNER_METRICS
 from trainers.backends.placement import Placement
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core import cluster
 from trainers.core.search import Search
-from trainers.data.chain import rewritten
+from trainers.data.chain import rewritten, seen_robot
 from trainers.data.interface import DataSpec
 from trainers.inference.simulation.setup import Setup, setup_of
 from trainers.models.interface import ExploringSpec, PolicySpec, family_of
@@ -33,15 +33,10 @@ from trainers.runs import resuming
 
 log = logging.getLogger(__name__)
 
-# A policy that is handed other inputs than it was trained on, or whose outputs are read otherwise, never succeeds.
-_HOW_IT_SEES_THE_ROBOT = (
-    "model.discrete_state_input",
-    "model.action_horizon",
-    "model.normalization",
-    "data.use_delta_joint_actions",
-    "data.delta_from",
-    "data.adapt_to_pi",
-    "data.transforms",
+_METRICS = (
+    *LEARNER_METRICS,
+    *("reward", "rollout_success_rate", "episode_steps", "flat_group_share", "lost_episodes", "simulator_restarts"),
+    *("unusable_rollout_answers", "trained_chunks", "approx_kl", "clip_fraction", "ratio", "*_seconds"),
 )
 
 
@@ -82,6 +77,8 @@ class SimulatedGRPO(Algorithm):
         if not (instructions and stats):
             return None
         fingerprint = hashlib.sha256(json.dumps(list(instructions)).encode()).hexdigest()[:32]
+        if not weak_start.is_wanted(config):  # the run reads no recording, so its config names none
+            config = attrs.evolve(config, data=attrs.evolve(config.data, repo_id=None, extra_repo_ids=()))
         return RobotGRPOIngredients(
             config=config,
             model=model,
@@ -102,6 +99,9 @@ class SimulatedGRPO(Algorithm):
     def prerequisites(self, config: RobotGRPOConfig) -> list[TrainConfig]:
         is_missing = weak_start.is_wanted(config) and not weak_start.find(config)
         return [weak_start.imitation_for(config)] if is_missing else []
+
+    def metrics(self, config: RobotGRPOConfig) -> list[str]:
+        return [*_METRICS, *(EVALUATION_METRICS if config.algorithm.eval_episodes else ())]
 
     def describe(self, config: RobotGRPOConfig) -> Description:
         values, lines = sizes.sizes(config), {"a step": sizes.describe(config)}
@@ -140,15 +140,17 @@ def _seen_in(setup: Setup, config: RobotGRPOConfig, instructions: Sequence[str])
         camera.slot for camera in robot.cameras if camera.slot and (known is None or camera.slot in known)
     )
     prompts = frozenset(rewritten(config.data, instructions, np.zeros(len(robot.state))))
-    return DataSpec(robot=robot, cameras=dict.fromkeys(slots, (0, 0)), prompts=prompts, is_recorded=False)
+    return DataSpec(
+        robot=seen_robot(config.data), cameras=dict.fromkeys(slots, (0, 0)), prompts=prompts, is_recorded=False
+    )
 
 
 def _as_it_was_trained(checkpoint: Checkpoint, config: RobotGRPOConfig) -> Iterator[str]:
-    if checkpoint.origin is None:
-        return
-    before, now = flatten_stored(checkpoint.origin["config"]), registry.flatten(config)
-    if before["data.robot"]["name"] != now["data.robot"]["name"]:
-        log.warning("%s was trained for the robot %s.", checkpoint.folder, before["data.robot"]["name"])
-    if changed := [path for path in _HOW_IT_SEES_THE_ROBOT if before.get(path) != now.get(path)]:
-        flags = as_flags({path: before.get(path) for path in changed})
-        yield f"{checkpoint.folder} was trained to see the robot in another way. Pass {flags}."
+    found = [change for change in conventions.differences(checkpoint, config) if change.path != "data.robot"]
+    if values := {change.path: change.old for change in found if not conventions.is_code(change)}:
+        yield f"{checkpoint.folder} was trained to see the robot in another way. Pass {as_flags(values)}."
+    if (edited := [change.path for change in found if conventions.is_code(change)]) and not config.allow_changed_code:
+        yield (
+            f"Your code has changed since {checkpoint.folder} was trained: {', '.join(edited)}. Restore it, or pass "
+            "--allow-changed-code."
+        )

@@ -6,6 +6,8 @@ from typing import cast
 import attrs
 
 import registry
+from registry import code, places
+from registry.flat import flat_fingerprint
 from registry.schema import RobotConfig, Supervised, TrainConfig, WeightLoader
 from registry.schema.weights import WEAK_START
 from trainers.runs.run import Run
@@ -38,5 +40,8 @@ def imitation_for(config: RobotConfig) -> TrainConfig:
         resume_or_start=True,
         assets_base_dir=config.assets_base_dir,
     )
-    folder = Path(config.assets_base_dir).expanduser() / config.name / f"start-{registry.fingerprint(imitation)[:8]}"
+    identity = registry.fingerprint(imitation)
+    if digests := code.digests(imitation):
+        identity = flat_fingerprint({"values": identity, "digests": digests})
+    folder = places.output(config.assets_base_dir, config.name, f"start-{identity[:8]}")
     return attrs.evolve(imitation, run_dir=str(folder))

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 
 import attrs
 
-from registry.schema import SupervisedConfig, for_robots
+from registry.schema import Supervised, SupervisedConfig, for_robots
 from robots.datasets import Mixture
 from robots.errors import DataError, Findings
 from trainers.algorithms import checks
+from trainers.algorithms.evaluation import EVALUATION_METRICS
 from trainers.algorithms.interface import Algorithm
 from trainers.algorithms.supervised.ingredients import SupervisedIngredients
 from trainers.algorithms.supervised.training import SupervisedTraining
+from trainers.algorithms.training import LEARNER_METRICS
 from trainers.backends.placement import Placement
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core import cluster
 from trainers.core.search import Search
-from trainers.data import recordings, statistics
+from trainers.data import recordings, split, statistics
 from trainers.data.batches import BLANK_SIDE
 from trainers.data.statistics import Statistics
 from trainers.inference.simulation.setup import Setup, setup_of
@@ -47,9 +49,10 @@ class Imitation(Algorithm):
                 findings.problems += error.problems
                 absolute = attrs.evolve(config.data, use_delta_joint_actions=False)
                 config = recordings.written_out(attrs.evolve(config, data=absolute), data)
+        if data:
+            with findings.check():
+                split.held_out_episodes(config, data)
         is_sound = not findings.problems
-        if data and config.data.val_fraction and all(len(dataset.indices) == 1 for dataset in data.datasets):
-            findings.add("The dataset has one episode, so none can be held out. Pass --data.val-fraction 0.")
         changes, fingerprint = [], recordings.data_fingerprint(data) if data else ""
         if resumed and data:
             with findings.check():
@@ -70,7 +73,7 @@ class Imitation(Algorithm):
             described = data and recordings.describe_to_model(
                 config, data, stats.values if stats else None, is_sound=is_sound
             )
-        validates = bool(config.data.val_fraction or settings.simulator)
+        validates = bool(config.data.holds_out or settings.simulator)
         model = checks.prepare_model(
             search, config, described, resumed, validates=validates, check=lambda own: _host_memory(own, data, setup)
         )
@@ -102,6 +105,13 @@ class Imitation(Algorithm):
                 f"micro_batch_size={config.micro_batch_size} does not divide {whole}. "
                 f"Pass a divisor, such as --micro-batch-size {nearest}."
             )
+
+    def metrics(self, config: SupervisedConfig) -> list[str] | None:
+        if config.algorithm.code_on(config.backend) != Supervised.code_on(config.backend):
+            return None  # the user's objective may log more
+        names = [*LEARNER_METRICS, "data_wait_seconds"]
+        names += ["val_loss", "val_action_error", "val_unusable_answers"] * config.data.holds_out
+        return names + list(EVALUATION_METRICS) * bool(config.algorithm.simulator)
 
     def fetch(self, config: SupervisedConfig, findings: Findings) -> None:
         checks.fetch_for_policy(config, findings)

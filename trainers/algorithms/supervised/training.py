@@ -5,13 +5,11 @@ import logging
 import math
 import time
 
-import numpy as np
-
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing
 from trainers.algorithms.evaluation import RunEvaluation
 from trainers.algorithms.supervised.ingredients import SupervisedIngredients
-from trainers.algorithms.supervised.objective import row_means
+from trainers.algorithms.supervised.validation import val_action_error, val_loss
 from trainers.algorithms.training import LearnerTraining
 from trainers.backends.placement import Placement
 from trainers.backends.update import Update
@@ -76,18 +74,12 @@ class SupervisedTraining(LearnerTraining):
         return means | {"loss": result.loss, "grad_norm": result.grad_norm, "data_wait_seconds": waited}
 
     def evaluate(self) -> Metrics:
-        metrics, team = {}, self.placement.team
+        metrics, placement = dict[str, float](), self.placement
         if len(self._batches.validation_rows):
-            size, network, damage = self._rows_at_once * team.size, self.learner.served, Damage()
-            batches = watchdog.paced(self._batches.validation(size, team.share(size), damage))
-            losses = [
-                self.placement.gather(row_means(network.call("loss", batch, seed=number).astype(np.float32)).tolist())[
-                    :real
-                ]
-                for number, (batch, real) in enumerate(batches)
-            ]
+            size, network, damage = self._rows_at_once * placement.team.size, self.learner.served, Damage()
+            metrics |= val_loss(self._batches, network, placement, size, damage)
+            metrics |= val_action_error(self._batches, self._ingredients.model, network, placement, size, damage)
             self._damage.note(damage)
-            metrics["val_loss"] = float(np.concatenate(losses).mean(dtype=np.float64))
         return metrics | (self._evaluation.metrics() if self._evaluation else {})
 
     def finish(self, run: Run) -> None:

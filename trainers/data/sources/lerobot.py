@@ -8,6 +8,7 @@ from typing import Any, cast
 import attrs
 from filelock import FileLock
 
+from registry import places
 from registry.schema import Cameras, ConfigError, LeRobotData, RobotConfig
 from registry.schema.data.interface import BUILTIN
 from registry.schema.data.lerobot import GENERATED
@@ -124,7 +125,7 @@ def _builtin_dataset(config: RobotConfig, data: LeRobotData, *, make: bool) -> P
     episodes = data.expert_episodes or _EXPERT_EPISODES
     layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else _demonstrator(name)
     recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
-    root = Path(config.assets_base_dir).expanduser() / config.name / name / f"dataset-{recipe}"
+    root = places.output(config.assets_base_dir, config.name, name, f"dataset-{recipe}")
     if not root.exists():
         if not make:
             return None

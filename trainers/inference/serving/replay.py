@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,9 +14,10 @@ from robots.errors import UserError
 from robots.fast_codec import UndecodableError
 from robots.randomness import generator
 from trainers.checkpoint.folder import Checkpoint
+from trainers.data.action_error import action_error, spreads
 from trainers.data.chain import training_prompt
-from trainers.data.order import held_out_episodes
 from trainers.data.recordings import data_fingerprint, open_or_raise
+from trainers.data.split import held_out_episodes
 from trainers.inference.policy import Policy
 from trainers.inference.serving import wire
 from trainers.inference.serving.answer import answer
@@ -53,7 +54,7 @@ def choose_episodes(
     They are the `named` ones; or else those that the run held out, if this is its dataset; or else any, spread evenly.
     """
     own = config.data.repo_id
-    if (source := source or own) is None and not checkpoint.origin:
+    if (source := source or own) is None:
         raise UserError(f"{config.name} names no dataset. Pass --data with a recording of its robot.")
     as_trained, selection = None, (config.data.episodes, config.data.exclude_episodes)
     if checkpoint.origin and not config.data.extra_repo_ids:  # by its content, since it may have moved
@@ -65,8 +66,11 @@ def choose_episodes(
 
     trained, held_out = set[int](), list[int]()
     if as_trained:
-        episodes = as_trained.datasets[0].indices
-        held_out = held_out_episodes(len(episodes), config.data.val_fraction, config.seed).tolist()
+        episodes, alone = as_trained.datasets[0].indices, config.data
+        if config.data.extra_repo_ids and source != own:
+            alone = alone.for_another(source)
+        with contextlib.suppress(UserError):  # one dataset of a mixture may have none
+            held_out = [*map(episodes.index, held_out_episodes(attrs.evolve(config, data=alone), as_trained)[0])]
         trained = {index for position, index in enumerate(episodes) if position not in held_out}
     chosen = (not named and as_trained) or _open(config, source, tuple(named), follows_run=bool(as_trained))
     dataset = chosen.datasets[0]
@@ -132,6 +136,15 @@ def joint_errors(policy: Policy, replays: Sequence[Replay]) -> list[dict[str, An
         }
         for joint, error, values in zip(policy.robot.actions, errors.T, recorded.T, strict=True)
     ]
+
+
+def overall_error(episodes: Selection, joints: Sequence[Mapping[str, Any]]) -> float | None:
+    """The `joint_errors` as one number, as in `val_action_error`. None if no chunk was decoded."""
+    if joints[0]["rms_error"] is None:
+        return None
+    dataset = episodes.dataset
+    recorded = dataset.actions[np.isin(dataset.episode_of(np.arange(len(dataset))), episodes.positions)]
+    return action_error(np.square([joint["rms_error"] for joint in joints]), spreads(recorded, dataset.actions))
 
 
 def _open(

@@ -135,7 +135,7 @@ class CausalLanguageModel(Family):
                 )
         if config.weight_loader.params_path:
             with findings.check():
-                log.info("Weights: %s", weights.locate(config.weight_loader, fetch=True))
+                log.info("Weights: %s", weights.locate(config, fetch=True))
 
 
 def _pretrained(config: Any, *, fetch: bool) -> Pretrained | None:
@@ -143,7 +143,7 @@ def _pretrained(config: Any, *, fetch: bool) -> Pretrained | None:
         return Pretrained(
             architecture=Architecture.tiny(config.model.tiny_family, ByteTokenizer.vocab_size), seed=config.seed
         )
-    folder = weights.locate(config.weight_loader, fetch=fetch)
+    folder = weights.locate(config, fetch=fetch)
     return weights.find(folder, config.weight_loader, config.model, config.seed) if folder else None
 
 

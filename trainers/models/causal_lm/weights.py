@@ -8,10 +8,11 @@ from pathlib import Path
 
 import attrs
 
-from registry.schema import CausalLM, WeightLoader
+from registry.schema import CausalLM, TrainConfig, WeightLoader
 from robots.errors import UserError, abridged
 from robots.files import read_json
-from trainers.checkpoint.folder import MODEL_FILES, Checkpoint, is_checkpoint, saved_steps
+from trainers.checkpoint import names
+from trainers.checkpoint.folder import MODEL_FILES, Checkpoint
 from trainers.checkpoint.plain_tree import PlainTree
 from trainers.checkpoint.tensor_file import TensorFile
 from trainers.core.leaves import Leaf, Source, misfits
@@ -60,16 +61,15 @@ class Pretrained(Start):
         log.info("Weights: %s.", f"loaded from {origin}" if is_loaded else f"all fresh, from seed {self.seed}")
 
 
-def locate(loader: WeightLoader, *, fetch: bool) -> Path | None:
-    source = assets.at_revision(loader.params_path or "", loader.revision)
-    return assets.resolve(source, fetch=fetch, only=(*SMALL_FILES, "*.safetensors"))
+def locate(config: TrainConfig, *, fetch: bool) -> Path | None:
+    return assets.resolve(names.of_start(config), fetch=fetch, only=(*SMALL_FILES, "*.safetensors"))
 
 
 def find(folder: Path, loader: WeightLoader, model: CausalLM, seed: int) -> Pretrained:
     """Open a folder strictly: every tensor of the model must be there, in its shape. Only adapters may be fresh."""
     pins.check([folder], loader.sha256, loader.revision, "--weight-loader")
     checkpoint, files = None, dict[str, TensorFile]()
-    if is_checkpoint(folder) or saved_steps(folder):
+    if names.is_checkpoint(folder) or names.saved_steps(folder):
         checkpoint = Checkpoint(folder)
         folder, shapes = checkpoint.folder / MODEL_FILES, checkpoint.shapes
     else:

@@ -18,6 +18,7 @@ from trainers.checkpoint.store import CheckpointError
 from trainers.core import cluster
 from trainers.core.batch import BatchShape
 from trainers.core.search import Search
+from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import starting_weights
 from trainers.models.interface import Family
@@ -81,7 +82,7 @@ class PlainModule(Family):
             slot: (rows, columns)
             for slot, (rows, columns) in read_json(checkpoint.folder / DESCRIPTION)["cameras"].items()
         }
-        sizes, options = DataSpec(robot=config.data.robot, cameras=cameras), RunOptions(backend=backend)
+        sizes, options = DataSpec(robot=seen_robot(config.data), cameras=cameras), RunOptions(backend=backend)
         examined = contract.examine(
             contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
         )
@@ -94,7 +95,7 @@ class PlainModule(Family):
         return _spec(config, sizes, backend, examined)
 
     def fetch(self, config: Any, findings: Findings) -> None:
-        starting_weights.fetch(config.weight_loader, findings)
+        starting_weights.fetch(config, findings)
 
 
 def _spec(config: Any, data: DataSpec, backend: str, examined: contract.Examination) -> ModuleSpec:
@@ -109,7 +110,7 @@ def _examine(
     examined, loader, stored = contract.examine(blueprint), config.weight_loader, None
     if not is_new:
         return examined, None
-    if loader.params_path and (path := starting_weights.locate(loader, fetch=True)):
+    if loader.params_path and (path := starting_weights.locate(config, fetch=True)):
         stored = weights.open_weights(path, attrs.evolve(blueprint, leaves=examined.leaves), examined.aliases)
         if path.is_file():
             pins.check_files([path], loader.sha256, "--weight-loader")

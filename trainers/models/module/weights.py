@@ -9,7 +9,8 @@ import numpy as np
 
 from robots.errors import abridged
 from trainers.backends.interface import Blueprint
-from trainers.checkpoint.folder import MANIFEST, Checkpoint, saved_steps
+from trainers.checkpoint.folder import Checkpoint
+from trainers.checkpoint.names import MANIFEST, saved_steps
 from trainers.checkpoint.store import METADATA, CheckpointError
 from trainers.checkpoint.tensor_file import TensorFile
 from trainers.core.leaves import Leaf, Source

@@ -21,6 +21,7 @@ from trainers.checkpoint.store import CheckpointError
 from trainers.core.batch import Batch
 from trainers.core.leaves import Leaf
 from trainers.core.search import Search
+from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.data.statistics import Statistics, checked
 from trainers.models import towers
@@ -126,9 +127,8 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
         return transforms.TokenizeQuestion(tokenizer, self.model.max_token_len)
 
     def chain(self, stats: NormStats) -> transforms.Chain:
-        assert self.config.data.robot is not None
         return transforms.Chain(
-            transforms.SwitchGrippers(self.config.data.robot),
+            transforms.SwitchGrippers(seen_robot(self.config.data)),
             transforms.Normalize(stats, quantiles=True, epsilon=1e-8),
             transforms.DefaultPrompt(self.config.data.default_prompt),
             transforms.OnlyBaseCamera(self.picture_size),

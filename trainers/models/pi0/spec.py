@@ -21,6 +21,7 @@ from trainers.checkpoint.folder import ACTION_TOKENIZER, Checkpoint
 from trainers.core.batch import Batch, padded_length
 from trainers.core.leaves import Leaf
 from trainers.core.search import Search
+from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec, ImitatingSpec
@@ -125,7 +126,7 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
         return transforms.TokenizePrompt(tokenizer, self.model.max_token_len, with_state=with_state)
 
     def problems(self) -> Iterator[str]:
-        robot, most = self.config.data.robot, self.model.action_dim
+        robot, most = self.config.data.robot and seen_robot(self.config.data), self.model.action_dim
         if (
             self.model.pi05
             and not self.model.discrete_state_input
@@ -159,8 +160,7 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
     def explore(
         self, network: Network, batch: Batch, generators: Sequence[np.random.Generator], settings: RobotGRPO
     ) -> Attempts:
-        assert self.config.data.robot is not None
-        count, level, width = settings.flow_steps, settings.noise_level, len(self.config.data.robot.actions)
+        count, level, width = settings.flow_steps, settings.noise_level, len(seen_robot(self.config.data).actions)
         noisy = np.array([rng.integers(count) for rng in generators])
         start, noise = np.stack([rng.standard_normal((2, *self.noise_shape), np.float32) for rng in generators], axis=1)
         observation = inputs.observe(batch, self.shape, self.architecture)

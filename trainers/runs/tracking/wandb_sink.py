@@ -56,7 +56,7 @@ class WandbSink:
             return wandb.init(
                 project=config.project_name,
                 name=config.exp_name or run.path.name,
-                group=config.name,
+                group=config.wandb_group or os.environ.get("WANDB_RUN_GROUP") or config.name,
                 config=registry.flatten(config),
                 dir=run.path,
                 mode=mode,

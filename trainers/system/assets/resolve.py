@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from registry import places
 from robots.datasets.metadata import INFO
 from trainers.system.assets import gcs, hub
 from trainers.system.assets.sources import AssetError, is_hub_id, is_offline, not_here
@@ -24,6 +25,7 @@ def resolve(source: str, *, fetch: bool, inside: str = "", only: Sequence[str] =
         inside: A path within `source`. Only that part is found or downloaded.
         only: Name patterns. From a folder on the Hub, only matching files directly in it are downloaded.
     """
+    source = places.located(source)
     url = source.replace("s3://openpi-assets/", "gs://openpi-assets/", 1)
     if url.startswith("gs://"):
         return gcs.resolve(f"{url.rstrip('/')}/{inside}".rstrip("/"), fetch=fetch)
@@ -52,7 +54,7 @@ def at_revision(source: str, revision: str | None) -> str:
 
 def resolve_dataset(repo_id: str, revision: str | None, *, fetch: bool) -> Path | None:
     """Find a dataset at a path, where lerobot keeps it, or on the Hub."""
-    given, home = Path(repo_id).expanduser(), lerobot_home()
+    given, home = Path(places.located(repo_id)).expanduser(), lerobot_home()
     # A pinned revision gets a folder of its own: the plain one holds whichever was downloaded first.
     kept = home / (f"{repo_id}@{revision.replace('/', '--')}" if revision else repo_id)
     candidates = [given] if given.is_absolute() or repo_id.startswith(".") else [given, kept]

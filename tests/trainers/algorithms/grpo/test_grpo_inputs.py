@@ -10,10 +10,11 @@ import pytest
 import registry
 import trainers
 from registry import GRPO
+from robots import UserError
 from tests import helpers
 from tests.helpers import column, edit_json
 from tests.language import write_lines
-from trainers.algorithms.grpo.examples import refused_gold, unusable
+from trainers.algorithms.grpo.examples import try_gold, unusable
 from trainers.algorithms.rl import rewards
 from trainers.checkpoint.manifest import checksum
 from trainers.cli import main
@@ -85,8 +86,9 @@ def test_a_guessed_form_is_said_unless_the_user_has_chosen(caplog):
 def test_preflight_gives_a_reward_up_at_its_first_crash(failure):
     Path("score.py").write_text(f"import os, time\ndef compute_score(**_):\n open('calls', 'a').write('x'); {failure}")
     algorithm = GRPO(reward_file="score.py", reward_seconds=0.3)
-    [problem] = refused_gold(algorithm, rewards.of(algorithm), [example_of(row({"a": 1}), "here")] * 50)
-    assert ("crashes" in problem, Path("calls").read_text()) == (True, "x")
+    with pytest.raises(UserError, match="crashes"):
+        try_gold(algorithm, rewards.of(algorithm), [example_of(row({"a": 1}), f"row {own}") for own in range(50)])
+    assert Path("calls").read_text() == "x"
 
 
 def test_a_resume_sees_every_field_of_every_row_and_may_have_more_epochs(capsys):

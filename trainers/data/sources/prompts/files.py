@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from registry import places
 from registry.schema import ConfigError, LanguageConfig, Prompts
 from registry.schema.data.interface import BUILTIN
 from robots.errors import DataError, Findings, abridged
@@ -76,7 +77,7 @@ def locate(source: str, data: Prompts, *, fetch: bool) -> Path | None:
     """
     if "://" in source:
         return assets.resolve(assets.at_revision(source, data.revision), fetch=fetch)
-    if not (file := Path(source).expanduser()).is_file():
+    if not (file := Path(places.located(source)).expanduser()).is_file():
         raise DataError(f"{file.absolute()} is not a file. Give a .parquet or .jsonl file of prompts.")
     return file
 
