@@ -38,10 +38,8 @@ _TARGETS = (
     *("model.normalization", "model.pi05", "model.action_dim", "model.action_tokenizer"),
     *("data.statistics", "data.assets"),
 )
-_LOSS = (
-    *("model.type", "algorithm.type", f"{CODE}algorithm", "algorithm.aggregation"),
-    *("algorithm.mask_padded_steps", "algorithm.mask_padded_dimensions"),
-)
+_LOSS = ("model.type", "algorithm.mask_padded_steps", "algorithm.mask_padded_dimensions")
+_OBJECTIVE = ("algorithm.type", f"{CODE}algorithm", "algorithm.aggregation")  # val_loss is the model's own in any case
 _REWARD = (
     *(f"algorithm.reward{end}" for end in ("", "_file", "_function", "_kwargs", "_right", "_wrong", "_coef")),
     f"{CODE}reward",
@@ -78,7 +76,7 @@ def reasons(metric: str, flats: Sequence[Flat]) -> Iterator[str]:
         yield from because("they evaluate on different samples", ("algorithm.val_samples", "algorithm.val_prompts"))
     if metric in ("loss", "val_loss"):
         yield from because("their targets are defined or normalised differently", _TARGETS)
-        yield from because("they have different losses", _LOSS)
+        yield from because("they have different losses", _LOSS + _OBJECTIVE * (metric == "loss"))
         yield from because("they learn from different data, with its own statistics", (*RECORDING, "data.train_files"))
     if metric == "val_action_error":
         steps = [flat.get("algorithm.val_action_steps") or flat.get("model.action_horizon") for flat in flats]
