@@ -11,6 +11,9 @@ from registry.flat import CODE, Flat
 HELD_OUT = "held_out"
 """The key of a digest of the frames that a run held out, and of the joints that its `val_action_error` counts."""
 
+BEST_FIRST = ("success_rate", "val_reward", "val_action_error", "val_loss", "reward", "loss")
+"""The metrics by which runs are compared if none is named: the first that they have logged."""
+
 RECORDING = (
     "data.repo_id",
     "data.revision",
@@ -47,13 +50,17 @@ _REWARD = (
 _TASK = ("algorithm.simulator", f"{CODE}simulator", "algorithm.max_episode_steps")
 
 
+def more_is_better(metric: str) -> bool:
+    return any(word in metric for word in ("success", "reward", "accuracy"))
+
+
 def differing(flats: Sequence[Flat], fields: Sequence[str]) -> list[str]:
     """The paths at or below `fields` in which the configs differ.
 
     A field that only some have is passed over: it came with a release or with a kind, or is not recorded.
     """
     below = tuple(f"{field}." for field in fields)
-    paths = dict.fromkeys(path for flat in flats for path in flat if path in fields or path.startswith(below))
+    paths = [path for path in sorted(set().union(*flats)) if path in fields or path.startswith(below)]
     found = [path for path in paths if _differ([flat[path] for flat in flats if path in flat])]
     return sorted(found, key=lambda path: next(n for n, own in enumerate(fields) if f"{path}.".startswith(f"{own}.")))
 

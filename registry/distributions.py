@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ _CONTINUOUS: dict[str, Callable[[random.Random, float, float], float]] = {
     "log_uniform_values": _log_uniform,
     "inv_log_uniform": lambda rng, low, high: math.exp(-rng.uniform(low, high)),
     "inv_log_uniform_values": _log_uniform,  # the inverse of a log-uniform number is log-uniform
-    "normal": random.Random.normalvariate,
+    "normal": lambda rng, mean, deviation: rng.normalvariate(mean, deviation),
     "log_normal": random.Random.lognormvariate,
 }
 _NAMES = ("constant", "categorical", "int_uniform", *_CONTINUOUS, *(f"q_{name}" for name in _CONTINUOUS))
@@ -36,12 +37,41 @@ class Distribution:
     """The distribution of one swept parameter.
 
     `choices` lists its values for a grid, or is None if they cannot be listed. `doubt` says why it may not be what
-    was meant.
+    was meant. `description` is what the file says.
     """
 
     draw: Callable[[random.Random], Any]
     choices: Sequence[Any] | None = None
     doubt: str | None = None
+    description: Any = None
+
+    def at(self, point: float) -> Any:
+        """The value that has the share `point` of all draws on one side of it. A list's values have equal shares."""
+        values = self.description.get("values")
+        return values[int(point * len(values))] if values else self.draw(_Quantile(point))
+
+    @property
+    def listed_points(self) -> list[float]:
+        """A point for each value, where the file lists them. Those have no order."""
+        count = len(self.description.get("values", ()))
+        return [(index + 0.5) / count for index in range(count)]
+
+
+class _Quantile(random.Random):
+    """Gives the same quantile of whatever is drawn from it."""
+
+    def __init__(self, point: float) -> None:
+        super().__init__()
+        self._point = min(max(point, 1e-9), 1 - 1e-9)
+
+    def random(self) -> float:
+        return self._point
+
+    def randint(self, a: int, b: int) -> int:
+        return a + int(self._point * (b - a + 1))
+
+    def normalvariate(self, mu: float = 0, sigma: float = 1) -> float:
+        return mu + sigma * statistics.NormalDist().inv_cdf(self._point)
 
 
 def read_distribution(path: str, description: Any) -> Distribution:
@@ -52,7 +82,7 @@ def read_distribution(path: str, description: Any) -> Distribution:
         raise ConfigError(f"The parameter {path} needs {error}.") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise ConfigError(f"The parameter {path} is not valid: {error}") from None
-    return distribution
+    return attrs.evolve(distribution, description=description)
 
 
 def _read(given: Any) -> Distribution:

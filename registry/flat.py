@@ -22,6 +22,9 @@ Flat = dict[str, Any]
 CODE = "code."
 """Starts the paths under which snapshots and diffs have digests of the user's code. They are in no fingerprint."""
 
+_KINDS = ("model", "data", "algorithm", "lr_schedule")
+_left_out: dict[tuple[Any, ...], Flat] = {}
+
 
 @until_next_kind
 def declarations() -> dict[str, dict[str | None, attrs.Attribute]]:
@@ -77,9 +80,18 @@ def flatten_stored(fields: Mapping[str, Any]) -> Flat:
     return flatten(from_dict(fields))
 
 
+def flatten_trusted(fields: Mapping[str, Any]) -> Flat:
+    """`flatten_stored` for many configs that trainbook wrote. Only the first with each set of fields is checked."""
+    flat = dict(_walk(fields, ""))
+    shape = (*flat, *(str(flat.get(f"{path}.type")) for path in _KINDS), flat.get("name"), flat.get("data.repo_id"))
+    if shape not in _left_out:
+        _left_out[shape] = {path: value for path, value in flatten_stored(fields).items() if path not in flat}
+    return flat | _left_out[shape]
+
+
 def _walk(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        if prefix + name in section_paths() and isinstance(value, dict):
+        if isinstance(value, dict) and prefix + name in section_paths():
             yield from _walk(value, f"{prefix}{name}.")
         elif prefix + name == transforms.PATH and isinstance(value, list):
             yield transforms.PATH, [transforms.name_of(item) for item in value]

@@ -37,7 +37,6 @@ ALIASES = {
 
 _ASSIGNMENT = re.compile(r"\+{0,2}[A-Za-z_][\w.-]*=")
 _MULTIRUN = ("-m", "--multirun")
-_ELSEWHERE = {"tags": "Set WANDB_TAGS instead.", "notes": "Set WANDB_NOTES instead."}
 _SECTION = dict[str, Any]  # what a whole section takes, as wandb passes nested parameters
 
 
@@ -207,7 +206,7 @@ def _next_overrides(words: deque[str], types: _Flags) -> Mapping[str, Any]:
             raise ConfigError(f"{word} must be a JSON object of overrides.")
         return given
     if word in _MULTIRUN:
-        raise ConfigError(f"{word} is Hydra's. To train with several values, use `trainbook sweep`.")
+        raise ConfigError(f"{word} is Hydra's. Use `trainbook sweep NAME --seeds 0 1 --vary FIELD=A,B`.")
     if not _starts_override(word):
         raise ConfigError(f"{word!r} belongs to no flag. Write overrides as --field value, and quote text with spaces.")
     spelling, equals, attached = word.partition("=")
@@ -256,8 +255,6 @@ def _suggestion(path: str, known: Iterable[str]) -> str:
 
     Flags that only lack their section, or lie inside the named one, win over look-alikes.
     """
-    if advice := _ELSEWHERE.get(path.removeprefix("wandb_")):
-        return f" {advice}"
     related = [flag(other) for other in known if other.endswith(f".{path}") or other.startswith(f"{path}.")]
     if related:
         return f" Did you mean {' or '.join(related)}?"

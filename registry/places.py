@@ -22,6 +22,8 @@ _DEFAULTS = (CHECKPOINTS, attrs.fields(TrainConfig).assets_base_dir.default)
 def located(source: str) -> str:
     """An input's path as this process can open it. A URL, a Hub id and a missing path stay as they are."""
     found = [path for path in candidates(source) if _exists(path)]
+    if found and found[0].suffix == ".py":
+        found[0] = project.as_frozen(found[0])
     return source if not found or found[0] == Path(source).expanduser() else str(found[0])
 
 

@@ -3,6 +3,7 @@
 import attrs
 
 from registry.schema import TrainConfig, WeightLoader
+from registry.schema.algorithms.interface import stand_in
 
 
 def tiny(config: TrainConfig) -> TrainConfig:
@@ -17,6 +18,7 @@ def tiny(config: TrainConfig) -> TrainConfig:
         weight_loader=WeightLoader(),
         data=config.data.tiny(),
         algorithm=config.algorithm.tiny(),
+        evaluations=tuple(map(stand_in, config.evaluations)),
         ema_decay=None if config.ema_decay is None else 0.9,
         micro_batch_size=None,
         log_interval=1,

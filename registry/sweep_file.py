@@ -5,7 +5,7 @@ import math
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import yaml
 
 from registry.distributions import Distribution, read_distribution
 from registry.schema import ConfigError
+from registry.schema.fields import conforms
 from robots.errors import Findings, did_you_mean
 from robots.files import read_text
 
@@ -21,8 +22,8 @@ MAX_TRIALS = 10_000
 _MAX_BYTES = 2**20
 _MAX_VALUES = 100_000  # aliases let a small file stand for a vast one
 
-_KEYS = ("command", "program", "method", "metric", "parameters", "name", "run_cap")
-_WANDB_KEYS = ("description", "project", "entity", "early_terminate", "job", "launch", "controller", "scheduler")
+_KEYS = ("command", "program", "method", "metric", "parameters", "name", "run_cap", "early_terminate")
+_WANDB_KEYS = ("description", "project", "entity", "job", "launch", "controller", "scheduler")
 
 
 class _Loader(yaml.SafeLoader):
@@ -69,7 +70,7 @@ class Sweep:
     Attributes:
         arguments: What follows `train` in the file's command, less wandb's `${args...}` macros.
         parameters: By dotted path; nested ones are flattened.
-        ignored: The keys that only wandb's server acts on.
+        bands: At so many logged values of the metric, hyperband lets one trial in `eta` go on.
     """
 
     name: str
@@ -79,7 +80,8 @@ class Sweep:
     metric: str | None
     maximize: bool
     run_cap: int | None
-    ignored: list[str]
+    bands: list[int] = attrs.Factory(list)
+    eta: float = 3
 
     def trials(self, count: int | None, seed: int) -> list[dict[str, Any]]:
         """The swept values of each trial.
@@ -89,7 +91,9 @@ class Sweep:
         axes = [parameter.choices or () for parameter in self.parameters.values()]
         limits = [count or self.run_cap, math.prod(map(len, axes)) if self.method == "grid" else None]
         if (count := min(filter(None, limits), default=None)) is None:
-            raise ConfigError("A random search has no end of its own. Set run_cap in the file, or pass --count.")
+            raise ConfigError(
+                f"A {self.method} search has no end of its own. Set run_cap in the file, or pass --count."
+            )
         if count > MAX_TRIALS:
             raise ConfigError(f"The sweep has {count:,} trials, and the limit is {MAX_TRIALS:,}. Pass --count.")
         if self.method == "grid":
@@ -110,10 +114,12 @@ def read_sweep(path: Path) -> Sweep:
         findings.add(f"{key} is not a key of a sweep file.{did_you_mean(str(key), _KEYS)}")
 
     method, run_cap, metric = content.get("method"), content.get("run_cap"), content.get("metric") or {}
-    if method == "bayes":
-        findings.add(f"method: bayes needs wandb's server. Run `wandb sweep {path}` and `wandb agent`, or use random.")
-    elif method not in ("grid", "random"):
-        findings.add(f"method must be grid or random, not {method!r}.")
+    if method not in ("grid", "random", "bayes"):
+        findings.add(f"method must be grid, random or bayes, not {method!r}.")
+    if (method == "bayes" or content.get("early_terminate")) and not (isinstance(metric, dict) and "name" in metric):
+        findings.add("bayes and early_terminate need a metric with a name.")
+    with findings.check():
+        bands, eta = _hyperband(content.get("early_terminate"))
     if run_cap is not None and not (type(run_cap) is int and run_cap > 0):
         findings.add(f"run_cap must be a whole number above 0, not {run_cap!r}.")
     if not isinstance(metric, dict) or metric.get("goal", "minimize") not in ("minimize", "maximize"):
@@ -134,8 +140,41 @@ def read_sweep(path: Path) -> Sweep:
         metric=str(metric["name"]) if "name" in metric else None,
         maximize=metric.get("goal") == "maximize",
         run_cap=run_cap,
-        ignored=[key for key in ("early_terminate",) if key in content],
+        bands=bands,
+        eta=eta,
     )
+
+
+def ablation(seeds: Sequence[int], varied: Sequence[str]) -> Sweep:
+    """The grid over each `FIELD=A,B` of `varied`, and over the seeds. A comma within brackets parts nothing."""
+    lists: dict[str, list[Any]] = {}
+    for text in varied:
+        field, equals, values = text.partition("=")
+        if not (field and equals and values) or (field := field.removeprefix("--").replace("-", "_")) in lists:
+            raise ConfigError(f"--vary needs FIELD=A,B, with each field once, not {text!r}.")
+        lists[field] = re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", values)
+    if seeds and "seed" in lists:
+        raise ConfigError("The seeds are given twice. Pass either --seeds or --vary seed=...")
+    lists |= {"seed": list(seeds)} if seeds else {}
+    parameters = {path: read_distribution(path, {"values": values}) for path, values in lists.items()}
+    return Sweep(
+        name="study", method="grid", arguments=[], parameters=parameters, metric=None, maximize=False, run_cap=None
+    )
+
+
+def _hyperband(given: Any) -> tuple[list[int], float]:
+    """The bands and `eta` of a file's `early_terminate`."""
+    if not given:
+        return [], 3
+    wanted = "early_terminate needs type: hyperband, and min_iter, or max_iter with s. eta is above 1."
+    if not isinstance(given, dict) or given.keys() - {"type", "min_iter", "max_iter", "s", "eta", "strict"}:
+        raise ConfigError(wanted)
+    eta, first, last, count = given.get("eta", 3), given.get("min_iter"), given.get("max_iter"), given.get("s")
+    is_whole = all(type(own) is int and 0 < own < 2**40 for own in ([first] if first else [last, count]))
+    if given.get("type") != "hyperband" or not (conforms(eta, float) and 1 < eta <= 1000 and is_whole):
+        raise ConfigError(wanted)
+    powers = range(40) if first else range(-min(40, given["s"]), 0)
+    return sorted({int((first or last) * eta**power + 1e-9) for power in powers} - {0}), eta
 
 
 def _parameters(section: Any, prefix: str, findings: Findings) -> Iterator[tuple[str, Distribution]]:

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from registry.project import VARIABLE, Project
+from registry.project import VARIABLE, Project, as_frozen
 from registry.schema import ConfigError
 from robots.errors import Findings, UserError
 
@@ -23,9 +23,14 @@ config_modules: list[types.ModuleType] = []
 
 def load(project: Project) -> None:
     findings = Findings(ConfigError)
+    # In a job, an installed project's own folders lead to the frozen code too.
+    own = [Path(entry).absolute().is_relative_to(project.root) for entry in sys.path]
+    sys.path[:] = [
+        str(as_frozen(Path(entry))) if is_own and entry else entry for entry, is_own in zip(sys.path, own, strict=True)
+    ]
     for source in dict.fromkeys(project.configs):
         with findings.check():
-            _load(source, project.root)
+            _load(as_frozen(source) if isinstance(source, Path) else source, as_frozen(project.root))
     findings.raise_if_any()
 
 

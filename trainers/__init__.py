@@ -10,12 +10,15 @@ from trainers._moved import MOVED
 
 if TYPE_CHECKING:
     from trainers.algorithms.rl.rewards import register_reward
+    from trainers.cli.eval import evaluate
     from trainers.data.interface import DataSource
     from trainers.data.statistics import compute_norm_stats
     from trainers.inference.policy import Policy, load_policy
     from trainers.launch import train
     from trainers.models.loading import load_model, read_params
     from trainers.runs.run import Run
+    from trainers.studies.comparison import compare
+    from trainers.studies.dataset import dataset
 
     FastModel: Any
     Model: Any
@@ -28,7 +31,10 @@ __all__ = [
     "OpenVLAModel",
     "Policy",
     "Run",
+    "compare",
     "compute_norm_stats",
+    "dataset",
+    "evaluate",
     "load_model",
     "load_policy",
     "read_params",
@@ -43,7 +49,10 @@ _HOMES = {
     "OpenVLAModel": "models.openvla.model",
     "Policy": "inference.policy",
     "Run": "runs.run",
+    "compare": "studies.comparison",
     "compute_norm_stats": "data.statistics",
+    "dataset": "studies.dataset",
+    "evaluate": "cli.eval",
     "load_model": "models.loading",
     "load_policy": "inference.policy",
     "read_params": "models.loading",
@@ -53,7 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if f"{__name__}.{name}" in MOVED:
+    if name == "runs" or f"{__name__}.{name}" in MOVED:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,7 @@ from registry.schema import (
 )
 from registry.schema.data.interface import BUILTIN
 from registry.schema.models.interface import BYTE_TOKENIZER
-from registry.schema.weights import WEAK_START
+from registry.schema.weights import ENTRY, WEAK_START
 from robots.catalog import POINTER
 
 _STEPS = 3_000
@@ -70,4 +70,21 @@ _GRPO = attrs.evolve(
     save_interval=10,
 )
 
-ENTRIES = (_DEMO, _GRPO)
+_CLUMSY = attrs.evolve(
+    _DEMO,
+    name="demo_clumsy",
+    description="That pi0.5 imitates the clumsy expert. It is the first stage of demo_pipeline.",
+    data=LeRobotData(repo_id=f"{BUILTIN}clumsy_reach", robot=POINTER, val_fraction=0.05),
+    algorithm=Supervised(augment=False),
+)
+
+_PIPELINE = attrs.evolve(
+    _GRPO,
+    name="demo_pipeline",
+    description="For `trainbook run`: demo_clumsy, then GRPO from its best checkpoint, then an evaluation.",
+    weight_loader=WeightLoader(params_path=f"{ENTRY}demo_clumsy/best"),
+    data=LeRobotData(robot=POINTER),
+    evaluations=("reach",),
+)
+
+ENTRIES = (_DEMO, _GRPO, _CLUMSY, _PIPELINE)

@@ -1,9 +1,11 @@
 """The config of one experiment."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
+from registry import tables
 from registry.schema.algorithms.interface import AlgorithmConfig
 from registry.schema.algorithms.supervised import Supervised
 from registry.schema.cluster import Cluster
@@ -24,6 +26,7 @@ from registry.schema.models.interface import BackendName, ModelConfig
 from registry.schema.models.pi0 import Pi0Config
 from registry.schema.optimization import AdamW, CosineSchedule, Schedule
 from registry.schema.weights import WeightLoader
+from robots.spec import Robot
 
 
 @attrs.frozen(kw_only=True)
@@ -34,6 +37,8 @@ class TrainConfig:
     description: str = operational("", "One line on what the entry is for.")
     exp_name: str | None = operational(None, "Name of this run, and of its folder.", FOLDER_NAME)
     sweep: str | None = operational(None, "The sweep of which this run is a trial. Sweeps set it.", NOT_EMPTY)
+    tags: tuple[str, ...] = operational((), "Words to find the run by, here and in wandb. They keep it from gc.")
+    notes: str | None = operational(None, "Any text about the run, for wandb and for reports.")
     backend: BackendName = operational("jax", "The framework that trains. Checkpoints of the pi0 family open on both.")
 
     model: ModelConfig = setting(Pi0Config(), "The model.")
@@ -78,6 +83,7 @@ class TrainConfig:
 
     log_interval: int = operational(100, "Steps between rows of metrics.", POSITIVE)
     eval_interval: int = operational(1_000, "Steps between evaluations.", POSITIVE)
+    evaluations: tuple[str, ...] = operational((), "What `trainbook run` ends with: replay, or simulators by name.")
     save_interval: int = operational(1_000, "Steps between checkpoints.", POSITIVE)
     keep_period: int | None = operational(
         5_000, "Checkpoints at multiples of this step are kept, besides the newest.", POSITIVE
@@ -121,6 +127,18 @@ class TrainConfig:
     def trains_language(self) -> bool:
         """Whether the model writes text, and is no robot policy."""
         return "generate" in self.model.offers
+
+    def _repr_html_(self) -> str:
+        """For a notebook: a row for each field, with a robot by its name."""
+
+        def rows(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+            for name, value in attrs.asdict(section, recurse=False).items():
+                if attrs.has(type(value)) and not isinstance(value, Robot):
+                    yield from rows(value, f"{prefix}{name}.")
+                else:
+                    yield prefix + name, value.name if isinstance(value, Robot) else repr(value)
+
+        return tables.as_html(["field", "value"], rows(self, ""))
 
     def __attrs_post_init__(self) -> None:
         model, fix = f"a {self.model.type!r} model", "Start from an entry of that kind."

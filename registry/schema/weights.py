@@ -6,6 +6,7 @@ import attrs
 
 from registry.schema.fields import NOT_EMPTY, PINS, Rule, operational, setting
 
+ENTRY = "entry:"
 WEAK_START = "builtin:demo"
 
 _PINNED = Rule(
@@ -21,7 +22,8 @@ class WeightLoader:
     params_path: str | None = setting(
         None,
         "A checkpoint in any layout: a path, CONFIG/EXP_NAME, gs:// URL or Hub id. None starts from random "
-        f"weights. {WEAK_START} first trains the model on the data as the demo does.",
+        f"weights. {WEAK_START} first trains the model on the data as the demo does. "
+        f"{ENTRY}NAME is the last checkpoint of that entry's run of the same exp_name, and {ENTRY}NAME/best its best.",
         NOT_EMPTY,
     )
     revision: str | None = setting(None, "Hub revision of the weights. A local copy is held to a commit.", NOT_EMPTY)
@@ -39,3 +41,11 @@ class WeightLoader:
         """`pinned`, unless `params_path` or `revision` has been changed since."""
         pin = self.pinned
         return pin if pin and (pin["source"], pin.get("revision")) == (self.params_path, self.revision) else None
+
+    @property
+    def entry(self) -> tuple[str, str] | None:
+        """The name of the entry that `params_path` starts from, and what follows it, such as "best"."""
+        if not (self.params_path or "").startswith(ENTRY):
+            return None
+        name, _, which = (self.params_path or "").removeprefix(ENTRY).partition("/")
+        return name, which

@@ -88,10 +88,9 @@ def test_the_wandb_group_is_the_users(monkeypatch, variable, flags, group):
     ("line", "wanted", "unwanted"),
     [
         ("train demo --tiny -m seed=0,1,2", "trainbook sweep", "True or False"),
-        ("train demo --tags x", "WANDB_TAGS", "Did you mean"),
-        ("train demo --notes hi", "WANDB_NOTES", "Did you mean"),
+        ("train demo --label x", "See --help", "Did you mean"),
         ("train demo --algorithm.loss l1", "is not a flag", "kl-coef"),
-        ("prune", "--keep-last", "Did you mean"),
+        ("prune", "trainbook gc", "Did you mean"),
         ("sweep s.yaml", "must name an entry", "NAME [overrides]"),
     ],
 )

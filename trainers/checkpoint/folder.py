@@ -202,7 +202,9 @@ class Checkpoint:
 
     @functools.cached_property
     def train_state(self) -> Tree:
-        if self.manifest is None or not (self.folder / "train_state").is_dir():
+        if self.manifest is None or not (
+            "train_state" in self.manifest["arrays"] and (self.folder / "train_state").is_dir()
+        ):
             raise CheckpointError(
                 f"{self.folder} has no training state of trainbook's. Start a new run from its weights with "
                 f"--weight-loader.params-path."

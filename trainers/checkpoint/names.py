@@ -60,13 +60,23 @@ def fetched(name: str) -> Path:
 
 def of_start(config: TrainConfig) -> str:
     """The path or URL of the config's starting weights. A pin picks the step of a run that has trained on since."""
-    loader = config.weight_loader
+    loader, source = config.weight_loader, config.weight_loader.params_path or ""
+    if loader.entry:
+        name, which = loader.entry[0] + ".tiny" * config.name.endswith(".tiny"), loader.entry[1]
+        parent = places.output(config.checkpoint_base_dir, name, config.exp_name or "unnamed")
+        source = str(parent / which.removesuffix("last"))
     if (pin := loader.pin) and pin.get("step") is not None:
-        run = places.of_run(pin["source"].removesuffix(f"/{places.BEST}"), config.checkpoint_base_dir)
-        for folder in (run and run / str(pin["step"]), Path(pin["path"])):
+        run = places.of_run(source.removesuffix(f"/{places.BEST}"), config.checkpoint_base_dir)
+        folders = (Path(pin["path"]), run and run / str(pin["step"]))
+        for folder in folders if loader.entry else folders[::-1]:
             if folder and is_checkpoint(folder):
                 return str(folder)
-    return assets.at_revision(local(loader.params_path or "", config.checkpoint_base_dir), loader.revision)
+    if loader.entry and json_object(parent / "status.json").get("state") != "finished":
+        raise CheckpointError(
+            f"{config.name} starts from {parent}, which is not finished. Use `trainbook run` in place of `train`: it "
+            "trains that first."
+        )
+    return assets.at_revision(local(source, config.checkpoint_base_dir), loader.revision)
 
 
 def rows(file: Path) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Union, get_args, get_origin
 
+import attrs
 import docstring_parser
 import tyro
 from tyro.constructors import ConstructorRegistry, PrimitiveTypeInfo
@@ -20,6 +21,7 @@ from registry.command_line import HELP_FLAGS, Request, read_request
 from robots.errors import Findings, UserError, did_you_mean
 from trainers.cli.parameters import Overrides, Parameter, catch_all, parameters_of
 
+_SHORT = {"-o": "--output"}
 _STYLE = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes)
 
 
@@ -82,7 +84,7 @@ def _sort(args: Sequence[str], parameters: Sequence[Parameter]) -> tuple[list[st
             (positional if len(positional) < room else others).append(word)
         elif word == "--":
             flags_ended = True
-        elif parameter := flags.get(spelling.replace("_", "-")):
+        elif parameter := flags.get(_SHORT.get(spelling, spelling).replace("_", "-")):
             values = [attached] if equals else []
             while not equals and len(values) < parameter.most_words and value_follows():
                 values.append(words.popleft())
@@ -101,6 +103,10 @@ def _read_request(command: Callable[..., Any], program: str, words: list[str], o
     docstring = docstring_parser.parse(inspect.getdoc(command) or "", docstring_parser.DocstringStyle.GOOGLE)
     helps = {item.arg_name: item.description or "" for item in docstring.params}
     switches = {one.name: helps[one.name] for one in own if one.most_words == 0}
+    for declared in inspect.signature(command).parameters.values():
+        if attrs.has(declared.annotation) and declared.annotation is not Request:
+            described = docstring_parser.parse(inspect.getdoc(declared.annotation) or "").params
+            helps |= {item.arg_name: item.description or "" for item in described}
     flags = [f"{one.flag}: {helps[one.name]}" for one in own if one.name not in switches]
     return read_request(words, program, "\n\n".join([(docstring.description or "").strip(), *flags]), switches)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 NAMES = (
     *("train", "compute-norm-stats", "fetch"),
     *("list", "show", "new", "snapshot", "diff"),
-    *("sweep", "runs", "lineage", "verify"),
+    *("sweep", "run", "submit", "cancel"),
+    *("runs", "compare", "report", "lineage", "verify", "tag", "gc"),
     *("convert", "serve", "eval", "completion"),
 )
 

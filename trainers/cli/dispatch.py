@@ -75,10 +75,8 @@ def _run(name: str, args: list[str]) -> int | None:
         print("usage: trainbook COMMAND [--help]\n")
         print(*(f"  {name:20}{commands.summary(name)}" for name in commands.NAMES), sep="\n")
         return 0
-    if name in ("prune", "clean", "gc"):
-        raise UserError(
-            f"{name!r} is not a command. A run removes its old checkpoints as --keep-last and --keep-period say."
-        )
+    if name in ("prune", "clean"):
+        raise UserError(f"{name!r} is not a command. `trainbook gc` removes old checkpoints.")
     if name not in commands.NAMES:
         raise UserError(f"{name!r} is not a command.{did_you_mean(name, commands.NAMES)} See `trainbook --help`.")
     if name == "completion" and args[:1] == ["--words"]:  # the shell's script asks, with a half-typed line

@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 
 from robots.errors import printable
-from trainers.cli.output import metric_text, print_json, print_table
-from trainers.cli.parameters import Format, Positive
+from trainers.cli.output import metric_text, print_table
+from trainers.cli.parameters import Positive
 from trainers.cli.policy_options import PolicyOptions
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class ReplayOptions:
     plot: Path = Path("eval.png")
 
 
-def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str, Any], format: Format) -> int:
-    """Report the policy's error in each joint. The exit status is 1 if it could decode no chunk at all."""
+def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Measure and plot the policy's error in each joint, keep that with its run, and return it."""
     from trainers.inference.plots import plot_replays
     from trainers.inference.serving import replay
     from trainers.runs import plots
@@ -63,7 +63,6 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         "action_error": replay.overall_error(episodes, joints),
         "plot": str(plot),
     }
-    print_json(report) if format == "json" else _print(report)
     plot_replays(replays, report["joints"], plot)
     conditions = {"dataset": report["dataset"], "episodes": report["episodes"], "horizon": config.model.action_horizon}
     record = {
@@ -72,11 +71,11 @@ def evaluate(options: ReplayOptions, source: PolicyOptions, values: Mapping[str,
         "conditions": conditions,
         "report": report,
     }
-    source.store(checkpoint, config, "replay", record, plot)
-    return int(report["failed_chunks"] == report["chunks"])
+    source.store(checkpoint, config, "replay", record, {f"plot{plot.suffix}": plot})
+    return report
 
 
-def _print(report: dict[str, Any]) -> None:
+def show(report: dict[str, Any]) -> None:
     seen = {
         False: "The run held them out.",
         True: "The run trained on some or all of them, so these errors flatter it.",

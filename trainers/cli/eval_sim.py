@@ -12,8 +12,8 @@ from registry.lookup import load_user_configs
 from registry.schema.algorithms.interface import SIMULATOR_SECONDS
 from robots import suites
 from robots.errors import UserError, printable
-from trainers.cli.output import print_json, print_table
-from trainers.cli.parameters import Count, Format, Limit, Positive, Suggested
+from trainers.cli.output import print_table
+from trainers.cli.parameters import Count, Limit, Positive, Suggested
 from trainers.cli.policy_options import PolicyOptions
 
 _RESULTS = "results.json"
@@ -50,8 +50,8 @@ class SimOptions:
     simulator_seconds: Positive = int(SIMULATOR_SECONDS[0])
 
 
-def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, Any], format: Format) -> int:
-    """Report the policy's success in each task, and write the results and videos into a folder."""
+def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Measure the policy's success in each task, write the results and videos into a folder, and return them."""
     load_user_configs()  # they may add simulators
     suite = suites.suite(options.sim or "")
     from robots.files import write_json
@@ -102,19 +102,18 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
             actions_per_call=options.actions_per_call or usual_actions_per_call(suite, policy.spec),
         )
     write_json(folder / _RESULTS, report)
-    print_json(report) if format == "json" else _print(report, folder)
     deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "actions_per_call", "seed")
     conditions, metric = {name: getattr(options, name) for name in deciding}, f"eval_success_rate/{suite.name}"
     record = {"metric": metric, "value": report["success_rate"], "conditions": conditions, "report": report}
-    source.store(checkpoint, config, "sim", record)
-    return 0
+    source.store(checkpoint, config, "sim", record, {file.name: file for file in folder.glob("videos/*.mp4")})
+    return report | {"folder": str(folder)}
 
 
 def _is_free(folder: Path) -> bool:
     return not (folder.is_file() or any((folder / name).exists() for name in (_RESULTS, "videos")))
 
 
-def _print(report: dict[str, Any], folder: Path) -> None:
+def show(report: dict[str, Any]) -> None:
     from trainers.inference.simulation.evaluation import unusable_answers
 
     def row(task: str, score: dict[str, Any], instruction: str) -> list[str]:
@@ -132,4 +131,4 @@ def _print(report: dict[str, Any], folder: Path) -> None:
         )
     if report["unusable_answers"]:
         print(unusable_answers(report["unusable_answers"], report["episodes"]))
-    print(printable(f"Results and videos: {folder}"))
+    print(printable(f"Results and videos: {report['folder']}"))

@@ -10,7 +10,7 @@ from registry.codegen import literal, variant_source
 from registry.command_line import read_request
 from trainers.cli.parameters import EntryName, Words
 
-_OF_ONE_RUN = ("exp_name", "run_dir", "sweep", "resume_from")
+_OF_ONE_RUN = ("exp_name", "run_dir", "sweep", "resume_from", "tags", "notes")
 
 
 def main(

@@ -8,6 +8,7 @@ from typing import Any
 
 from robots.errors import printable
 
+_UNITS = ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"))
 _STYLES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 
 
@@ -25,6 +26,10 @@ def value_text(value: Any) -> str:
 
 def metric_text(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def size_text(size: float) -> str:
+    return next(f"{size / unit:.3g} {name}" for unit, name in _UNITS if size >= 0.9995 * unit or name == "kB")
 
 
 def print_json(value: Any) -> None:

@@ -57,7 +57,12 @@ class PolicyOptions:
         return load_policy(checkpoint.params_folder, self.backend, self.dtype, config=config, norm_stats=stats)
 
     def store(
-        self, checkpoint: "Checkpoint", config: RobotConfig, kind: str, record: dict[str, Any], plot: Path | None = None
+        self,
+        checkpoint: "Checkpoint",
+        config: RobotConfig,
+        kind: str,
+        record: dict[str, Any],
+        files: Mapping[str, Path],
     ) -> None:
         """Keep an evaluation's record with the run, with how the policy differs from the one that it trained."""
         from trainers.data import probes
@@ -67,5 +72,5 @@ class PolicyOptions:
         values = {path: own for path, own in registry.flatten(config).items() if trained.get(path) != own}
         values |= {"norm_stats": str(self.norm_stats)} if self.norm_stats else {}
         edits = [change.path for change in probes.changes(checkpoint.origin, config)]
-        if folder := evaluations.store(checkpoint, kind, record | {"overrides": values, "changed_code": edits}, plot):
+        if folder := evaluations.store(checkpoint, kind, record | {"overrides": values, "changed_code": edits}, files):
             print(printable(f"Kept with the run: {folder}"), file=sys.stderr)

@@ -1,24 +1,31 @@
 """The command `trainbook runs`."""
 
+import fnmatch
+import math
+import os
+import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
-from registry import places
+from registry import comparable
 from registry.flat import affects_results
-from robots.errors import printable
-from trainers.cli.output import metric_text, print_json, print_table, value_text
+from robots.errors import Findings, UserError, did_you_mean, printable
+from trainers.cli.output import metric_text, print_json, print_table, size_text, value_text
 from trainers.cli.parameters import Format
 
-_RESULTS = ("loss", "val_loss", "val_action_error", "success_rate", "reward", "val_reward")
-_WIDTH = 160  # up to which the table is given columns of differences
-_IN_A_LEGEND = 3
+if TYPE_CHECKING:
+    from trainers.studies.listing import Runs, Summary
 
-Row = dict[str, Any]
+State = Literal["waiting", "running", "finished", "pruned", "stopped", "failed", "killed", "unstarted", "unreadable"]
+Repeated = Annotated[tuple[str, ...], tyro.conf.UseAppendAction]
+
+_WIDTH = 160  # where the output is no terminal
+_IN_A_LEGEND = 3
 
 
 def main(
@@ -26,82 +33,124 @@ def main(
     /,
     *,
     checkpoint_base_dir: Path = Path("checkpoints"),
-    metric: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = (),
+    state: Annotated[tuple[State, ...], tyro.conf.UseAppendAction] = (),
+    tag: Repeated = (),
+    where: Repeated = (),
+    sort: str | None = None,
+    metric: Repeated = (),
+    disk: bool = False,
     plot: Path | None = None,
     format: Format = "text",
 ) -> None:
-    """List runs, or compare the given ones.
+    """List runs, or show how the given ones differ.
 
     Args:
-        patterns: Folders of or above runs, or else CONFIG, EXP_NAME or CONFIG/EXP_NAME, with * and ?.
+        patterns: Folders of or above runs; or CONFIG, EXP_NAME or CONFIG/EXP_NAME with * and ?; or a sweep's name.
         checkpoint_base_dir: The folder in which runs are looked for.
+        state: Keep the runs in this state, or in any of several.
+        tag: Keep the runs that have this tag.
+        where: Keep the runs whose config has FIELD=VALUE.
+        sort: Put the best by this metric first.
         metric: Show and plot this metric.
+        disk: Show the disk use also where patterns are given.
         plot: Draw the runs' curves into this .png, .svg or .pdf file.
     """
-    from trainers.studies import comparison
+    from trainers.studies import listing
 
-    base = places.CHECKPOINTS if checkpoint_base_dir == Path(places.CHECKPOINTS) else str(checkpoint_base_dir)
-    runs = comparison.find_runs(patterns, base)
-    rows = comparison.compare(runs)
-    logged = {name for row in rows for name in row["metrics"]}
-    metrics = list(metric) or [name for name in _RESULTS if name in logged] or ["loss"]
+    found = listing.runs(*patterns, checkpoint_base_dir=checkpoint_base_dir, metrics=[*metric, *filter(None, [sort])])
+    kept = [own for own in found.summaries if (not state or own.state in state) and (not tag or {*tag} <= {*own.tags})]
+    for condition in where:
+        kept = _where(condition, kept, found.summaries)
+    if sort:
+        sign = -1 if comparable.more_is_better(sort) else 1
+        if kept and all(own.result(sort) is None for own in kept):
+            raise UserError(f"No run has {sort}.{did_you_mean(sort, {name for own in kept for name in own.metrics})}")
+        kept.sort(key=lambda own: math.inf if (value := own.result(sort)) is None else sign * value)
+    runs = listing.Runs(kept)
+    metrics = list(dict.fromkeys([*filter(None, [sort]), *(metric or runs.usual_metrics or ["loss"])]))
     if plot:
         from trainers.runs.plots import plot_curves
 
-        curves = [row for row in rows if row["metrics"]]
-        plot_curves(
-            {label: runs[row["name"]] for label, row in zip(_legend(curves), curves, strict=True)}, metrics, plot
-        )
-    if not metric:
-        metrics += sorted({own["metric"] for row in rows for own in row["evaluations"]})
+        curves = listing.Runs([own for own in kept if own.metrics])
+        plot_curves(dict(zip(_legend(curves), curves, strict=True)), metrics, plot)
 
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else _WIDTH
+    notes = [f"Warning: {text}" for text in runs.warnings(metrics)]
     if format == "json":
-        print_json(rows)
-    elif not rows:
-        print(f"There are no runs in {checkpoint_base_dir}.")
-    else:
-        _print(rows, metrics, with_differences=bool(patterns))  # without a choice of runs, nearly every field differs
-    for text in comparison.warnings(runs, rows, metrics):
+        paths = runs.differing_paths
+        print_json(
+            [
+                own.as_json() | {"differences": {path: own.values[path] for path in paths if path in own.values}}
+                for own in kept
+            ]
+        )
+    elif not kept:
+        print("No run passes these filters." if found else f"There are no runs in {checkpoint_base_dir}.")
+    else:  # without a choice of runs, nearly every field would differ
+        notes[:0] = _print(runs, metrics, runs.differing_paths if patterns else [], disk or not patterns, width)
+    for text in notes:
         print(
-            textwrap.fill(printable(f"Warning: {text}"), _WIDTH, break_long_words=False, break_on_hyphens=False),
-            file=sys.stderr if format == "json" else None,
+            textwrap.fill(printable(text), width, break_on_hyphens=False), file=sys.stderr if format == "json" else None
         )
 
 
-def _print(rows: Sequence[Row], metrics: Sequence[str], *, with_differences: bool) -> None:
-    """Print the table. Differences that would make it too wide are only named, below it."""
-    columns = {
-        "run": [row["name"] for row in rows],
-        "state": [row["state"] for row in rows],
-        "step": [f"{metric_text(row['step'])}/{metric_text(row['num_train_steps'])}" for row in rows],
-        **({"best": [metric_text(row["best_step"]) for row in rows]} if any(row["best_step"] for row in rows) else {}),
-        **{name: [_result(row, name) for row in rows] for name in metrics},
+def _where(condition: str, runs: Sequence["Summary"], every: Sequence["Summary"]) -> list["Summary"]:
+    from registry import overrides
+
+    field, equals, text = condition.partition("=")
+    path, known = field.replace("-", "_"), {path for own in every for path in own.values}
+    if not equals or (every and path not in known):
+        raise UserError(
+            f"--where needs FIELD=VALUE with a field of the config, not {condition!r}.{did_you_mean(path, known)}"
+        )
+    wanted = overrides.read_values({path: text}, Findings()).get(path, text)
+
+    def matches(value: Any) -> bool:
+        as_typed = list(wanted) if isinstance(wanted, tuple) else wanted
+        return value == as_typed or fnmatch.fnmatchcase(value_text(value).strip('"'), text)
+
+    return [own for own in runs if path in own.values and matches(own.values[path])]
+
+
+def _print(runs: "Runs", metrics: Sequence[str], paths: Sequence[str], disk: bool, width: int) -> list[str]:
+    """Print as many columns as fit the width, and return a note that names the others."""
+    rows = runs.summaries
+    optional = {
+        "best": [metric_text(own.best_step) for own in rows],
+        "disk": [size_text(own.disk_bytes) if disk else "-" for own in rows],
+        "tags": [", ".join(own.tags) or "-" for own in rows],
     }
-    paths = list(dict.fromkeys(path for row in rows for path in row["differences"])) if with_differences else []
-    paths.sort(key=lambda path: not all(path in row["differences"] for row in rows if row["step"] is not None))
-    for number, path in enumerate(paths):
-        wider = columns | {
-            path: [value_text(own[path]) if path in (own := row["differences"]) else "-" for row in rows]
-        }
-        if number < 2 or sum(2 + max(map(len, (name, *cells))) for name, cells in wider.items()) <= _WIDTH:
-            columns = wider
+    wanted = {
+        "run": [own.name for own in rows],
+        "state": [own.state for own in rows],
+        "step": [f"{metric_text(own.step)}/{metric_text(own.values.get('num_train_steps'))}" for own in rows],
+        **{name: [_result(own, name) for own in rows] for name in metrics},
+        **{name: cells for name, cells in optional.items() if set(cells) != {"-"}},
+        **{
+            path: [value_text(own.values[path]) if path in own.values else "-" for own in rows]
+            for path in sorted(paths, key=lambda path: any(own.values and path not in own.values for own in rows))
+        },
+    }
+    columns, used = {}, -2
+    for name, cells in wanted.items():
+        if (needed := 2 + max(map(len, (name, *cells)))) + used <= width or name in ("run", "state"):
+            columns[name], used = cells, used + needed
+    if (excess := used - width) > 0 and sys.stdout.isatty():
+        room = max(12, max(map(len, columns["run"])) - excess)
+        columns["run"] = [name if len(name) <= room else f"...{name[3 - room :]}" for name in columns["run"]]
     print_table(list(columns), zip(*columns.values(), strict=True))
-    if left_out := [path for path in paths if path not in columns]:
-        text = f"They also differ in {', '.join(left_out)}. `trainbook diff` and --format json give the values."
-        print(textwrap.fill(printable(text), _WIDTH, break_long_words=False))
+    left_out = ", ".join(name for name in wanted if name not in columns)
+    return [f"No room for {left_out}. --format json has all."] * bool(left_out)
 
 
-def _result(row: Row, metric: str) -> str:
-    from trainers.studies.comparison import evaluation
-
-    stored = evaluation(row, metric)
-    return f"{metric_text(stored['value'])}@{stored['step']}" if stored else metric_text(row["metrics"].get(metric))
+def _result(own: "Summary", metric: str) -> str:
+    stored = metric.startswith("eval_") and own.evaluation(metric)
+    return f"{metric_text(stored['value'])}@{stored['step']}" if stored else metric_text(own.metrics.get(metric))
 
 
-def _legend(rows: Sequence[Row]) -> list[str]:
+def _legend(runs: "Runs") -> list[str]:
     """Each run's label: the few values that tell it from the others, or else its name."""
-    differences = [row["differences"] for row in rows]
-    paths = [path for path in dict.fromkeys(key for own in differences for key in own) if affects_results(path)]
-    paths = paths or list(dict.fromkeys(key for own in differences for key in own))
-    labels = [", ".join(f"{path}={value_text(own.get(path))}" for path in paths) for own in differences]
-    return labels if 0 < len(paths) <= _IN_A_LEGEND and len(set(labels)) == len(rows) else [row["name"] for row in rows]
+    paths = [*filter(affects_results, runs.differing_paths)] or runs.differing_paths
+    labels = [", ".join(f"{path}={value_text(own.values.get(path))}" for path in paths) for own in runs.summaries]
+    is_telling = 0 < len(paths) <= _IN_A_LEGEND and len(set(labels)) == len(runs)
+    return labels if is_telling else [own.name for own in runs.summaries]

@@ -130,6 +130,12 @@ class Batches:
             rows = np.resize(chosen[start : start + size], size)[places or slice(None)].tolist()
             yield rows, min(size, len(chosen) - start)
 
+    def recorded(self, row: int) -> Sample:
+        """A row before the chain, with its chunk of actions."""
+        number, own = self._data.locate(row)
+        actions = self._data.datasets[number].action_chunks(own, self._model.shape.action_horizon)
+        return {**self._observation(row), "actions": actions}
+
     def held_out_frame(self, row: int, damage: Damage) -> Frame:
         return self._sound(self._frame, row, self.validation_rows, damage)
 
@@ -168,8 +174,7 @@ class Batches:
         dataset, rng = self._data.datasets[number], None
         if at and self._config.data.transforms:
             rng = generator(self._config.seed, "transforms", *at)
-        actions = dataset.action_chunks(own, self._model.shape.action_horizon)
-        sample = self.chain.forward({**self._observation(row), "actions": actions}, rng)
+        sample = self.chain.forward(self.recorded(row), rng)
         counts = np.ones(sample["actions"].shape, bool)
         if settings.mask_padded_steps:
             counts[dataset.episode_bounds[dataset.episode_of(own) + 1] - own :] = False

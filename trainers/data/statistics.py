@@ -83,7 +83,7 @@ def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
         config = written_out(config, data := open_or_raise(config, needs_pictures=False))
         computed = _compute(config, training_part(config, data), max_frames, _own_file(config))
         if is_borrowed(config.data):
-            source = f"{_borrowed_from(config)}/{asset_id(config.data)}/{norm_stats.FILE_NAME}"
+            source = f"{borrowed_from(config)}/{asset_id(config.data)}/{norm_stats.FILE_NAME}"
             log.info("train uses the borrowed %s. Pass %s to use the new file.", source, _USE_FRESH)
         else:
             log.info("train uses that file.")
@@ -92,7 +92,7 @@ def compute_for(config: TrainConfig, max_frames: int | None) -> Computed:
 
 def borrowed_file(config: RobotConfig, *, fetch: bool) -> Path | None:
     """The file of the statistics that the config borrows. None if it has yet to be downloaded and `fetch` is off."""
-    source, name = _borrowed_from(config), asset_id(config.data)
+    source, name = borrowed_from(config), asset_id(config.data)
     try:
         folder = assets.resolve(source, fetch=fetch, inside=name)
     except assets.AssetError as error:
@@ -209,7 +209,7 @@ def sample_values(computed: Computed) -> dict[str, np.ndarray]:
     return {key: np.concatenate([block[key] for block in blocks]) for key in computed.measured}
 
 
-def _borrowed_from(config: RobotConfig) -> str:
+def borrowed_from(config: RobotConfig) -> str:
     """The folder that the config names, or else the assets of the checkpoint that it starts from."""
     if config.data.assets.assets_dir:
         return places.located(config.data.assets.assets_dir)

@@ -4,6 +4,7 @@ The checks run first on what is on this machine, without a framework. If somethi
 wrong, they run again and fetch it.
 """
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import attrs
 
 from registry import code
-from registry.schema import TrainConfig
+from registry.schema import TrainConfig, WeightLoader, for_robots
 from trainers.algorithms.interface import Ingredients, algorithm_of
 from trainers.core.search import Search
+from trainers.data.statistics import borrowed_from
 from trainers.launch import checks, origins
 from trainers.runs import resuming
-from trainers.runs.run import Run
+from trainers.runs.run import Run, as_stored
 
 
 class Preflight:
@@ -58,3 +60,22 @@ class Preflight:
         findings.raise_if_any()
         self.ingredients = found and attrs.evolve(found, damaged=damaged, changes=[*found.changes, *edits])
         self.data, self.pending = search.data, search.pending
+
+
+def as_new(config: TrainConfig, *, needs_weights: bool = True) -> TrainConfig:
+    """The config in a folder that does not exist, so that preflight takes it for a new run.
+
+    Args:
+        needs_weights: If not, the starting weights are neither looked for nor downloaded.
+    """
+    config = attrs.evolve(config, exp_name=config.exp_name or "unnamed", resume_from=None)
+    if not needs_weights:
+        data: Any = config.data
+        if getattr(data, "statistics", None) == "borrowed" and not data.assets.assets_dir:  # they are the weights'
+            source = config.weight_loader.params_path
+            is_named = source and not config.weight_loader.entry
+            assets = attrs.evolve(data.assets, assets_dir=borrowed_from(for_robots(config)) if is_named else None)
+            data = attrs.evolve(data, statistics="auto", assets=assets)
+        config = attrs.evolve(config, weight_loader=WeightLoader(allow_random=True), data=data)
+    folder = str(Run.of(config).path.with_name(f".{uuid.uuid4().hex}"))
+    return attrs.evolve(as_stored(config), run_dir=folder, save_interval=config.num_train_steps, keep_best=False)

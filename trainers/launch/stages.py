@@ -161,7 +161,7 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
                 tracker = trackers.enter_context(Tracker(run, config, ingredients.first_step))
                 while True:
                     try:
-                        Loop(
+                        loop = Loop(
                             training=training,
                             config=config,
                             run=run,
@@ -170,8 +170,10 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
                             step=ingredients.first_step,
                             tally=resuming.saved_tally(ingredients.resumed),
                             records=records,
-                        ).run_to_the_end(stop)
-                        training.finish(run)
+                        )
+                        loop.run_to_the_end(stop)
+                        if not loop.is_pruned:
+                            training.finish(run)
                         break
                     except WorkersLostError as cause:
                         ingredients = _rewound(ingredients, run)
@@ -180,7 +182,7 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
                     lock.check()
                     run.begin(as_stored(config), ingredients.first_step)
                     tracker.rewind(ingredients.first_step)
-            run.set_status("finished", config.num_train_steps)
+            run.set_status("pruned" if loop.is_pruned else "finished", loop.step)
         except LockLostError:
             raise
         except BaseException as error:
@@ -190,7 +192,7 @@ def _run(training: Training, ingredients: Ingredients, starter: Starter, lock: R
                 kept = f"Its newest checkpoint is {run.checkpoint}." if run.checkpoint else "It has no checkpoint."
                 raise RunFailedError(f"The run failed: {error}\n{kept}") from error
             raise
-    log.info("Finished at step %d: %s", config.num_train_steps, run.path)
+    log.info("%s at step %d: %s", "Ended early by its sweep" if loop.is_pruned else "Finished", loop.step, run.path)
 
 
 def _rewound(ingredients: Ingredients, run: Run) -> Ingredients:

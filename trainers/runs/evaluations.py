@@ -18,11 +18,12 @@ log = logging.getLogger(__name__)
 _RESULTS = "results.json"
 
 
-def store(checkpoint: Checkpoint, kind: str, record: Mapping[str, Any], plot: Path | None = None) -> Path | None:
+def store(checkpoint: Checkpoint, kind: str, record: Mapping[str, Any], files: Mapping[str, Path]) -> Path | None:
     """Keep a record in a new folder of the checkpoint's run, and return that. None if there is no run to write to.
 
     Args:
         record: The `metric`'s name and its `value`, the `conditions` that decide it, and the whole `report`.
+        files: Plots and videos to keep with it, by name.
     """
     if not (checkpoint.manifest and (run := Run(checkpoint.folder.parent)).exists):
         return None
@@ -30,8 +31,8 @@ def store(checkpoint: Checkpoint, kind: str, record: Mapping[str, Any], plot: Pa
     try:
         (run.path / EVALUATIONS).mkdir(exist_ok=True)
         folder = next(own for own in numbered(run.path / EVALUATIONS / f"{checkpoint.step}-{kind}") if _claim(own))
-        if plot:
-            shutil.copyfile(plot, folder / f"plot{plot.suffix}")
+        for name, file in files.items():
+            shutil.copyfile(file, folder / name)
         write_json(folder / _RESULTS, {"step": checkpoint.step, "time": now, **record})
     except OSError as error:
         log.warning("The result cannot be kept with the run: %s.", error)
@@ -41,7 +42,8 @@ def store(checkpoint: Checkpoint, kind: str, record: Mapping[str, Any], plot: Pa
 
 def of(run: Run) -> list[dict[str, Any]]:
     """The run's evaluations without their reports, by step and then by time."""
-    records = [json_object(file) for file in run.path.glob(f"{EVALUATIONS}/*/{_RESULTS}")]
+    folder = run.path / EVALUATIONS
+    records = [json_object(own / _RESULTS) for own in (folder.iterdir() if folder.is_dir() else ())]
     brief = [{key: value for key, value in own.items() if key != "report"} for own in records if "metric" in own]
     return sorted(brief, key=lambda record: (record["step"], record["time"]))
 

@@ -75,6 +75,12 @@ class RunLock:
             return held
         return bool(self._read()) and time.time() - self._last_beat() < 3 * _SILENT_BEATS * _BEAT_SECONDS
 
+    def local_process(self) -> int:
+        """The id of the process that holds the lock, which must run on this host."""
+        if self._is_elsewhere() or not self._kernel_says_held():
+            raise UserError(f"{self._file.parent} is trained by a process{self._who()}. Send that one SIGTERM.")
+        return self._read()["pid"]
+
     def _acquire(self) -> int:
         with contextlib.ExitStack() as on_refusal:
             descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)

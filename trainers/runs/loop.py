@@ -22,6 +22,7 @@ from trainers.errors import (
     Stopped,
     WorkersLostError,
 )
+from trainers.runs.hyperband import Hyperband
 from trainers.runs.interface import Training
 from trainers.runs.run import Run
 from trainers.runs.saver import Saver
@@ -38,7 +39,7 @@ class Loop:
     """The training loop.
 
     `step` counts the finished steps. `check_lock` raises if the run's folder is no longer ours. `records` go
-    into each checkpoint's manifest.
+    into each checkpoint's manifest. `is_pruned` is set if the run's sweep has ended it early.
     """
 
     training: Training
@@ -49,6 +50,8 @@ class Loop:
     step: int
     tally: Tally
     records: Facts = attrs.Factory(Facts)
+    is_pruned: bool = attrs.field(init=False, default=False)
+    _hyperband: Hyperband | None = attrs.field(init=False, factory=Hyperband.of_this_process)
     _saver: Saver = attrs.field(
         init=False, default=attrs.Factory(lambda self: Saver(self.run, self.config, self.check_lock), takes_self=True)
     )
@@ -76,7 +79,7 @@ class Loop:
             task = bar.add_task(self.run.path.name, total=total, completed=self.step, loss=math.nan)
             with contextlib.suppress(StepAbandoned):
                 self._catch_up()
-                while self.step < total and not stop.received:
+                while self.step < total and not (stop.received or self.is_pruned):
                     metrics = self._take_step()
                     bar.update(task, completed=self.step, loss=metrics.get("loss", math.nan))
                     self._conclude_step()
@@ -92,6 +95,8 @@ class Loop:
 
     def _catch_up(self) -> None:
         """Evaluate the untrained model, or the step whose evaluation gave way to a signal."""
+        if self._hyperband and (last := self.run.metrics[-1:]) and last[0]["step"] == self.step:
+            self._ask_sweep(last[0])  # a pruned trial may have been killed after its save
         if self.step == 0 and (untrained := self._evaluate()):
             self._log(untrained)
         elif self.tally.owes_row and self.run.latest.get("step") != self.step:
@@ -144,6 +149,11 @@ class Loop:
             log.warning("Not finite at step %d, and left out of its row: %s.", self.step, ", ".join(broken))
         row = {name: value for name, value in metrics.items() if name not in broken}
         self.tracker.log(self.step, row, self.training.take_samples())
+        self._ask_sweep(row)
+
+    def _ask_sweep(self, row: Metrics) -> None:
+        if self._hyperband and self._hyperband.metric in row and 0 < self.step < self.config.num_train_steps:
+            self.is_pruned = self._hyperband.ends(self.run, self.step)
 
     def _save(self) -> None:
         if self.step != self._saved_step:

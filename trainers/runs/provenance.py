@@ -3,6 +3,7 @@
 import datetime
 import importlib.metadata
 import logging
+import os
 import platform
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import registry
-from registry import code
+from registry import code, project
 from registry.diff import Change
 from registry.user_code import config_modules
 from robots.errors import UserError
@@ -50,7 +51,8 @@ def describe_launch(
         "damaged": [folder.name for folder in damaged],
         **inputs,
         "resumed": resumed and {"path": str(resumed.folder), "manifest_sha256": digests.of_file(resumed.manifest_file)},
-        "git": _repository(),
+        "git": frozen["git"] if (frozen := project.frozen_record()) else repository(),
+        "job": {"launcher": "slurm", "id": job} if (job := os.environ.get("SLURM_JOB_ID")) else None,
         "host": platform.node(),
         "platform": platform.platform(),
         "device": devices[0].name,
@@ -72,7 +74,7 @@ def record(run: Run, launch: dict[str, Any]) -> None:
     write_json(file, {"launches": [*earlier, launch]})
 
 
-def _repository() -> dict[str, Any] | None:
+def repository() -> dict[str, Any] | None:
     """The commit, branch and diff of the repository of the user's config files, or else of the working directory."""
     files = [Path(module.__file__).resolve() for module in config_modules if module.__file__]
     folders = (*(file.parent for file in files), Path.cwd())

@@ -13,29 +13,30 @@ from typing import Any, Literal
 import attrs
 
 import registry
-from registry import places
+from registry import places, tables
 from registry.flat import flatten_stored
 from robots.errors import UserError, did_you_mean
 from robots.files import read_json, remove_drafts, remove_folder, write_bytes, write_json
 from trainers.checkpoint.folder import CONFIG
 from trainers.checkpoint.manifest import FORMAT
 from trainers.checkpoint.names import MANIFEST, METRICS, best_step, json_object, rows, saved_steps
+from trainers.runs import labels
 from trainers.runs.lock import RunLock
 from trainers.runs.retention import expired
 
 log = logging.getLogger(__name__)
 
-State = Literal["running", "finished", "stopped", "failed"]
+State = Literal["running", "finished", "pruned", "stopped", "failed"]
 
 STATUS = "status.json"
 SAMPLES = "samples.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
 EVALUATIONS = "evaluations"
-_KEPT = "kept"
+KEPT = "kept"
 _RECORDS = (CONFIG, STATUS, METRICS, SAMPLES, PROVENANCE)
 _OUTPUTS = (
-    *(METRICS, SAMPLES, PROVENANCE, LOG, EVALUATIONS, _KEPT),
+    *(METRICS, SAMPLES, PROVENANCE, LOG, EVALUATIONS, KEPT, labels.FILE_NAME),
     *("tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4"),
 )
 
@@ -59,6 +60,12 @@ class Run:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def _repr_html_(self) -> str:
+        rows = {"state": self.state, "checkpoints": self.steps, **self.latest} if self.exists else {"state": "no run"}
+        return tables.as_html(
+            ["run", str(self.path)], ((name, f"{own:.4g}" if type(own) is float else own) for name, own in rows.items())
+        )
 
     @property
     def exists(self) -> bool:
@@ -153,14 +160,7 @@ class Run:
         """
         remove_drafts(self.path)
         if config.overwrite and self.exists:
-            if marks := sorted(mark.name for mark in self.path.glob(f"{_KEPT}/*")):
-                log.warning(
-                    "Other runs started from step %s of this one, and can no longer be repeated.", ", ".join(marks)
-                )
-            for saved in self.steps:
-                remove_folder(self.path / str(saved))
-            for output in (self.path / name for name in _OUTPUTS):
-                shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
+            self.clear()
         for folder in damaged:
             names = (folder.with_name(f"{folder.name}.damaged{number or ''}") for number in itertools.count())
             folder.rename(next(name for name in names if not name.exists()))
@@ -169,6 +169,16 @@ class Run:
             kept = [row for row in rows(file) if row["step"] <= step] if step else []
             write_bytes(file, "".join(json.dumps(row) + "\n" for row in kept).encode())
         write_bytes(self.path / CONFIG, registry.to_json(as_stored(config)).encode())
+
+    def clear(self) -> None:
+        """Remove the run's checkpoints and outputs, so that it can start again."""
+        if marks := sorted(mark.name for mark in self.path.glob(f"{KEPT}/*")):
+            log.warning("Other runs started from step %s of this one, and can no longer be repeated.", ", ".join(marks))
+        self.set_status("stopped", 0)
+        for saved in self.steps:
+            remove_folder(self.path / str(saved))
+        for output in (self.path / name for name in _OUTPUTS):
+            shutil.rmtree(output) if output.is_dir() else output.unlink(missing_ok=True)
 
     def set_status(self, state: State, step: int, **details: Any) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -186,13 +196,13 @@ class Run:
 
     def prune(self, config: registry.TrainConfig) -> None:
         for step in expired(self.steps, self.metrics, config):
-            if not (self.path / _KEPT / str(step)).exists():
+            if not (self.path / KEPT / str(step)).exists() and str(step) not in labels.step_tags(self.path):
                 remove_folder(self.path / str(step))
 
     def keep(self, step: str, child: "Run") -> None:
         """Keep a checkpoint for good, because the run `child` starts from it."""
         try:
-            if not (mark := self.path / _KEPT / step).exists():
+            if not (mark := self.path / KEPT / step).exists():
                 write_bytes(mark, os.fsencode(f"{child.path}\n"))
         except OSError as error:
             log.warning("%s may remove its step %s, as it cannot be marked: %s.", self.path, step, error.strerror)

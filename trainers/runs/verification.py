@@ -46,7 +46,8 @@ def _checkpoint_problems(folder: Path) -> list[str]:
                 findings.add(f"{folder} has neither trainbook's manifest nor a {SUMS} to be checked against.")
             return findings.problems
         checkpoint.check_files()
-        for tree in (checkpoint.params, checkpoint.train_state):
+        has_state = "train_state" in checkpoint.manifest["arrays"]  # `gc` may have dropped it
+        for tree in (checkpoint.params, *([checkpoint.train_state] if has_state else [])):
             assert isinstance(tree, Tree)
             for array in tree.paths:
                 with findings.check():

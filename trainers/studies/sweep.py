@@ -1,164 +1,166 @@
-"""Running a sweep's trials on this machine, one after another.
+"""Runs a sweep's trials through a launcher, several at a time.
 
-A sweep keeps no state of its own. A trial's folder is named after what decides its result, so running the same command
-again finds each trial where it was left.
+Besides its runs, a sweep keeps only the points that a Bayesian search has chosen and the values at hyperband's bands.
+So a sweep that was killed at any point goes on with the same command.
 """
 
-import ctypes
-import fnmatch
 import logging
-import os
-import re
+import math
+import shutil
 import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import attrs
 
 import registry
-from registry import code, comparable, overrides
+from registry.command_line import Request
 from registry.flat import flat_fingerprint
-from registry.sources import recorded_code
-from robots.errors import Findings, UserError
-from trainers.algorithms.interface import algorithm_of
-from trainers.launch.preflight import Preflight
-from trainers.runs import wandb_agent
-from trainers.runs.run import Run, named
-from trainers.studies.comparison import recorded_values
+from registry.sweep_file import Sweep
+from robots.errors import UserError
+from robots.files import read_json, write_json
+from trainers.runs.hyperband import Hyperband
+from trainers.runs.run import Run
+from trainers.studies import jobs, search
+from trainers.studies.launchers import Launcher
+from trainers.studies.trials import DONE, Planner, Trial, describe
 from trainers.system.signals import stop_requests
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
+_POINTS = "points.json"
 
 
-@attrs.define
-class Trial:
-    """One run of a sweep.
+class Study:
+    """One sweep over one or more entries. Making it checks every trial that is known by then, and writes nothing.
 
-    `values` are the swept ones. `state` is the run's, or "waiting", or "failed" if it was refused.
+    Attributes:
+        trials: The trials so far. A Bayesian search adds to them as it runs.
     """
 
-    values: dict[str, Any]
-    config: registry.TrainConfig
-    state: str = "waiting"
+    def __init__(self, sweep: Sweep, requests: Sequence[Request], launcher: Launcher, count: int | None, seed: int):
+        self._sweep, self._request, self._launcher, self._seed = sweep, requests[0], launcher, seed
+        self._planner, drawn = Planner(sweep.name, launcher.resources), sweep.trials(count, seed)
+        self._count, self._points = len(drawn) * len(requests), list[search.Point]()
+        self._tried: list[Trial | None] = []
+        if sweep.method == "bayes":
+            self._read_points(self._planner.trial(self._request, drawn[0]).config)
+            drawn = [search.values_at(sweep.parameters, point) for point in self._points[: search.RANDOM_TRIALS]]
+        self.trials = self._planner.plan([(request, values) for request in requests for values in drawn])
+        for point in self._points:
+            self._add(point)
+        for trial in {jobs.training(own.config, {}).devices: own for own in self.trials}.values():
+            launcher.check(jobs.training(trial.config, {}))
 
-    @property
-    def run(self) -> Run:
-        return Run.of(self.config)
+    def run(self) -> signal.Signals | None:
+        """Run the unfinished trials. Returns the signal that stopped the sweep, if any."""
+        environment = jobs.freeze_code([trial.config for trial in self.trials]) | self._begin()
+        running = [trial for trial in self.trials if trial.job_id]
+        started = {*running, *(trial for trial in self.trials if trial.state in DONE)}
+        if done := len(started) - len(running):
+            log.info("%d trial(s) finished earlier.", done)
+        received: list[int] = []
+        with stop_requests(received.append) as stop:
+            while True:
+                while received and (number := received.pop(0)):
+                    for trial in running:
+                        self._launcher.cancel(str(trial.job_id), number)
+                running = [trial for trial in running if not self._has_ended(trial, is_stopped=bool(stop.received))]
+                if not stop.received and len(running) < self._launcher.parallel and (new := self._next(started)):
+                    started.add(new)
+                    running.append(self._start(new, environment))
+                elif running:
+                    time.sleep(self._launcher.poll_seconds)
+                else:
+                    return stop.received
 
+    def _start(self, trial: Trial, environment: dict[str, str]) -> Trial:
+        total = self._count if self._points else len(self.trials)
+        log.info("Trial %d of %d: %s", self.trials.index(trial) + 1, total, describe(trial.values) or trial.config.name)
+        trial.job_id = jobs.submit(self._launcher, jobs.training(trial.config, environment), trial.config)
+        trial.state = "running"
+        return trial
 
-def plan(
-    name: str,
-    drawn: Sequence[Mapping[str, Any]],
-    configure: Callable[[dict[str, Any]], registry.TrainConfig],
-    base: registry.TrainConfig | None = None,
-) -> list[Trial]:
-    """Build and check every trial, and raise each distinct problem once, with the first trial that has it.
+    def _has_ended(self, trial: Trial, *, is_stopped: bool) -> bool:
+        try:
+            if self._launcher.state(str(trial.job_id)) != "ended":
+                return False
+        except UserError as error:  # a scheduler may be out of reach for a while, and its jobs go on
+            log.warning("%s", error)
+            return is_stopped
+        state = trial.run.state if trial.run.exists else "failed"
+        trial.job_id, trial.state = None, state if state in DONE else "stopped" if is_stopped else "failed"
+        number, output = self.trials.index(trial) + 1, jobs.training(trial.config, {}).log
+        if trial.state == "failed":
+            log.warning("Trial %d failed%s. Going on.", number, f", as {output} tells" * output.exists())
+        else:
+            log.info("Trial %d is %s.", number, trial.state)
+        return True
 
-    Args:
-        configure: Gives the config for a trial's values.
-        base: The entry, whose kinds and transforms tell the types of the values.
-    """
-    trials: dict[Path, Trial] = {}
-    problems: dict[str, str] = {}
-    opened: tuple[object, Any] = None, None  # trials mostly share their data, which is slow to check
-    for given in drawn:
-        findings = Findings()
-        values = overrides.read_values(given, findings, switches=["tiny"], base=base)
-        with findings.check():
-            trial = _trial(name, values, configure(dict(values)))
-            if trials.setdefault(trial.run.path, trial) is trial and trial.state != "finished":
-                known = opened[1] if opened[0] == trial.config.data else None
-                opened = trial.config.data, Preflight(trial.config, fetch=False, data=known).data
-        for problem in findings.problems:
-            problems.setdefault(problem, f"With {describe(given)}: {problem}")
-    if problems:
-        raise UserError(*problems.values())
-    return list(trials.values())
+    def _next(self, started: set[Trial]) -> Trial | None:
+        while True:
+            if waiting := next((trial for trial in self.trials if trial not in started), None):
+                return waiting
+            if not 0 < len(self._points) < self._count:
+                return None
+            earlier = list(zip(self._points, map(self._result, self._tried), strict=True))
+            self._points.append(search.suggest(self._sweep.parameters, earlier, self._seed))
+            write_json(self._folder / _POINTS, self._points)
+            if (trial := self._add(self._points[-1])) and trial.state in DONE:
+                started.add(trial)
 
+    def _add(self, point: search.Point) -> Trial | None:
+        """Add the trial at a point, unless another point has given the same. None if its config is refused."""
+        values, found = search.values_at(self._sweep.parameters, point), None
+        try:
+            trial = self._planner.trial(self._request, values)
+            if (found := next((own for own in self.trials if own.run == trial.run), None)) is None:
+                self._planner.check(trial)
+                self.trials.append(found := trial)
+        except UserError as error:
+            log.warning("%s is left out: %s", describe(values), error)
+        self._tried.append(found)
+        return found
 
-def run_trials(trials: Sequence[Trial]) -> signal.Signals | None:
-    """Run the unfinished trials, each in a process of its own. Returns the signal that stopped the sweep, if any."""
-    running: list[subprocess.Popen] = []
+    def _result(self, trial: Trial | None) -> float | None:
+        if trial and trial.state in ("waiting", "running"):
+            return None
+        value = trial.run.latest.get(str(self._sweep.metric)) if trial and trial.state in DONE else None
+        return math.inf if value is None else -value if self._sweep.maximize else value
 
-    def forward(received: int) -> None:
-        if running:
-            running[-1].send_signal(received)
+    def _read_points(self, config: registry.TrainConfig) -> None:
+        self._folder = self._folder_for(config)
+        if (file := self._folder / _POINTS).is_file() and not config.overwrite:
+            self._points = read_json(file)[: self._count]
+        while len(self._points) < min(self._count, search.RANDOM_TRIALS):
+            earlier = [(point, None) for point in self._points]
+            self._points.append(search.suggest(self._sweep.parameters, earlier, self._seed))
 
-    with (
-        stop_requests(forward) as stop,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        for number, trial in enumerate(trials, 1):
-            if stop.received:
-                break
-            if trial.state == "finished":
-                log.info("Trial %d of %d finished earlier: %s", number, len(trials), describe(trial.values))
-                continue
-            log.info("Trial %d of %d: %s", number, len(trials), describe(trial.values))
-            (file := Path(folder) / "trial.json").write_text(registry.to_json(trial.config), encoding="utf-8")
-            running.append(_start(file))
-            status = running[-1].wait()
-            trial.state = "finished" if status == 0 else "stopped" if stop.received else "failed"
-            if trial.state == "failed":
-                log.warning("Trial %d failed with exit status %d. Going on.", number, status)
-    return stop.received
-
-
-def doubts(metric: str, trials: Sequence[Trial]) -> Iterator[str]:
-    """Why the trials cannot be ranked by `metric`: none will log it, or it does not compare."""
-    known = [algorithm_of(trial.config).metrics(trial.config) for trial in trials]
-    if not any(own is None or any(fnmatch.fnmatchcase(metric, name) for name in own) for own in known):
-        names = sorted({name for own in known for name in own or () if "*" not in name})
-        needs = " Validation needs --data.val-fraction." * ("val" in metric and "val_loss" not in names)
-        yield f"No trial will log {metric}, so none can be ranked. They log: {', '.join(names)}.{needs}"
-    flats = [
-        recorded_values(trial.run) if trial.state == "finished" else code.with_code(trial.config) for trial in trials
-    ]
-    if text := comparable.warning(metric, flats):
-        yield text
-
-
-def describe(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{path}={value!r}" for path, value in values.items())
-
-
-def _trial(sweep_name: str, values: dict[str, Any], config: registry.TrainConfig) -> Trial:
-    config = wandb_agent.in_sweep(config, sweep_name, values)
-    flat = registry.flatten(config)
-    values = {path: flat.get(path, value) if path != "data.robot" else value for path, value in values.items()}
-    # Swept fields count too, even those that only concern operation, such as the backend.
-    identity = flat_fingerprint({"results": registry.fingerprint(config), "swept": values})
-    prefix = config.exp_name or re.sub(r"[^\w.]+", "-", sweep_name).strip("-.") or "sweep"
-    config = named(config, f"{prefix[:150].encode()[:246].decode(errors='ignore')}-{identity[:8]}")
-    run = Run.of(config)
-    if not run.exists or config.overwrite:
-        return Trial(values, attrs.evolve(config, resume=False))
-    recorded = recorded_code(run.path)
-    edited = [path for path, now in code.digests(config).items() if recorded.get(path, now) != now]
-    if edited and run.state == "finished" and not config.allow_changed_code:
-        raise UserError(
-            f"Your code has changed since trials of this sweep finished: {', '.join(edited)}. Pass another --exp-name "
-            "or --overwrite to run all anew, or --allow-changed-code to keep them."
+    def _begin(self) -> dict[str, str]:
+        """Make the sweep's own folder ready, and return the variables that tell a trial of early stopping."""
+        sweep, config = self._sweep, self.trials[0].config
+        if not self._points:
+            self._folder = self._folder_for(config)
+        if config.overwrite:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._points and not (self._folder / _POINTS).exists():
+            write_json(self._folder / _POINTS, self._points)
+        if not sweep.bands:
+            return {}
+        rule = Hyperband(
+            folder=str(self._folder),
+            metric=str(sweep.metric),
+            maximize=sweep.maximize,
+            bands=sweep.bands,
+            eta=sweep.eta,
         )
-    return Trial(values, attrs.evolve(config, resume=True), run.state)
+        return rule.environment
+
+    def _folder_for(self, config: registry.TrainConfig) -> Path:
+        """The folder of the sweep whose first trial has `config`. Another search space or metric has another."""
+        space = {path: own.description for path, own in self._sweep.parameters.items()}
+        identity = flat_fingerprint({"space": space, "metric": self._sweep.metric, "search": self._seed})
+        return Run.of(config).path.parent / ".sweeps" / f"{config.exp_name}-{identity[:8]}"
 
 
-def _start(config_file: Path) -> subprocess.Popen:
-    """Start a trial's process.
-
-    It hears signals only through this one, so that one Ctrl-C is not two, and dies with it.
-    """
-    prctl = getattr(ctypes.CDLL(None), "prctl", None)
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "trainers.cli", "train", config_file],
-        env={name: value for name, value in os.environ.items() if name not in wandb_agent.VARIABLES},
-        stdout=sys.__stderr__,  # ours is for the result
-        start_new_session=True,
-        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
-    )
+def unfinished(trials: Sequence[Trial]) -> bool:
+    return any(trial.state not in DONE for trial in trials)

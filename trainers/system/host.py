@@ -83,3 +83,10 @@ def _cgroup_files(in_v1: str, in_v2: str) -> list[Path]:
             name, own = in_v1 if controllers else in_v2, Path(group.lstrip("/"))
             files += [CGROUP_ROOT / controllers / folder / name for folder in (own, *own.parents)]
     return [file for file in files if file.is_file()]
+
+
+def gpus() -> list[str]:
+    """What `CUDA_VISIBLE_DEVICES` calls each GPU that this process may use."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1", "NoDevFiles")]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

@@ -31,10 +31,13 @@ class Capacity(NamedTuple):
 
 
 @contextlib.contextmanager
-def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
+def connect(config: TrainConfig, door: Door | None, *, counts_workers: bool = True) -> Iterator[Capacity]:
     """Join the cluster that is named or that this program has joined already, or else start one.
 
     Only what is started here is stopped afterwards.
+
+    Args:
+        counts_workers: Whether the cluster must have room for the config's workers now.
     """
     with contextlib.ExitStack() as started:
         node, token, address = None, None, request.address(config)
@@ -60,7 +63,7 @@ def connect(config: TrainConfig, door: Door | None) -> Iterator[Capacity]:
         if node and config.cluster.dashboard_port:
             log.info("Ray's dashboard: http://%s:%d", LOOPBACK, config.cluster.dashboard_port)
         try:
-            yield _capacity(config, is_ours=node is not None)
+            yield _capacity(config, is_ours=bool(node)) if counts_workers else Capacity(0, False, bool(node))
         except RunFailedError:
             if node:
                 node.keep_logs = True

@@ -57,6 +57,8 @@ class WandbSink:
                 project=config.project_name,
                 name=config.exp_name or run.path.name,
                 group=config.wandb_group or os.environ.get("WANDB_RUN_GROUP") or config.name,
+                tags=config.tags or None,
+                notes=config.notes,
                 config=registry.flatten(config),
                 dir=run.path,
                 mode=mode,

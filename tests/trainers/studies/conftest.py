@@ -1,0 +1,1 @@
+from tests.book import book  # noqa: F401
