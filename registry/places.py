@@ -31,7 +31,7 @@ def output(folder: str, *inside: str) -> Path:
     """A path within a folder for outputs, such as a run's. One that exists only under the current folder is kept."""
     first, *others = (path.joinpath(*inside) for path in candidates(folder))
     is_kept = others and not others[0].is_absolute() and not _exists(first) and _exists(others[0])
-    return (others[0] if is_kept else first).absolute()
+    return others[0] if is_kept else first
 
 
 def candidates(text: str) -> list[Path]:

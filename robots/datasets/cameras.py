@@ -42,6 +42,8 @@ def find_cameras(
             free = [other for other in colour if other not in cameras.values()]
             short = [other for other in free if other.endswith(f".{key}")]
             suggested = short[0] if short else _match(free, _named_by(robot, free, free), robot).get(slot)
+            if slot == _BASE:  # even a scene camera that the robot's own policies ignore is better than none
+                suggested = suggested or _match(free, {}, robot).get(slot)
             findings.add(
                 f"The dataset has no pictures for the camera {key!r}; it has {', '.join(recorded) or 'no cameras'}. "
                 f"Pass {_FLAGS[slot]} {suggested}"

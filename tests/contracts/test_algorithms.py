@@ -24,6 +24,7 @@ def straight_and_resumed(config, stop, steps):
     return run(f"--num-train-steps={steps}"), run("--exp-name=resumed", f"--num-train-steps={steps}", "--resume")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tag", ALGORITHMS)
 def test_it_trains_and_resumes_to_the_bit(tag):
     config = tiny_with("algorithm", tag)

@@ -71,7 +71,11 @@ def held_bytes(run):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("jax", "torch")]
+    scope="module",
+    params=[
+        pytest.param("jax", marks=[pytest.mark.xdist_group("jax"), pytest.mark.long]),
+        pytest.param("torch", marks=pytest.mark.xdist_group("torch")),
+    ],
 )
 def runs(request, tmp_path_factory):
     """The flags, and the runs that they give in one process and on two workers."""
@@ -119,6 +123,7 @@ def test_a_killed_worker_leaves_no_mark_on_the_result(runs):
     assert len(list(run.path.glob("wandb/offline-run-*"))) == 1
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_without_file_locks_two_workers_save_at_a_signal_or_a_dead_loader_and_resume_to_the_bit(runs):
     flags, _, two = runs

@@ -61,6 +61,7 @@ def test_an_entry_without_a_dataset_asks_for_one(capsys):
     assert "Pass --data.repo-id" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_overrides_win_over_tiny_and_wandb_goes_offline_without_a_login(tmp_path):
     # Should it go online after all, it would find only a closed port on this machine.
     environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
@@ -78,6 +79,7 @@ def test_overrides_win_over_tiny_and_wandb_goes_offline_without_a_login(tmp_path
     assert repr(column(trainers.Run(RUN), "loss")[-1]).encode() in log.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_progress_bar_and_closing_it_saves_the_run():
     ours, theirs = pty.openpty()
     line = command_line("train", *QUICK, "--no-wandb-enabled", "--num-train-steps=100000", "--num-workers=0")
@@ -92,6 +94,7 @@ def test_a_terminal_shows_a_progress_bar_and_closing_it_saves_the_run():
     assert (process.returncode, run.status["state"], run.steps) == (129, "stopped", column(run, "step")[-1:])
 
 
+@pytest.mark.slow
 def test_a_video_that_breaks_mid_run_fails_it_with_the_files_name():
     video = sorted(record("data", video=True, episodes_per_file=1).rglob("*.mp4"))[1]
     content = video.read_bytes()

@@ -38,6 +38,7 @@ def launches(run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.long), "torch"])
 def test_a_run_that_is_killed_at_random_ends_with_the_same_bits(backend, request):
     kills, rng = request.config.getoption("--kills"), random.Random(f"faults on {backend}")
     flags = [

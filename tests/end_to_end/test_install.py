@@ -52,6 +52,7 @@ def install(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_uv_installs_from_pips_folder_and_under_pips_constraints(install):
     result, installed = install()
     assert (result.returncode, installed) == (0, {"sample-1": "uv"}), result.stderr
@@ -73,6 +74,7 @@ def test_pip_installs_where_uv_does_not(install, monkeypatch, variable, value, s
     assert said in result.stdout
 
 
+@pytest.mark.slow
 def test_an_install_that_fails_both_ways_is_an_error(install):
     result, _ = install("sample==3")
     assert result.returncode == 1

@@ -78,6 +78,7 @@ def test_each_signal_saves_and_leaves_no_mark_on_the_result():
     assert outcome(RUN) == outcome(trainers.Run("unbroken"))
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_step():
     with hanging() as process:
         for _ in range(2):

@@ -54,7 +54,11 @@ def test_an_episode_depends_on_its_start_alone_and_its_pictures_are_liberos_own(
 
 
 @pytest.mark.parametrize(
-    ("entry", "suite"), [("libero_spatial_grpo_pi05", "libero_spatial"), ("libero_130_grpo_openvlaoft", "libero_130")]
+    ("entry", "suite"),
+    [
+        ("libero_spatial_grpo_pi05", "libero_spatial"),
+        pytest.param("libero_130_grpo_openvlaoft", "libero_130", marks=pytest.mark.long),
+    ],
 )
 def test_a_tiny_policy_plays_updates_and_is_evaluated(entry, suite):
     sizes = {"episodes_per_step": 2, "group_size": 2, "parallel_episodes": 1, "eval_episodes": 1, "settle_steps": 2}

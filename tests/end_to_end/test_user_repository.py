@@ -215,7 +215,7 @@ def test_a_run_with_a_custom_transform_repeats_and_serves_only_with_its_code(lab
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("trainbook s", "show snapshot sweep serve"),
+        ("trainbook s", "show snapshot sweep submit serve"),
         ("train st", "stack_cups"),
         ("trainbook diff demo so", "sort_pens"),
         ("train demo --lr-schedule.pe", "--lr-schedule.peak-lr"),

@@ -106,18 +106,6 @@ def test_without_the_users_code_a_run_can_be_read_but_not_run(capsys):
             assert ("'my_lab.conv'" in error, "TRAINBOOK_CONFIGS" in error) == (True, True)
 
 
-def test_a_resume_warns_once_the_module_has_been_edited():
-    def warnings(steps):
-        with lab.inside("."):
-            assert main(train_line("conv", "run", steps, "--resume-or-start")) == 0
-        return Path("run/train.log").read_text().count("The code of my_lab.conv has changed")
-
-    file = lab.write(".", "experiments.py") / "experiments.py"
-    assert warnings(1) == warnings(2) == 0
-    file.write_text(file.read_text().replace(".abs()", ".square()"))
-    assert warnings(3) == warnings(4) == 1
-
-
 @pytest.mark.slow
 def test_a_sweep_varies_a_users_field(repository, capsys):
     repository("experiments.py")

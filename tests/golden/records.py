@@ -26,6 +26,7 @@ from tests.helpers import outcome
 
 # Holding the libraries to AVX2 on the recording machine moved no number by more than 4% of its tolerance.
 TOLERANCES = {"float32": {"rel": 1e-4, "abs": 1e-5}, "bfloat16": {"rel": 1e-2, "abs": 1e-3}}
+SINCE_THE_RELEASE = ("val_action_error", "val_unusable_answers")  # which the records of 0.1.0 lack
 LIBRARIES = ("flax", "jax", "jaxlib", "numpy", "optax", "pillow", "torch", "transformers")
 
 
@@ -100,6 +101,7 @@ def assert_matches(run, file):
     differences = [name for name, value in recorded["signature"].items() if found["signature"][name] != value]
     tolerance = TOLERANCES[run.config.model.dtype] if differences else {"rel": 0, "abs": 0}
     for row, recorded_row in zip(found["rows"], recorded["rows"], strict=True):
+        row = {name: value for name, value in row.items() if name in recorded_row or name not in SINCE_THE_RELEASE}
         assert row == pytest.approx(recorded_row, **tolerance), f"step {row['step']}"
     assert found["layout"] == recorded["layout"], "the names, shapes or types of the saved arrays have changed"
     assert found["weights"] == pytest.approx(recorded["weights"], **tolerance)

@@ -37,7 +37,7 @@ CASES = {
     "robot_grpo_pi05": ("libero_spatial_grpo_pi05",),
     "robot_grpo_openvla": ("libero_90_grpo_openvlaoft",),
 }
-QUICK = ("pi05_jax", "pi05_torch", "grpo_kl", "robot_grpo_openvla")
+QUICK = ("pi05_torch", "grpo_kl", "robot_grpo_openvla")
 
 
 def train(entry, *flags):

@@ -22,7 +22,7 @@ def sweep(parameters, head="method: random"):
 def test_the_example_is_a_grid_of_four_however_it_is_saved(encoding, newline):
     Path("sweep.yaml").write_text(EXAMPLE, encoding, newline=newline)
     found = read_sweep(Path("sweep.yaml"))
-    assert (found.arguments, found.metric, found.maximize) == (["stack_cups"], "val_loss", False)
+    assert (found.arguments, found.metric, found.maximize) == (["stack_cups"], "val_action_error", False)
     assert found.trials(None, 0) == [
         {"lr_schedule.peak_lr": rate, "data.use_delta_joint_actions": delta}
         for rate in (1e-4, 1e-3)
@@ -72,7 +72,7 @@ BOMB = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '0'] * 9)}]\n" 
 @pytest.mark.parametrize(
     ("parameters", "head", "message"),
     [
-        ("seed: {values: [1]}", "method: bayes", "needs wandb"),
+        ("seed: {values: [1]}", "method: bayes", "need a metric"),
         ("seed: {values: [1]}", "method: random", "Set run_cap"),
         ("seed: {values: [1]}", "method: grid\nmetrik: {}", "Did you mean metric"),
         ("seed: {valuse: [1]}", "method: grid", "Did you mean value or values"),

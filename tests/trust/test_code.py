@@ -73,6 +73,7 @@ def test_a_transform_that_draws_its_own_noise_is_not_taken_for_changed(book):
     assert "Action error" in book("eval", "pick/a")
 
 
+@pytest.mark.slow
 def test_an_edited_model_is_refused_by_a_resume_and_by_its_sweep(book):
     Path("s.yaml").write_text("command: [train, pick]\nmethod: grid\nparameters: {batch_size: {values: [2]}}")
     book.train("a")

@@ -15,6 +15,7 @@ from trainers.checkpoint.manifest import Facts
 from trainers.checkpoint.state import saved_state_of, write_arrays
 from trainers.core.batch import Arrays, Metrics
 from trainers.core.leaves import Source
+from trainers.core.pointers import resolve
 from trainers.models.memory import GIB
 from trainers.runs.interface import Saving
 from trainers.runs.run import Run
@@ -59,6 +60,7 @@ class LearnerTraining(abc.ABC):
         config, ingredients = self.config, self._ingredients
         with contextlib.ExitStack() as failing, watchdog.phase("loading the weights"):
             failing.callback(self.close)
+            resolve(config.algorithm.code_on(config.backend))  # a wrong pointer is refused before the run has a folder
             blueprint = ingredients.model.blueprint(self.placement.options(config, recompute=recompute))
             state, updates = ingredients.starting_state(), ingredients.first_step * updates_per_step
             self.learner = self.placement.backend.learner(blueprint, config.optimizer, config.ema_decay, state, updates)

@@ -89,9 +89,9 @@ def main(
     else:  # without a choice of runs, nearly every field would differ
         notes[:0] = _print(runs, metrics, runs.differing_paths if patterns else [], disk or not patterns, width)
     for text in notes:
-        print(
-            textwrap.fill(printable(text), width, break_on_hyphens=False), file=sys.stderr if format == "json" else None
-        )
+        clauses = printable(text).replace(": ", ":\n", 2).replace("Warning:\n", "Warning: ").replace("; ", ";\n")
+        lines = [textwrap.fill(own, width - 2, break_on_hyphens=False) for own in clauses.splitlines()]
+        print(*lines, sep="\n  ", file=sys.stderr if format == "json" else None)
 
 
 def _where(condition: str, runs: Sequence["Summary"], every: Sequence["Summary"]) -> list["Summary"]:

@@ -26,9 +26,8 @@ _IN_USE_SECONDS = 24 * 3600  # files that a run has claimed this recently are no
 
 
 def cache_folder(config: RobotConfig) -> Path | None:
-    return (
-        places.output(config.frame_cache_dir or str(host.cache_folder() / "frames")) if config.frame_cache_gb else None
-    )
+    folder = places.output(config.frame_cache_dir) if config.frame_cache_dir else host.cache_folder() / "frames"
+    return folder.absolute() if config.frame_cache_gb else None
 
 
 def frame_caches(config: RobotConfig, data: Mixture, size: int | None) -> list[FrameCache]:

@@ -1,6 +1,7 @@
 """`provenance.json`: what each launch of a run was made of."""
 
 import datetime
+import functools
 import importlib.metadata
 import logging
 import os
@@ -95,6 +96,7 @@ def repository() -> dict[str, Any] | None:
     }
 
 
+@functools.cache  # what a process has imported stays as it is
 def _packages() -> dict[str, str]:
     versions: dict[str, str] = {}
     for package in importlib.metadata.distributions():  # in the order of the path: the first is what gets imported

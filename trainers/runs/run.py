@@ -33,10 +33,9 @@ SAMPLES = "samples.jsonl"
 PROVENANCE = "provenance.json"
 LOG = "train.log"
 EVALUATIONS = "evaluations"
-KEPT = "kept"
 _RECORDS = (CONFIG, STATUS, METRICS, SAMPLES, PROVENANCE)
 _OUTPUTS = (
-    *(METRICS, SAMPLES, PROVENANCE, LOG, EVALUATIONS, KEPT, labels.FILE_NAME),
+    *(METRICS, SAMPLES, PROVENANCE, LOG, EVALUATIONS, labels.FILE_NAME),
     *("tensorboard", "wandb", "wandb_id.txt", "loss.png", "rollouts.mp4"),
 )
 
@@ -53,10 +52,10 @@ class Run:
     @classmethod
     def of(cls, config: registry.TrainConfig) -> "Run":
         if config.run_dir:
-            return cls(places.output(config.run_dir))
+            return cls(places.output(config.run_dir).absolute())
         if config.exp_name is None:
             raise registry.ConfigError("The run needs a name. Pass --exp-name NAME.")
-        return cls(places.output(config.checkpoint_base_dir, config.name, config.exp_name))
+        return cls(places.output(config.checkpoint_base_dir, config.name, config.exp_name).absolute())
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -104,6 +103,12 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, less any that a crash left partly written."""
         return list(rows(self.path / METRICS))
+
+    @property
+    def marks(self) -> Path:
+        """The folder with a file for each step that another run has started from. That run only reads this one's."""
+        folder = self.path.resolve()
+        return folder.parent / ".kept" / folder.name
 
     @property
     def launches(self) -> list[dict[str, Any]]:
@@ -172,9 +177,10 @@ class Run:
 
     def clear(self) -> None:
         """Remove the run's checkpoints and outputs, so that it can start again."""
-        if marks := sorted(mark.name for mark in self.path.glob(f"{KEPT}/*")):
+        if marks := sorted(mark.name for mark in self.marks.glob("*")):
             log.warning("Other runs started from step %s of this one, and can no longer be repeated.", ", ".join(marks))
         self.set_status("stopped", 0)
+        shutil.rmtree(self.marks, ignore_errors=True)
         for saved in self.steps:
             remove_folder(self.path / str(saved))
         for output in (self.path / name for name in _OUTPUTS):
@@ -196,13 +202,13 @@ class Run:
 
     def prune(self, config: registry.TrainConfig) -> None:
         for step in expired(self.steps, self.metrics, config):
-            if not (self.path / KEPT / str(step)).exists() and str(step) not in labels.step_tags(self.path):
+            if not (self.marks / str(step)).exists() and str(step) not in labels.step_tags(self.path):
                 remove_folder(self.path / str(step))
 
     def keep(self, step: str, child: "Run") -> None:
         """Keep a checkpoint for good, because the run `child` starts from it."""
         try:
-            if not (mark := self.path / KEPT / step).exists():
+            if not (mark := self.marks / step).exists():
                 write_bytes(mark, os.fsencode(f"{child.path}\n"))
         except OSError as error:
             log.warning("%s may remove its step %s, as it cannot be marked: %s.", self.path, step, error.strerror)

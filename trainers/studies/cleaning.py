@@ -12,7 +12,6 @@ from robots.files import remove_folder, write_json
 from trainers.checkpoint.folder import Checkpoint
 from trainers.checkpoint.manifest import checksum
 from trainers.checkpoint.names import MANIFEST
-from trainers.runs.run import KEPT
 from trainers.studies.listing import Summary, disk_bytes
 
 _STATE = "train_state"
@@ -74,7 +73,7 @@ def _items(own: Summary, parents: Collection[Path], before: float, whole: bool, 
             "its run is live": own.state in ("running", "waiting"),
             "tagged": own.labels["tags"] or str(step) in own.labels["step_tags"],
             "the best": folder == best,
-            "another run started from it": (own.run.path / KEPT / str(step)).exists() or folder.resolve() in parents,
+            "another run started from it": (own.run.marks / str(step)).exists() or folder.resolve() in parents,
             "its run can be resumed": step == steps[-1] and own.state not in ("finished", "pruned") and not unfinished,
         }
         yield Item(own, folder, disk_bytes(str(target)), next((text for text, holds in reasons.items() if holds), None))

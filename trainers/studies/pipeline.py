@@ -81,6 +81,8 @@ def run(configs: list[registry.TrainConfig], launcher: Launcher, *, dry_run: boo
                 path for path in evaluations.numbered(run.path.with_name(f"{run.path.name}.stale")) if not path.exists()
             )
             run.locked().check_free()
+            if run.marks.exists():
+                run.marks.rename(Run(aside).marks)
             log.info("The stale run is kept as %s.", run.path.rename(aside))
         config = attrs.evolve(config, resume=False, resume_or_start=not config.overwrite)
         Preflight(config, fetch=False)

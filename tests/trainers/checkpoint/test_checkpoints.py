@@ -37,6 +37,7 @@ def test_orbax_restores_what_torch_saved_with_its_types():
     assert (theirs[HEAD].dtype.name, theirs["PaliGemma/llm/layers/mlp/linear"].dtype.name) == ("float32", "bfloat16")
 
 
+@pytest.mark.slow
 def test_torch_trains_and_loads_without_jax():
     script = """if True:
         import sys, registry, trainers

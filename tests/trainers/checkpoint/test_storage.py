@@ -36,6 +36,7 @@ int fcntl(int file, int request, void *argument) { return fcntl64(file, request,
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target"), UNREADABLE.items())
 def test_a_read_error_is_no_damage(monkeypatch, capsys, name, target):
     assert train(*FLAGS) == 0

@@ -43,7 +43,12 @@ def test_a_mixture_trains_with_the_cameras_that_each_dataset_has():
     )
     run = trainers.train(config)
     stats = read_norm_stats(run.checkpoint / "assets/a/norm_stats.json")
-    assert stats["state"].mean[0] == pytest.approx(0.75 * 3.5 + 0.25 * 9.5)
+    [first], [[second]] = (run.launches[0][key] for key in ("val_episodes", "extra_val_episodes"))
+    means = (
+        np.delete(np.arange(8).reshape(2, 4), first, 0).mean(),
+        np.delete(np.arange(20).reshape(10, 2), second, 0).mean(),
+    )
+    assert stats["state"].mean[0] == pytest.approx(0.75 * means[0] + 0.25 * means[1])
 
     batches = batches_of(tiny("pi05_lerobot", "--exp-name=y", "--data.repo-id=./a", "--data.extra-repo-ids=./b"))
     rows, lengths = np.array(batches.rows(0, range(12))), batches.training(0, range(12)).observation.prefix.length

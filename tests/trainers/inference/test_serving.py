@@ -60,6 +60,7 @@ def as_openpi_keeps_it(run):
     return "theirs"
 
 
+@pytest.mark.slow
 def test_aloha_on_jax_with_its_metadata_and_openpis_chunk_broker():
     run = trainers.train(tiny("pi0_aloha_towel"))
     with serving(run.path, "--backend=jax") as address:
@@ -78,6 +79,7 @@ def test_aloha_on_jax_with_its_metadata_and_openpis_chunk_broker():
         assert ActionChunkBroker(client, action_horizon=25).infer(request)["actions"].shape == (14,)
 
 
+@pytest.mark.slow
 def test_droid_from_another_tools_checkpoint_with_a_key(capsys):
     folder = as_openpi_keeps_it(trainers.train(tiny("pi05_droid")))
     for flags, fix in (([], "--config"), (["--config=pi0_droid"], "it is pi0.5, not pi0"), (["--prot=1"], "--port")):

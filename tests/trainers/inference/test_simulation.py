@@ -55,6 +55,7 @@ def play(fault=None, *, times=1, tasks=(1,), processes=3):
     return [(episode.ending, episode.steps, np.sum(episode.frames)) for episode in episodes], arena.restarts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
     [

@@ -80,7 +80,7 @@ def test_one_run_reports_all_problems_and_their_fixes_give_the_narrow_recordings
         "file-001.mp4",
         "file-002.parquet is missing",
     ):
-        assert part in output
+        assert part in output, output
     fix = re.search(r"--data.cameras.base \S+", output)[0].split()
 
     for file, content in sound.items():

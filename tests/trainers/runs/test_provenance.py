@@ -19,6 +19,7 @@ def shell(line, **options):
     return subprocess.run(line, shell=True, check=True, capture_output=True, text=True, **options).stdout.strip()
 
 
+@pytest.mark.slow
 def test_provenance_has_the_code_the_machine_and_the_inputs_and_no_secret():
     assert train("--run-dir=base") == 0
     Path("notes.py").write_text("rate = 1\n")

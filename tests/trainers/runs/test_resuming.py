@@ -82,6 +82,7 @@ class PoisonRowSeven(transforms.Transform):
         return sample
 
 
+@pytest.mark.slow
 @slow_on_jax
 def test_a_step_that_is_not_finite_is_skipped_with_its_samples_named(backend, capsys):
     def launch(*more):

@@ -29,6 +29,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written(backend, monkeypatch):
     def slowly(folder, *args):
         if folder.parent.name.startswith(".2."):
@@ -105,6 +106,7 @@ def flags(finished):
     return finished[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_found_and_a_resume_falls_back_without_deleting(damage, flags, capsys):
     whole = outcome(RUN)

@@ -141,7 +141,10 @@ def test_the_report_works_in_a_browser_without_a_network(book):
     attack = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'>"
     write_group("d", A, f"--data.default-prompt={attack}", f"--notes={attack}")
     book("report", "-o", "report.html", "--title", attack)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"]) as browser,
+    ):
         page, trouble = browser.new_page(offline=True, viewport={"width": 390, "height": 800}), []
         page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error))

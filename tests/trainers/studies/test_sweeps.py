@@ -64,6 +64,7 @@ def logged_config(file):
     return config
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("agent_environment")
 @pytest.mark.parametrize(
     "macro",
@@ -88,6 +89,7 @@ def test_each_form_of_the_agents_command_gives_the_swept_values(macro):
     assert EXPECTED.items() <= registry.flatten(train.call_args.args[0]).items()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("agent_environment")
 def test_a_trial_gets_its_own_folder_and_logs_the_swept_values():
     as_agent("${args}", launch=lambda line, environment: subprocess.run(line, env=environment, check=True) and None)

@@ -61,9 +61,8 @@ def test_a_checkpoint_lands_in_openpis_cache_and_is_not_fetched_twice(storage):
 def test_a_checkpoint_whose_assets_are_cached_still_gets_its_weights(storage):
     storage.files |= files_under(REFERENCE / "pi05", "bucket/x/")
     resolve("gs://bucket/x/assets", fetch=True, inside="demo/tiny_arm")
-    assert (
-        len(read_params(starting_weights.locate(registry.WeightLoader(params_path="gs://bucket/x"), fetch=True))) == 51
-    )
+    config = registry.TrainConfig(name="x", weight_loader=registry.WeightLoader(params_path="gs://bucket/x"))
+    assert len(read_params(starting_weights.locate(config, fetch=True))) == 51
 
 
 @pytest.mark.parametrize("part", ["params", "assets/demo/tiny_arm"])

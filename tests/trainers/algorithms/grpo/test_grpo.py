@@ -71,6 +71,7 @@ def test_every_entry_trains_and_shows_its_sizes_and_responses(entry, capsys):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregation", ["token-mean", "seq-mean-token-mean"])
 def test_the_micro_batch_and_the_samplers_room_do_not_change_the_result(aggregation):
     flags = (

@@ -126,7 +126,7 @@ def test_a_run_of_the_first_release_keeps_its_rewards_and_rows(monkeypatch):
     edit_json(RUN.checkpoint / "manifest.json", as_released)
     monkeypatch.setitem(rewards.BUILT_IN, "boxed_math", rewards.leading_integer)  # which needs no worker
     monkeypatch.setitem(rewards.BUILT_IN, "answer_line", None)
-    monkeypatch.setattr("trainers.algorithms.grpo.algorithm.refused_gold", lambda *_: ())
+    monkeypatch.setattr("trainers.algorithms.grpo.algorithm.try_gold", lambda *_: False)
     assert train("--resume", "--num-train-steps=2") == train("--resume", "--num-train-steps=3") == 0
     assert column(RUN, "crashed_responses") == [0, 0, 0]
     write_lines("v.jsonl", [row("2")])

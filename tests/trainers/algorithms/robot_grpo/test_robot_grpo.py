@@ -142,8 +142,9 @@ def test_kills_of_the_trainer_and_of_a_simulator_and_a_signal_leave_no_mark():
     assert ours == unbroken
 
 
+@pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", ["demo_grpo", pytest.param(OFT, marks=pytest.mark.long)])
+@pytest.mark.parametrize("entry", ["demo_grpo", OFT])
 def test_two_workers_match_one(entry):
     flags = ("--algorithm.parallel-episodes=3", "--micro-batch-size=4")
     result = command(*train_args(*flags, "--run-dir=two", "--cluster.workers=2", "--fsdp-devices=2", entry=entry))

@@ -20,11 +20,12 @@ def assert_same_curves(run, other, rtol):
 
 def _entries():
     """The robots'. JAX compiles for seconds, so the quick run has one entry of each architecture there."""
-    quick = ("pi05_libero", "pi0_libero_low_mem_finetune", "pi0_fast_droid")
+    in_ci = ("pi0_aloha", "pi0_libero_low_mem_finetune", "pi0_fast_droid", "demo")
     for name in (name for name in registry.names() if not registry.get(name).trains_language):
         yield name, "torch"
         if registry.get(name).algorithm.type == "supervised":
-            yield pytest.param(name, "jax", marks=() if name in quick else pytest.mark.slow)
+            marks = [pytest.mark.slow, *[pytest.mark.long] * (name not in in_ci)] * (name != "pi05_libero")
+            yield pytest.param(name, "jax", marks=marks)
 
 
 @pytest.mark.parametrize(("name", "backend"), list(_entries()))
@@ -70,12 +71,14 @@ def test_a_resumed_run_ends_with_the_same_bits(entry, backend):
     assert arrays[0] == arrays[1]
 
 
+@pytest.mark.slow
 def test_workers_and_micro_batches_do_not_change_the_result():
     whole = trainers.train(tiny("pi05_aloha", "--num-train-steps=4", "--data.val-fraction=0.1"))
     split = attrs.evolve(whole.config, exp_name="split", num_workers=2, micro_batch_size=4)
     assert_same_curves(trainers.train(split), whole, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_val_loss_falls_on_a_real_recording():
     root = sample_dataset("g1_small_v30")
     run = trainers.train(

@@ -37,6 +37,7 @@ def test_backends_agree_with_lora_and_a_resumed_run_keeps_its_codec():
         policies[0].infer(request)
 
 
+@pytest.mark.slow
 def test_it_learns_the_actions_of_each_task_and_serves_them_on_either_backend(tmp_path, capsys):
     moves = {"go left": [-1.0, 0.5], "go right": [1.0, -0.25]}
     recordings = [
