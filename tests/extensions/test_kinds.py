@@ -10,7 +10,7 @@ from registry.consequences import consequences
 from robots import catalog, suites
 from robots.named import REWARDS, TRANSFORMS
 from tests.extensions import lab
-from tests.extensions.lab import QUICK, train, train_line
+from tests.extensions.lab import QUICK, train
 from trainers.cli import main
 
 WORDY = """

@@ -42,7 +42,8 @@ class RemoteProcess:
         self, words: Sequence[str], environment: Mapping[str, str], directory: Path, log: Path, devices: int
     ) -> None:
         needs = {"num_gpus" if ray.cluster_resources().get("GPU") else "num_cpus": devices}
-        self._host: Any = ray.remote(_Host).options(**needs).remote(words, environment, directory, log)
+        actor: Any = ray.remote(_Host)
+        self._host = actor.options(**needs).remote(words, environment, directory, log)
         self._asked, self._has_started = self._host.poll.remote(), False
 
     def state(self) -> str:
