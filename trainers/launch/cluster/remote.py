@@ -143,8 +143,8 @@ class WorkerGroup:
         self._probe.close()
         with self._scratch, contextlib.suppress(ray.exceptions.RayError):
             ray.kill(self._mailbox)
-            if not self._capacity.is_ours:
-                concurrent.futures.wait([self._fit], timeout=60)
+            # Also where the cluster ends anyway: `ray.shutdown` can crash a process that has a thread inside Ray.
+            concurrent.futures.wait([self._fit], timeout=20 if self._capacity.is_ours else 60)
 
     def _call(self, name: str, *args: Any) -> list[Any]:
         self._sent += 1
