@@ -112,6 +112,7 @@ def test_their_checkpoint_resumes_on_one_on_three_and_on_the_other_backend(runs)
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_worker_leaves_no_mark_on_the_result(runs):
     flags, _, two = runs
     run = trainers.Run("run")

@@ -107,6 +107,7 @@ def test_a_video_that_breaks_mid_run_fails_it_with_the_files_name():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_demo_learns(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     result = command("train", "demo", "--exp-name", "first")

@@ -51,9 +51,11 @@ def train(entry, *flags):
     return trainers.Run.of(config)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
-)
+def marks(name):
+    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.long] * ("two_workers" in name)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in CASES])
 def test_a_run_gives_its_golden_metrics_and_weights(name, request):
     run = train(*CASES[name])
     file = Path(__file__).with_name("runs") / f"{name}.json"

@@ -141,7 +141,7 @@ def test_a_run_evaluates_at_its_interval_and_eval_reports_each_task(capsys):
     assert main([*line, "--out", "again"]) == 0
     assert f"{report['successes']}/30" in capsys.readouterr().out
     for more, said in (
-        ([], "holds an earlier evaluation"),
+        (["--out", "again"], "holds an earlier evaluation"),
         (["--out", "new", "--sim", "reach_as_libero"], "has the robot libero, and the policy pointer"),
         (["--data", "somewhere"], "--data: only for replaying"),
     ):
