@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 
 from registry.schema import ModuleConfig
 from registry.user_code import blaming
@@ -15,6 +14,7 @@ from trainers.core.batch import Batch
 from trainers.core.leaves import Leaf
 from trainers.core.pointers import resolve
 from trainers.data.interface import DataSpec
+from trainers.models.unprompted import for_predicting, made_up_batch
 
 
 @attrs.frozen
@@ -97,7 +97,7 @@ def examine(blueprint: Blueprint[Arguments]) -> Examination:
 
     chunk = (config.action_horizon, data.action_width)
     rows = min({3, 4, 5} - {*chunk})  # so that no other axis can pass for that of the rows
-    batch = made_up_batch(blueprint.architecture, rows)
+    batch = made_up_batch(data, config.action_horizon, rows)
     with blaming(f"{name}.predict"):
         predicted = own.trial(module, blueprint, "predict", for_predicting(batch), training=False)
     if predicted.shape != (rows, *chunk):
@@ -126,24 +126,6 @@ def check_buffers(module: object, before: Mapping[str, Any], after: Mapping[str,
             f"{type(module).__name__} changes the shape or type of {abridged(changed)} when it is called. Make each "
             "buffer in the constructor, in the shape and type that it keeps."
         )
-
-
-def made_up_batch(arguments: Arguments, rows: int) -> dict[str, Any]:
-    """A training batch of random values, in the shapes and types that the module will be given."""
-    data, rng = arguments.data, np.random.default_rng(0)
-    chunks = (rows, arguments.config.action_horizon, data.action_width)
-    return {
-        "image": {slot: rng.integers(0, 256, (rows, *size, 3), np.uint8) for slot, size in data.cameras.items()},
-        "image_mask": {slot: np.ones(rows, bool) for slot in data.cameras},
-        "state": rng.standard_normal((rows, data.state_width), np.float32),
-        "noise": rng.standard_normal(chunks, np.float32),
-        "actions": rng.standard_normal(chunks, np.float32),
-        "action_mask": np.ones(chunks, bool),
-    }
-
-
-def for_predicting(batch: Batch) -> dict[str, Any]:
-    return {key: value for key, value in batch.items() if key not in ("actions", "action_mask")}
 
 
 def _described(trial: Trial) -> str:

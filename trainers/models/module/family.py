@@ -1,7 +1,6 @@
 """The family of users' own modules: examining one for a run, and finding it again in a checkpoint."""
 
 import functools
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,27 +8,22 @@ import attrs
 
 from registry.overrides import flag
 from registry.schema import Supervised
-from robots.errors import Findings, UserError, abridged
-from robots.files import read_json
+from robots.errors import Findings, UserError
 from trainers.backends import interface as backends
 from trainers.backends.interface import Blueprint, RunOptions
 from trainers.checkpoint.folder import Checkpoint
-from trainers.checkpoint.store import CheckpointError
 from trainers.core import cluster
-from trainers.core.batch import BatchShape
 from trainers.core.search import Search
-from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import starting_weights
 from trainers.models.interface import Family
 from trainers.models.layouts import Export, Layout, Wishes
 from trainers.models.module import contract, weights
-from trainers.models.module.spec import DESCRIPTION, ModuleSpec
+from trainers.models.module.spec import ModuleSpec
 from trainers.models.plain_weights import PlainWeights
+from trainers.models.unprompted import sizes_for, stored_sizes
 from trainers.system.assets import pins
 from trainers.system.workers import call_apart
-
-log = logging.getLogger(__name__)
 
 
 class AsStateDict(Layout):
@@ -58,17 +52,14 @@ class PlainModule(Family):
             search.pending.append("the module and its leaves")
             return None
         search.findings.raise_if_any()
-        side, cameras = config.model.image_size, sorted(data.cameras.items())  # JAX hands over any dict sorted
-        sizes = DataSpec(robot=data.robot, cameras={slot: (side, side) if side else own for slot, own in cameras})
+        sizes = sizes_for(config, data)
         options = RunOptions(backend=config.backend, deterministic=config.deterministic)
         blueprint = contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
         examine = functools.partial(_examine, config, blueprint, is_new=resumed is None)
         # Ray's workers need the whole device, so their driver leaves that to a process which ends.
         examined, start = call_apart(examine, role="Module") if cluster.is_wanted(config) else examine()
         search.findings.problems += _unhonoured(config, examined.loss)
-        if len(data.prompts) > 1:
-            log.warning("The data has %d different prompts, and a module is not given them.", len(data.prompts))
-        return attrs.evolve(_spec(config, sizes, config.backend, examined), start=start)
+        return ModuleSpec(config=config, data=sizes, backend=config.backend, table=examined.leaves, start=start)
 
     def restore(self, checkpoint: Checkpoint, config: Any) -> ModuleSpec:
         assert checkpoint.config is not None
@@ -78,29 +69,16 @@ class PlainModule(Family):
             raise UserError(
                 f"{checkpoint.folder} was trained on {backend}. Give {config.model.type!r} its on_{backend} again."
             )
-        cameras = {
-            slot: (rows, columns)
-            for slot, (rows, columns) in read_json(checkpoint.folder / DESCRIPTION)["cameras"].items()
-        }
-        sizes, options = DataSpec(robot=seen_robot(config.data), cameras=cameras), RunOptions(backend=backend)
+        sizes, options = stored_sizes(checkpoint, config), RunOptions(backend=backend)
         examined = contract.examine(
             contract.blueprint_of(contract.Arguments(config.model, sizes), options, config.seed)
         )
-        surplus = sorted(checkpoint.shapes.keys() - {leaf.name for leaf in examined.leaves})
-        if wrong := checkpoint.misfits(examined.leaves) + [f"{name} has no place in it" for name in surplus]:
-            raise CheckpointError(
-                f"{checkpoint.folder} does not fit the module of {config.model.type!r} as that is now: "
-                f"{abridged(wrong)}. Use the code and the --model flags that it was trained with."
-            )
-        return _spec(config, sizes, backend, examined)
+        spec = ModuleSpec(config=config, data=sizes, backend=backend, table=examined.leaves)
+        spec.check_holds(checkpoint, "Use the code and the --model flags that it was trained with.")
+        return spec
 
     def fetch(self, config: Any, findings: Findings) -> None:
         starting_weights.fetch(config, findings)
-
-
-def _spec(config: Any, data: DataSpec, backend: str, examined: contract.Examination) -> ModuleSpec:
-    shape = BatchShape(tuple(data.cameras), 0, config.model.action_horizon)
-    return ModuleSpec(config=config, shape=shape, data=data, backend=backend, table=examined.leaves)
 
 
 def _examine(
