@@ -7,6 +7,7 @@ from registry.lookup import get, names, register
 from registry.overrides import override
 from registry.schema import (
     GRPO,
+    ACTConfig,
     AdamW,
     AlgorithmConfig,
     Assets,
@@ -42,6 +43,7 @@ from registry.sources import load
 
 __all__ = [
     "GRPO",
+    "ACTConfig",
     "AdamW",
     "AlgorithmConfig",
     "Assets",

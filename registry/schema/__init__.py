@@ -11,6 +11,7 @@ from registry.schema.data.lerobot import Cameras, LeRobotData
 from registry.schema.data.prompts import Prompts
 from registry.schema.fields import ConfigError, operational, setting
 from registry.schema.kinds import kind
+from registry.schema.models.act import ACTConfig
 from registry.schema.models.causal_lm import CausalLM
 from registry.schema.models.interface import ModelConfig, PolicyConfig
 from registry.schema.models.module import ModuleConfig
@@ -23,6 +24,7 @@ from registry.schema.weights import WeightLoader
 
 __all__ = [
     "GRPO",
+    "ACTConfig",
     "AdamW",
     "AlgorithmConfig",
     "Assets",
