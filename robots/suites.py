@@ -2,7 +2,7 @@
 
 import attrs
 
-from robots.catalog import LIBERO, POINTER
+from robots.catalog import ALOHA, LIBERO, POINTER
 from robots.errors import UserError
 from robots.named import LIST_THE_FILE, Named
 from robots.spec import Robot
@@ -24,6 +24,7 @@ class Suite:
         heavy: Whether each simulator needs a process of its own, and is slow to start. Light ones share processes.
         memory_bytes: The host memory of one such process.
         stand_in: The light simulator of the same robot that takes its place under `--tiny`.
+        stages: The steps on the way to success, by name. Evaluations report how many episodes reach each.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Suite:
     heavy: bool = False
     memory_bytes: int = 2**27
     stand_in: str | None = None
+    stages: tuple[str, ...] = ()
 
 
 def _reach(name: str, simulator: str, robot: Robot) -> Suite:
@@ -58,10 +60,26 @@ def _libero(name: str, num_tasks: int) -> Suite:
     )
 
 
+def _aloha(name: str, simulator: str, *stages: str) -> Suite:
+    return Suite(
+        name=f"aloha_{name}",
+        simulator=f"robots.sim.aloha:{simulator}",
+        robot=ALOHA,
+        actions_per_call=10,
+        heavy=True,
+        memory_bytes=2**30,
+        stand_in="reach_as_aloha",
+        stages=stages,
+    )
+
+
 _BUILT_IN = (
     _reach("reach", "Reach", POINTER),
     _reach("clumsy_reach", "ClumsyReach", POINTER),
     _reach("reach_as_libero", "ReachAsLibero", LIBERO),
+    _reach("reach_as_aloha", "ReachAsAloha", ALOHA),
+    _aloha("transfer_cube", "TransferCube", "touched", "lifted", "transferred"),
+    _aloha("insertion", "Insertion", "grasped", "contact", "inserted"),
     *(_libero(name, 10) for name in ("spatial", "object", "goal", "10")),
     _libero("90", 90),
     _libero("130", 130),

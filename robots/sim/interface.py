@@ -37,11 +37,13 @@ class Transition(NamedTuple):
         reward: The reward for this action. An episode's return is the sum of these.
         outcome: Whether the task has been done or has failed for good, or None while it is open.
         timed_out: Whether the task's usual time limit is reached. Without an outcome, that counts as a failure.
+        stage: How many of the suite's `stages` the scene shows now. An episode counts its highest.
     """
 
     reward: float = 0.0
     outcome: Outcome | None = None
     timed_out: bool = False
+    stage: int = 0
 
     @property
     def ending(self) -> Outcome | None:
@@ -58,11 +60,15 @@ class Simulator(abc.ABC):
         instructions: The prompt of each of the suite's tasks.
         advice: What to check if a heavy simulator does not start.
         packages: The Python packages whose versions decide its episodes. An evaluation records them.
+        expert_steps: The expert is recorded for at least so many steps, also past its success.
+        expert_is_flawed: Whether `builtin:NAME` keeps the expert's failures too, to teach a policy its flaw.
     """
 
     instructions: Sequence[str]
     advice = ""
     packages: tuple[str, ...] = ()
+    expert_steps = 0
+    expert_is_flawed = False
 
     def __init__(self, suite: Suite, rules: Rules) -> None:
         self.suite, self.rules = suite, rules
@@ -109,6 +115,6 @@ class Simulator(abc.ABC):
     def expert_action(self) -> np.ndarray:
         """The action of a scripted expert.
 
-        If a simulator has this, `--data.repo-id builtin:NAME` records a dataset from it.
+        If a simulator has this, `trainbook record` and `--data.repo-id builtin:NAME` record a dataset from it.
         """
         raise UserError(f"{self.suite.name} has no scripted expert.")

@@ -1,7 +1,7 @@
 """The LIBERO simulator, from any package that imports as `libero`. A process can render for only one simulator."""
 
 import contextlib
-import ctypes.util
+import ctypes
 import gc
 import importlib.util
 import io
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from robots.errors import UserError
-from robots.sim import egl
+from robots.sim import opengl
 from robots.sim.interface import Rules, Simulator, Transition
 from robots.suites import Suite
 
@@ -24,7 +24,6 @@ _JOINED = {"libero_130": ["libero_spatial", "libero_object", "libero_goal", "lib
 _SIDE = 256
 _ASSETS = "~/.cache/libero/assets"
 _DARKER_FROM = (3, 3, 3)
-_GL_LIBRARIES = {"osmesa": ("OSMesa", "libosmesa6"), "egl": ("EGL", "libegl1")}
 _OPENCV_LIBRARIES = (("GL", "libgl1"), ("glib-2.0", "libglib2.0-0"))
 
 
@@ -50,15 +49,10 @@ class Libero(Simulator):
         super().__init__(suite, rules)
         if found := list(self.problems()):
             raise UserError(*found)
-        os.environ["MUJOCO_GL"] = _renderer()
-        os.environ.setdefault("PYOPENGL_PLATFORM", _renderer())
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         logging.getLogger("robosuite_logs").disabled = True
         # Each of many processes would print the same greetings.
-        with (
-            contextlib.redirect_stdout(io.StringIO()),
-            egl.on_own_gpu() if _renderer() == "egl" else contextlib.nullcontext(),
-        ):
+        with contextlib.redirect_stdout(io.StringIO()), opengl.chosen():
             from libero.libero import benchmark
             from libero.libero.envs.env_wrapper import ControlEnv
 
@@ -72,9 +66,7 @@ class Libero(Simulator):
     def problems(cls) -> Iterator[str]:
         if not importlib.util.find_spec("libero"):
             yield "The LIBERO simulator is not installed. Run `pip install '.[sim]'` in trainbook's clone."
-        needed = [_GL_LIBRARIES.get(_renderer()), *_OPENCV_LIBRARIES]
-        if missing := [package for name, package in filter(None, needed) if not ctypes.util.find_library(name)]:
-            yield f"LIBERO lacks libraries to render with {_renderer()}. Run `apt-get install {' '.join(missing)}`."
+        yield from opengl.missing_libraries("LIBERO", *_OPENCV_LIBRARIES)
 
     @classmethod
     def doubts(cls) -> Iterator[str]:
@@ -135,8 +127,3 @@ class Libero(Simulator):
     def _picture(self, camera: str) -> np.ndarray:
         """Render a camera's picture, turned by half a circle as in the datasets."""
         return self._world.sim.render(camera_name=camera, height=_SIDE, width=_SIDE)[::-1, ::-1].copy()
-
-
-def _renderer() -> str:
-    has_gpu = Path("/proc/driver/nvidia/version").exists()
-    return os.environ.get("MUJOCO_GL", "").lower() or ("egl" if has_gpu else "osmesa")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from robots.catalog import LIBERO
+from robots.catalog import ALOHA, LIBERO
 from robots.sim.interface import Simulator, Transition
 
 _COLOURS = {"red": (240, 30, 30), "green": (30, 220, 30), "blue": (30, 50, 245)}
@@ -90,6 +90,8 @@ class Reach(Simulator):
 class ClumsyReach(Reach):
     """`Reach` with an expert that aims beside the object, so that a policy which imitates it has much left to learn."""
 
+    expert_is_flawed = True
+
     def expert_action(self) -> np.ndarray:
         return super().expert_action() + _CLUMSY_AIM
 
@@ -108,6 +110,20 @@ class ReachAsLibero(Reach):
     def expert_action(self) -> np.ndarray:
         move = self._towards(super().expert_action()) - self._pointer
         return np.pad(move / _MAX_MOVE, (0, len(LIBERO.actions) - 2))
+
+
+class ReachAsAloha(Reach):
+    """`Reach` with ALOHA's requests and actions, for `--tiny`. The first two joints are the pointer."""
+
+    def observe(self) -> dict[str, Any]:
+        state = np.pad(self._pointer, (0, len(ALOHA.state) - 2))
+        return {"state": state, "images": {"cam_high": self._draw(_CAMERA_SIZE)}, "prompt": self._prompt}
+
+    def step(self, action: np.ndarray) -> Transition:
+        return super().step(action[:2])
+
+    def expert_action(self) -> np.ndarray:
+        return np.pad(super().expert_action(), (0, len(ALOHA.actions) - 2))
 
 
 @functools.cache

@@ -7,18 +7,33 @@ from typing import Any
 import numpy as np
 
 from robots.datasets.video import write_video
+from robots.suites import Suite
 from trainers.core.batch import Metrics
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena, Episode
-from trainers.inference.simulation.evaluation import evaluation, success, unusable_answers, usual_actions_per_call
+from trainers.inference.simulation.evaluation import (
+    evaluation,
+    stage_counts,
+    success,
+    unusable_answers,
+    usual_actions_per_call,
+)
+from trainers.inference.simulation.setup import suite_named
 from trainers.runs.plots import plot_curves
 from trainers.runs.run import Run
 
 log = logging.getLogger(__name__)
 
-EVALUATION_METRICS = ("success_rate", "lost_eval_episodes", "unusable_answers")
-
 _FILMED_EPISODES = 12
+
+
+def evaluation_metrics(simulator: str) -> list[str]:
+    """The names of the metrics that evaluations in that simulator may log."""
+    return ["success_rate", *_stage_metrics(suite_named(simulator)), "lost_eval_episodes", "unusable_answers"]
+
+
+def _stage_metrics(suite: Suite) -> list[str]:
+    return [f"{stage}_rate" for stage in suite.stages]
 
 
 class RunEvaluation:
@@ -46,12 +61,14 @@ class RunEvaluation:
         played = list(self._play(self._config.algorithm.eval_episodes, may_stop=True))
         counts = [sum(episode.ending == ending for episode in played) for ending in ("success", "failure", "lost")]
         counts.append(sum(episode.had_no_answer for episode in played))
-        successes, failures, lost, unusable = map(int, self._total(np.array(counts)))
+        counts += stage_counts(suite := self._arena.setup.suite, played).tolist()
+        successes, failures, lost, unusable, *stages = map(int, self._total(np.array(counts)))
         if unusable:
             log.warning("%s", unusable_answers(unusable, successes + failures))
         self._latest = success(successes, successes + failures)
-        rate = {"success_rate": self._latest["success_rate"]} if successes + failures else {}
-        return rate | {
+        reached = zip(["success_rate", *_stage_metrics(suite)], [successes, *stages], strict=True)
+        rates = {name: count / (successes + failures) for name, count in reached if successes + failures}
+        return rates | {
             name: count for name, count in (("lost_eval_episodes", lost), ("unusable_answers", unusable)) if count
         }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 NAMES = (
-    *("train", "compute-norm-stats", "fetch"),
+    *("train", "compute-norm-stats", "fetch", "record"),
     *("list", "show", "new", "snapshot", "diff"),
     *("sweep", "run", "submit", "cancel"),
     *("runs", "compare", "report", "lineage", "verify", "tag", "gc"),

@@ -32,7 +32,8 @@ class SimOptions:
         max_steps: The longest that an episode may be. Without it, the suite's usual limit holds.
         settle_steps: The idle steps in which LIBERO's objects come to rest. RLinf's evaluation has 15.
         settle_gripper: The gripper's command meanwhile. -1 opens it, and RLinf gives OpenVLA-OFT 0.
-        actions_per_call: The actions of a chunk that are carried out. Without it, 5 in LIBERO, and all for OpenVLA-OFT.
+        actions_per_call: The actions of a chunk that are carried out. Without it, the simulator's usual number.
+        ensemble: Ask at every step, and average the chunks. The i-th oldest weighs exp(-ENSEMBLE * i). ACT has 0.01.
         seed: Decides the scenes and the policy's noise.
         simulator_seconds: A simulator that takes longer for a reset or a chunk is restarted.
     """
@@ -46,6 +47,7 @@ class SimOptions:
     settle_steps: Count = 10
     settle_gripper: float = -1.0
     actions_per_call: Limit = None
+    ensemble: float | None = None
     seed: Count = 7
     simulator_seconds: Positive = int(SIMULATOR_SECONDS[0])
 
@@ -67,6 +69,8 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
         raise UserError(f"{folder} holds an earlier evaluation, or is a file. Pass --out with a new folder.")
     if options.trials > (most := suite.stored_states or 100_000):
         raise UserError(f"{suite.name} has {most} initial states for each task. Pass --trials {most}.")
+    if options.ensemble is not None and not abs(options.ensemble) <= 100:
+        raise UserError(f"--ensemble must be from -100 to 100, not {options.ensemble}. ACT has 0.01.")
     episodes = options.trials * suite.num_tasks
     slots = min(episodes, options.parallel or slots_for_this_machine(suite, episodes))
     setup = Setup(
@@ -82,14 +86,17 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
         setup.instructions(start=False)  # before a download
         checkpoint, config = source.find(values)
         if (robot := config.data.robot) and robot != suite.robot:
+            own = "another description of it" if robot.name == suite.robot.name else robot.name
             raise UserError(
-                f"{suite.name} has the robot {suite.robot.name}, and the policy {robot.name}. Pass another --sim."
+                f"{suite.name} has the robot {suite.robot.name}, and the policy {own}. Pass another --sim, or train "
+                f"with --data.robot {suite.robot.name}."
             )
         if (options.actions_per_call or 0) > (horizon := config.model.action_horizon):
             raise UserError(f"The policy predicts {horizon} actions. Pass --actions-per-call {horizon}.")
         instructions = setup.instructions(start=True)
         assert instructions is not None
         policy = source.load(checkpoint, config)
+        usual = usual_actions_per_call(suite, policy.spec) if options.ensemble is None else 1
         folder.mkdir(parents=True, exist_ok=True)
         report = {"checkpoint": str(checkpoint.folder)} | benchmark(
             policy,
@@ -99,10 +106,11 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
             trials=options.trials,
             videos=options.videos,
             seed=options.seed,
-            actions_per_call=options.actions_per_call or usual_actions_per_call(suite, policy.spec),
+            actions_per_call=options.actions_per_call or usual,
+            ensemble=options.ensemble,
         )
     write_json(folder / _RESULTS, report)
-    deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "actions_per_call", "seed")
+    deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "actions_per_call", "ensemble", "seed")
     conditions, metric = {name: getattr(options, name) for name in deciding}, f"eval_success_rate/{suite.name}"
     record = {"metric": metric, "value": report["success_rate"], "conditions": conditions, "report": report}
     source.store(checkpoint, config, "sim", record, {file.name: file for file in folder.glob("videos/*.mp4")})
@@ -116,14 +124,16 @@ def _is_free(folder: Path) -> bool:
 def show(report: dict[str, Any]) -> None:
     from trainers.inference.simulation.evaluation import unusable_answers
 
-    def row(task: str, score: dict[str, Any], instruction: str) -> list[str]:
+    def row(name: str, score: dict[str, Any], *more: str) -> list[str]:
         rate, interval = "-", "-"
         if score["episodes"]:
             rate, interval = f"{score['success_rate']:.0%}", "{:.0%} to {:.0%}".format(*score["interval"])
-        return [task, f"{score['successes']}/{score['episodes']}", rate, interval, instruction]
+        return [name, f"{score['successes']}/{score['episodes']}", rate, interval, *more]
 
     rows = [row(str(task["task"]), task, task["instruction"]) for task in report["tasks"]]
     print_table(("task", "successes", "rate", "95% interval", "instruction"), [*rows, row("all", report, "")])
+    if report["stages"]:
+        print_table(("stage", "episodes", "rate", "95% interval"), [row(*own) for own in report["stages"].items()])
     if report["simulator_restarts"]:
         print(
             f"Simulators were restarted {report['simulator_restarts']} time(s). {report['lost_episodes']} episode(s) "

@@ -90,3 +90,8 @@ def gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1", "NoDevFiles")]
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def room_for_processes(bytes_each: int) -> int:
+    """How many busy processes suit this machine: one for each core, within half of the memory."""
+    return max(1, min(cores(), available_memory() // (2 * bytes_each)))

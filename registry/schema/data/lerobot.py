@@ -4,6 +4,7 @@ from typing import Self
 
 import attrs
 
+from registry.schema.algorithms.interface import stand_in
 from registry.schema.data.episodes import EpisodeData
 from registry.schema.data.interface import BUILTIN
 from registry.schema.fields import NOT_EMPTY, PINS, POSITIVE, at_most, operational, setting
@@ -72,5 +73,6 @@ class LeRobotData(EpisodeData):
         """These settings for `--tiny`: a generated dataset in the entry's schema, unless the entry's is built in."""
         small = attrs.evolve(super().tiny(), val_fraction=self.val_fraction or 0.2 * self.holds_out)
         if records_expert(self.repo_id):
-            return attrs.evolve(small.for_another(self.repo_id), expert_episodes=TINY_EXPERT_EPISODES)
+            light = BUILTIN + stand_in(str(self.repo_id).removeprefix(BUILTIN))
+            return attrs.evolve(small.for_another(light), expert_episodes=TINY_EXPERT_EPISODES)
         return small.for_another(GENERATED)

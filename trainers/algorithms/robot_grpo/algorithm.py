@@ -15,7 +15,7 @@ from robots.errors import Findings, UserError
 from robots.spec import in_slot_order
 from robots.suites import SUITES
 from trainers.algorithms import checks, conventions
-from trainers.algorithms.evaluation import EVALUATION_METRICS
+from trainers.algorithms.evaluation import evaluation_metrics
 from trainers.algorithms.interface import Algorithm, Description
 from trainers.algorithms.robot_grpo import sizes, weak_start
 from trainers.algorithms.robot_grpo.ingredients import RobotGRPOIngredients
@@ -101,7 +101,7 @@ class SimulatedGRPO(Algorithm):
         return [weak_start.imitation_for(config)] if is_missing else []
 
     def metrics(self, config: RobotGRPOConfig) -> list[str]:
-        return [*_METRICS, *(EVALUATION_METRICS if config.algorithm.eval_episodes else ())]
+        return [*_METRICS, *(evaluation_metrics(config.algorithm.simulator) if config.algorithm.eval_episodes else ())]
 
     def describe(self, config: RobotGRPOConfig) -> Description:
         values, lines = sizes.sizes(config), {"a step": sizes.describe(config)}

@@ -9,7 +9,7 @@ from registry.schema import Supervised, SupervisedConfig, for_robots
 from robots.datasets import Mixture
 from robots.errors import DataError, Findings
 from trainers.algorithms import checks
-from trainers.algorithms.evaluation import EVALUATION_METRICS
+from trainers.algorithms.evaluation import evaluation_metrics
 from trainers.algorithms.interface import Algorithm
 from trainers.algorithms.supervised.ingredients import SupervisedIngredients
 from trainers.algorithms.supervised.training import SupervisedTraining
@@ -111,7 +111,7 @@ class Imitation(Algorithm):
             return None  # the user's objective may log more
         names = [*LEARNER_METRICS, "data_wait_seconds"]
         names += ["val_loss", "val_action_error", "val_unusable_answers"] * config.data.holds_out
-        return names + list(EVALUATION_METRICS) * bool(config.algorithm.simulator)
+        return names + (evaluation_metrics(simulator) if (simulator := config.algorithm.simulator) else [])
 
     def fetch(self, config: SupervisedConfig, findings: Findings) -> None:
         checks.fetch_for_policy(config, findings)

@@ -18,14 +18,12 @@ from robots.datasets.audit import audit
 from robots.datasets.cameras import find_cameras
 from robots.datasets.generated import ANY_ARM, generate_dataset
 from robots.errors import Findings
-from robots.sim import Rules, Simulator
-from robots.sim.record import record_expert
 from robots.suites import suite
-from trainers.core.pointers import class_of
 from trainers.core.search import Search
+from trainers.data.demonstrations import expert_of, record
 from trainers.data.interface import DataSource
 from trainers.data.recordings import dataset_name
-from trainers.system import assets
+from trainers.system import assets, host
 from trainers.system.assets import pins
 
 log = logging.getLogger(__name__)
@@ -123,27 +121,22 @@ def _builtin_dataset(config: RobotConfig, data: LeRobotData, *, make: bool) -> P
     """
     name = dataset_name(data)
     episodes = data.expert_episodes or _EXPERT_EPISODES
-    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else _demonstrator(name)
+    layout, simulator = _generated_layout(data), None if data.repo_id == GENERATED else suite(name)
     recipe = hashlib.sha256(repr(episodes if simulator else layout).encode()).hexdigest()[:8]
     root = places.output(config.assets_base_dir, config.name, name, f"dataset-{recipe}")
     if not root.exists():
+        is_flawed = bool(simulator and expert_of(simulator).expert_is_flawed)
         if not make:
             return None
         root.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(root.with_suffix(".lock")):
             if simulator and not root.exists():
                 log.info("Recording %d episodes of the scripted expert in %s.", episodes, root)
-                record_expert(simulator, root, episodes)
+                processes = min(episodes, host.room_for_processes(simulator.memory_bytes)) * simulator.heavy
+                record(simulator, root, episodes, processes=processes, failures=is_flawed)
             elif not root.exists():
                 generate_dataset(root, layout)
     return root
-
-
-def _demonstrator(name: str) -> Simulator:
-    kind = class_of((chosen := suite(name)).simulator, Simulator)
-    if kind.expert_action is Simulator.expert_action:
-        raise ConfigError(f"{name} has no scripted expert to record. Pass --data.repo-id with a recording.")
-    return kind(chosen, Rules())
 
 
 def _generated_layout(data: LeRobotData) -> Layout:

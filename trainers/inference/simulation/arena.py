@@ -26,6 +26,7 @@ class Episode:
     """One episode so far. `reward` is the sum over its steps, and `calls` counts the policy's answers.
 
     Attributes:
+        stage: How many of the suite's stages it has reached.
         had_no_answer: Whether it failed because an answer could not be decoded, or was not finite.
     """
 
@@ -35,6 +36,7 @@ class Episode:
     steps: int = 0
     reward: float = 0.0
     calls: int = 0
+    stage: int = 0
     had_no_answer: bool = False
     frames: list[np.ndarray] = attrs.Factory(list)
 
@@ -93,7 +95,7 @@ class Arena:
             for slot, report in sorted(reports.items()):
                 episode = playing[slot]
                 episode.ending, episode.steps = report.ending, episode.steps + report.steps
-                episode.reward += report.reward
+                episode.reward, episode.stage = episode.reward + report.reward, max(episode.stage, report.stage)
                 episode.frames += report.frames
                 turns[slot] = Turn(episode, report.request) if report.request else None
             is_busy = any(waiting) or any(episode.ending is None for episode in playing.values())

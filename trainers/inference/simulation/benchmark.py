@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 from rich.progress import MofNCompleteColumn
 
 from robots.datasets.video import write_video
 from trainers.core.sharding import Team
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena
-from trainers.inference.simulation.evaluation import evaluation, success
+from trainers.inference.simulation.evaluation import evaluation, stage_counts, success
 from trainers.inference.simulation.setup import Setup
 from trainers.system import console
 
@@ -27,23 +28,26 @@ def benchmark(
     videos: int,
     seed: int,
     actions_per_call: int,
+    ensemble: float | None = None,
 ) -> dict[str, Any]:
     """Play `trials` episodes of each task, and write the first `videos` of each into `folder` as videos."""
-    tasks, played = len(instructions), []
+    tasks, played, stages = len(instructions), [], np.zeros(len(setup.suite.stages), int)
     with (
         contextlib.closing(Arena(setup, Team(), lambda own: own)) as arena,
         console.progress_bar(MofNCompleteColumn()) as bar,
     ):
+        count, filmed = trials * tasks, range(videos * tasks)
         episodes = evaluation(
-            arena, policy, trials * tasks, seed=seed, actions_per_call=actions_per_call, filmed=range(videos * tasks)
+            arena, policy, count, seed=seed, actions_per_call=actions_per_call, ensemble=ensemble, filmed=filmed
         )
-        for episode in bar.track(episodes, total=trials * tasks, description=setup.suite.name):
+        for episode in bar.track(episodes, total=count, description=setup.suite.name):
             trial, task = divmod(episode.number, tasks)
             video = f"videos/task{task:03}_trial{trial:02}_{episode.ending}.mp4" if episode.frames else None
             if video:
                 write_video(folder / video, episode.frames, setup.suite.frames_per_second)
             how = {"ending": episode.ending, "unusable_answer": episode.had_no_answer, "steps": episode.steps}
-            played.append({"task": task, "trial": trial, **how, "video": video})
+            played.append({"task": task, "trial": trial, **how, "stage": episode.stage, "video": video})
+            stages += stage_counts(setup.suite, [episode])
 
     def score(task: int | None) -> dict[str, Any]:
         own = [episode for episode in played if task in (None, episode["task"])]
@@ -51,13 +55,18 @@ def benchmark(
         unusable = sum(bool(episode["unusable_answer"]) for episode in own)
         return success(successes, len(own) - lost) | {"lost_episodes": lost, "unusable_answers": unusable}
 
+    whole = score(None)
     return {
         "simulator": setup.suite.name,
         "seed": seed,
         "actions_per_call": actions_per_call,
+        "ensemble": ensemble,
         **attrs.asdict(setup.rules),
         "versions": setup.kind.versions(),
-        **score(None),
+        **whole,
+        "stages": {
+            name: success(own, whole["episodes"]) for name, own in zip(setup.suite.stages, stages.tolist(), strict=True)
+        },
         "simulator_restarts": arena.restarts,
         "tasks": [{"task": task, "instruction": text, **score(task)} for task, text in enumerate(instructions)],
         "trials": sorted(played, key=lambda episode: (episode["task"], episode["trial"])),

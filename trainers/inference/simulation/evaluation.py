@@ -1,11 +1,13 @@
 """Measures a policy's success in a simulator."""
 
+import collections
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from robots.ensemble import Ensemble
 from robots.errors import DataError
 from robots.randomness import generator
 from robots.suites import Suite
@@ -34,7 +36,7 @@ def requests_of(turns: Sequence[Turn | None], policy: Policy) -> list[dict[str, 
 
 
 def usable_actions(
-    policy: Policy, turns: Sequence[Turn | None], outputs: Sequence[Sample], count: int
+    policy: Policy, turns: Sequence[Turn | None], outputs: Sequence[Sample], count: int | None
 ) -> list[np.ndarray | None]:
     def usable(output: Sample) -> np.ndarray | None:
         try:
@@ -52,14 +54,18 @@ def evaluation(
     *,
     seed: int,
     actions_per_call: int,
+    ensemble: float | None = None,
     filmed: Collection[int] = (),
     may_stop: bool = False,
 ) -> Iterator[Episode]:
     """Play an evaluation, and yield each episode as it ends.
 
     The tasks take turns, and each goes through its stored initial states in order.
+
+    Args:
+        ensemble: The decay with which an episode's chunks are averaged. None takes each alone.
     """
-    suite = arena.setup.suite
+    suite, ensembles = arena.setup.suite, collections.defaultdict[int, Ensemble](lambda: Ensemble(ensemble or 0))
 
     def start(number: int) -> Start:
         trial, task = divmod(number, suite.num_tasks)
@@ -71,9 +77,23 @@ def evaluation(
         for row, turn in zip(noise, turns, strict=True):
             if turn:
                 generator(seed, "evaluation noise", turn.episode.number, turn.episode.calls).standard_normal(out=row)
-        return usable_actions(policy, turns, policy.outputs(requests_of(turns, policy), noise=noise), actions_per_call)
+        outputs = policy.outputs(requests_of(turns, policy), noise=noise)
+        if ensemble is None:
+            return usable_actions(policy, turns, outputs, actions_per_call)
+        return [
+            ensembles[turn.episode.number].take(chunk, actions_per_call) if turn and chunk is not None else None
+            for turn, chunk in zip(turns, usable_actions(policy, turns, outputs, None), strict=True)
+        ]
 
-    return arena.play([start(number) for number in range(episodes)], act, may_stop=may_stop)
+    for episode in arena.play([start(number) for number in range(episodes)], act, may_stop=may_stop):
+        ensembles.pop(episode.number, None)
+        yield episode
+
+
+def stage_counts(suite: Suite, episodes: Sequence[Episode]) -> np.ndarray:
+    """How many of the episodes have reached each stage of the suite. A lost one has reached none."""
+    reached = np.array([episode.stage for episode in episodes if episode.ending != "lost"])
+    return (reached[:, None] > np.arange(len(suite.stages))).sum(axis=0)
 
 
 def success(successes: int, episodes: int) -> dict[str, Any]:

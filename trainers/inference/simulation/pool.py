@@ -42,7 +42,7 @@ Command = Start | np.ndarray
 class Report(NamedTuple):
     """The result of one command.
 
-    `steps` and `reward` cover that command alone, and `request` is None once the episode has ended.
+    `steps`, `reward` and the highest `stage` cover that command alone. `request` is None once the episode has ended.
     """
 
     ending: Ending | None
@@ -50,6 +50,7 @@ class Report(NamedTuple):
     reward: float = 0.0
     request: dict[str, Any] | None = None
     frames: Sequence[np.ndarray] = ()
+    stage: int = 0
 
 
 class Host:
@@ -67,7 +68,7 @@ class Host:
     def _carry_out(self, slot: int, command: Command) -> Report:
         if slot not in self._simulators:
             self._simulators[slot] = self._make()
-        simulator, outcome, steps, reward, frames = self._simulators[slot], None, 0, 0.0, []
+        simulator, outcome, steps, reward, frames, stage = self._simulators[slot], None, 0, 0.0, [], 0
         if isinstance(command, Start):
             simulator.reset(command.task, np.random.default_rng(command.seed), command.state)
             self._filmed[slot], self._steps[slot] = command.filmed, 0
@@ -76,8 +77,9 @@ class Host:
             transition = _checked_step(simulator, command[steps])
             steps, reward, self._steps[slot] = steps + 1, reward + transition.reward, self._steps[slot] + 1
             outcome = transition.ending or ("failure" if self._steps[slot] == simulator.rules.max_steps else None)
+            stage = max(stage, transition.stage)
             frames += [simulator.render()] if self._filmed[slot] else []
-        return Report(outcome, steps, reward, None if outcome else simulator.observe(), frames)
+        return Report(outcome, steps, reward, None if outcome else simulator.observe(), frames, stage)
 
 
 class _Process:

@@ -92,7 +92,7 @@ def slots_for_this_machine(suite: Suite, episodes: int) -> int:
     """The number of simulators that suits this machine: a heavy one for each core, within half of the memory."""
     if not suite.heavy:
         return usual_slots(suite, episodes)
-    return max(1, min(episodes, host.cores(), host.available_memory() // (2 * suite.memory_bytes)))
+    return min(episodes, host.room_for_processes(suite.memory_bytes))
 
 
 def setup_of(config: Any, **rules: Any) -> Setup:

@@ -1,0 +1,43 @@
+"""ACT with the recipe of its paper: on any recording, and in the paper's two simulated tasks."""
+
+import attrs
+
+from registry.schema import ACTConfig, AdamW, ConstantSchedule, LeRobotData, Supervised, TrainConfig
+from registry.schema.data.interface import BUILTIN
+from robots.catalog import ALOHA
+
+_IMITATION = Supervised(augment=False, mask_padded_steps=True)
+
+_LEROBOT = TrainConfig(
+    name="act_lerobot",
+    description="ACT on any LeRobot dataset, given as --data.repo-id. It needs a small GPU, or none.",
+    backend="torch",
+    model=ACTConfig(dtype="float32"),  # bfloat16 is far slower on most processors, and on cards before Ampere
+    data=LeRobotData(adapt_to_pi=False, val_fraction=0.1),
+    algorithm=_IMITATION,
+    optimizer=AdamW(b2=0.999, weight_decay=1e-4, clip_gradient_norm=10.0),
+    lr_schedule=ConstantSchedule(peak_lr=1e-5),
+    ema_decay=None,
+    batch_size=8,
+    num_train_steps=100_000,
+    keep_period=20_000,
+)
+
+
+def _simulated(task: str) -> TrainConfig:
+    data = LeRobotData(repo_id=f"{BUILTIN}aloha_{task}", expert_episodes=50, robot=ALOHA, adapt_to_pi=False)
+    return attrs.evolve(
+        _LEROBOT,
+        name=f"act_aloha_sim_{task}",
+        description=f"ACT on 50 scripted episodes of the simulator aloha_{task}, which it records first.",
+        model=ACTConfig(),
+        data=attrs.evolve(data, val_fraction=0.2, split_seed=0),
+        algorithm=attrs.evolve(_IMITATION, simulator=f"aloha_{task}", eval_episodes=50),
+        num_train_steps=10_000,
+        eval_interval=2_000,
+        save_interval=2_000,
+        num_workers=4,
+    )
+
+
+ENTRIES = (_LEROBOT, _simulated("transfer_cube"), _simulated("insertion"))
