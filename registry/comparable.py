@@ -34,6 +34,8 @@ ACTION_SPACE = (
     "data.adapt_to_pi",
     "data.use_delta_joint_actions",
     "data.delta_from",
+    "data.relative_poses",
+    "data.pose_rotation",
     "model.action_horizon",
 )
 _TARGETS = (
@@ -41,7 +43,13 @@ _TARGETS = (
     *("model.normalization", "model.pi05", "model.action_dim", "model.action_tokenizer"),
     *("data.statistics", "data.assets"),
 )
-_LOSS = ("model.type", "algorithm.mask_padded_steps", "algorithm.mask_padded_dimensions")
+_LOSS = (
+    "model.type",
+    "model.max_delay",
+    "model.kl_weight",
+    "algorithm.mask_padded_steps",
+    "algorithm.mask_padded_dimensions",
+)
 _OBJECTIVE = ("algorithm.type", f"{CODE}algorithm", "algorithm.aggregation")  # val_loss is the model's own in any case
 _REWARD = (
     *(f"algorithm.reward{end}" for end in ("", "_file", "_function", "_kwargs", "_right", "_wrong", "_coef")),

@@ -1,6 +1,9 @@
 """What tests of several packages share."""
 
+import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -173,3 +176,30 @@ def train_tokenizer(path):
             minloglevel=2,
         )
     return Path(path)
+
+
+@contextlib.contextmanager
+def serving(*args, **variables):
+    line = command_line("trainbook", "serve", *args, "--port=0")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(line, **pipes, env=os.environ | variables) as server:
+        try:
+            host, port = read_until(server, "Serving").split("ws://")[1].strip().split(":")
+            assert host == "127.0.0.1"
+            yield host, int(port)
+            server.send_signal(signal.SIGTERM)
+            out, errors = server.communicate(timeout=30)
+            assert (server.returncode, "Traceback" in out + errors, "A request failed" in out) == (0, False, False), out
+        finally:
+            server.kill()
+
+
+needs_lerobot = pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="LEROBOT_PYTHON is not set")
+
+
+def ask_lerobot(what, path):
+    """What a function of `lerobot_side.py` gives, in LeRobot's own environment."""
+    subprocess.run(
+        [os.environ["LEROBOT_PYTHON"], "-P", ROOT / "tests/lerobot_side.py", what, path, "answer.npz"], check=True
+    )
+    return dict(np.load("answer.npz"))

@@ -13,6 +13,7 @@ MOVED = {
     "trainers.backend": "trainers.backends.interface",
     "trainers.cluster": "trainers.launch.cluster",
     "trainers.grpo": "trainers.algorithms.grpo",
+    "trainers.inference.serving.wire": "robots.wire",  # where trainers.serving.wire leads
     "trainers.language": "trainers.models.causal_lm",
     "trainers.lock": "trainers.runs.lock",
     "trainers.loop": "trainers.runs.loop",

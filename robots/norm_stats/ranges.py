@@ -50,6 +50,12 @@ def is_far_outside(measured: Measured, stats: Stats, *, quantiles: bool) -> np.n
     return (bulk > _FAR * half) | (extreme > _VAST * half)
 
 
+def strays(values: np.ndarray, stats: Stats) -> np.ndarray:
+    """For each of the values, whether it is far outside both ranges that the statistics give."""
+    ranges = (_range(stats, len(values), quantiles) for quantiles in (True, False))
+    return np.logical_and(*(np.abs(values[: len(centre)] - centre) > _FAR * half for centre, half in ranges))
+
+
 def is_lost_inside(measured: Measured, stats: Stats, *, quantiles: bool) -> bool:
     """Whether all that moves fills only a sliver of the range that `stats` expect, as radians do of degrees."""
     shares = (measured.q99 - measured.q01) / (2 * _range(stats, len(measured.mean), quantiles)[1])

@@ -7,6 +7,7 @@ from robots.transforms.fast import EveryCamera, TokenizeActions, TokenizeFastPro
 from robots.transforms.images import FitCameras, Resize
 from robots.transforms.normalize import Normalize
 from robots.transforms.openvla import OnlyBaseCamera, SwitchGrippers, TokenizeQuestion
+from robots.transforms.poses import RelativePoses
 from robots.transforms.prompt import DefaultPrompt, TokenizePrompt
 from robots.transforms.request import ReadRequest
 
@@ -22,6 +23,7 @@ __all__ = [
     "Pad",
     "PiConvention",
     "ReadRequest",
+    "RelativePoses",
     "Resize",
     "Sample",
     "SwitchGrippers",

@@ -28,12 +28,12 @@ class Normalize(Transform):
         result = dict(sample)
         for key in self.stats.keys() & sample.keys():
             values = result[key] = np.array(sample[key], np.float64)
-            centre, scale = (array[: values.shape[-1]] for array in self._centre_and_scale(key))
+            centre, scale = (array[: values.shape[-1]] for array in self.centre_and_scale(key))
             known = values[..., : len(centre)]
             known[...] = known * scale + centre if inverse else (known - centre) / scale
         return result
 
-    def _centre_and_scale(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+    def centre_and_scale(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         stats = self.stats[key]
         if not self.quantiles:
             return stats.mean, stats.std + self.epsilon

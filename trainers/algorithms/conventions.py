@@ -16,6 +16,8 @@ _HOW_IT_SEES_THE_ROBOT = (
     "model.normalization",
     "data.use_delta_joint_actions",
     "data.delta_from",
+    "data.relative_poses",
+    "data.pose_rotation",
     "data.adapt_to_pi",
     "data.transforms",
 )

@@ -11,6 +11,7 @@ from robots.suites import Suite
 from trainers.core.batch import Metrics
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena, Episode
+from trainers.inference.simulation.control import Control
 from trainers.inference.simulation.evaluation import (
     evaluation,
     stage_counts,
@@ -89,4 +90,6 @@ class RunEvaluation:
     def _play(self, episodes: int, **options: Any) -> Iterator[Episode]:
         policy = self._policy()
         count = self._actions_per_call or usual_actions_per_call(self._arena.setup.suite, policy.spec)
-        return evaluation(self._arena, policy, episodes, seed=self._config.seed, actions_per_call=count, **options)
+        return evaluation(
+            self._arena, policy, episodes, seed=self._config.seed, control=Control(actions_per_call=count), **options
+        )

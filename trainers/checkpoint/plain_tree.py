@@ -15,9 +15,14 @@ INDEX = "model.safetensors.index.json"
 
 
 class PlainTree:
-    """Reads a folder of safetensors as `StoredArrays`. `files` maps each tensor's name to the file that holds it."""
+    """Reads a folder of safetensors as `StoredArrays`. `files` maps each tensor's name to the file that holds it.
 
-    def __init__(self, folder: Path) -> None:
+    Args:
+        prefix: Is left out of each name.
+        ignored: Tensors with this in their name are constants. Older transformers stored RoPE's frequencies.
+    """
+
+    def __init__(self, folder: Path, prefix: str = "", ignored: str = "inv_freq") -> None:
         if (folder / INDEX).is_file():
             index = read_json(folder / INDEX)
             if not (isinstance(index, dict) and isinstance(places := index.get("weight_map"), dict)):
@@ -30,21 +35,21 @@ class PlainTree:
         else:
             names = [file.name for file in folder.glob("model*.safetensors")]
         opened = [TensorFile(folder.absolute() / name) for name in names]
-        # Older versions of transformers also stored RoPE's frequencies.
-        self.files = {name: file for file in opened for name in file.tensors if "inv_freq" not in name}
+        self.files = {name: file for file in opened for name in file.tensors if ignored not in name}
+        self._names = {f"params/{name.removeprefix(prefix)}": name for name in self.files}
 
     @property
     def paths(self) -> list[str]:
-        return [f"params/{name}" for name in self.files]
+        return list(self._names)
 
     def shape(self, path: str) -> tuple[int, ...]:
-        return self.files[name := path.removeprefix("params/")].tensors[name].shape
+        return self.files[name := self._names[path]].tensors[name].shape
 
     def dtype(self, path: str) -> np.dtype:
-        return self.files[name := path.removeprefix("params/")].tensors[name].dtype
+        return self.files[name := self._names[path]].tensors[name].dtype
 
     def read(self, path: str) -> np.ndarray:
-        return self.files[name := path.removeprefix("params/")].read(name)
+        return self.files[name := self._names[path]].read(name)
 
     def slices(self, path: str, leaf: Leaf) -> Iterator[np.ndarray]:
         yield self.read(path)

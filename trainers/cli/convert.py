@@ -11,12 +11,12 @@ def main(
     destination: Path,
     /,
     *,
-    to: Literal["trainbook", "openpi-torch", "rlinf", "hf"] | str,
+    to: Literal["trainbook", "openpi-torch", "rlinf", "hf", "lerobot"] | str,
     dtype: Precision | None = None,
     norm_stats: Path | None = None,
     asset_id: str | None = None,
 ) -> None:
-    """Write a checkpoint in the layout of openpi, RLinf, transformers or trainbook.
+    """Write a checkpoint in the layout of openpi, RLinf, LeRobot, transformers or trainbook.
 
     Args:
         source: A checkpoint or run in any layout: a path, CONFIG/EXP_NAME, RUN/best, gs:// URL or Hub id.

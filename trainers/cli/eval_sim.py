@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import attrs
 
@@ -15,6 +15,10 @@ from robots.errors import UserError, printable
 from trainers.cli.output import print_table
 from trainers.cli.parameters import Count, Limit, Positive, Suggested
 from trainers.cli.policy_options import PolicyOptions
+
+if TYPE_CHECKING:
+    from trainers.inference.policy import Policy
+    from trainers.inference.simulation.control import Control
 
 _RESULTS = "results.json"
 
@@ -34,6 +38,8 @@ class SimOptions:
         settle_gripper: The gripper's command meanwhile. -1 opens it, and RLinf gives OpenVLA-OFT 0.
         actions_per_call: The actions of a chunk that are carried out. Without it, the simulator's usual number.
         ensemble: Ask at every step, and average the chunks. The i-th oldest weighs exp(-ENSEMBLE * i). ACT has 0.01.
+        delay_steps: The steps that pass before each answer arrives.
+        chunking: Meanwhile the robot waits, or goes on and switches, or has the chunk agree with what it has left.
         seed: Decides the scenes and the policy's noise.
         simulator_seconds: A simulator that takes longer for a reset or a chunk is restarted.
     """
@@ -48,6 +54,8 @@ class SimOptions:
     settle_gripper: float = -1.0
     actions_per_call: Limit = None
     ensemble: float | None = None
+    delay_steps: Count = 0
+    chunking: Literal["wait", "switch", "real-time"] = "switch"
     seed: Count = 7
     simulator_seconds: Positive = int(SIMULATOR_SECONDS[0])
 
@@ -59,7 +67,6 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
     from robots.files import write_json
     from robots.sim import Rules
     from trainers.inference.simulation.benchmark import benchmark
-    from trainers.inference.simulation.evaluation import usual_actions_per_call
     from trainers.inference.simulation.setup import Setup, slots_for_this_machine
     from trainers.runs.evaluations import numbered
     from trainers.system import console
@@ -96,7 +103,7 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
         instructions = setup.instructions(start=True)
         assert instructions is not None
         policy = source.load(checkpoint, config)
-        usual = usual_actions_per_call(suite, policy.spec) if options.ensemble is None else 1
+        control = _control(options, suite, policy)
         folder.mkdir(parents=True, exist_ok=True)
         report = {"checkpoint": str(checkpoint.folder)} | benchmark(
             policy,
@@ -106,15 +113,37 @@ def evaluate(options: SimOptions, source: PolicyOptions, values: Mapping[str, An
             trials=options.trials,
             videos=options.videos,
             seed=options.seed,
-            actions_per_call=options.actions_per_call or usual,
-            ensemble=options.ensemble,
+            control=control,
         )
     write_json(folder / _RESULTS, report)
-    deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "actions_per_call", "ensemble", "seed")
+    deciding = ("trials", "max_steps", "settle_steps", "settle_gripper", "seed", *attrs.fields_dict(type(control)))
     conditions, metric = {name: getattr(options, name) for name in deciding}, f"eval_success_rate/{suite.name}"
+    conditions["guidance"] = str(policy.guidance) if options.chunking == "real-time" else None
     record = {"metric": metric, "value": report["success_rate"], "conditions": conditions, "report": report}
     source.store(checkpoint, config, "sim", record, {file.name: file for file in folder.glob("videos/*.mp4")})
     return report | {"folder": str(folder)}
+
+
+def _control(options: SimOptions, suite: suites.Suite, policy: "Policy") -> "Control":
+    from trainers.inference.simulation.control import Control
+    from trainers.inference.simulation.evaluation import usual_actions_per_call
+
+    spec, horizon = policy.spec, policy.config.model.action_horizon
+    passed = 0 if options.chunking == "wait" else options.delay_steps
+    usual = usual_actions_per_call(suite, spec) if options.ensemble is None else 1
+    count = options.actions_per_call or max(passed, min(usual, horizon - passed))
+    if not passed <= count <= horizon - passed:
+        raise UserError(
+            f"With chunks of {horizon} and a delay of {passed}, the actions would run out. The delay may be at most "
+            f"half of the chunk, and --actions-per-call from the delay to the chunk less the delay."
+        )
+    if options.chunking == "real-time" and not spec.follows_guides:
+        raise UserError(f"{policy.config.model.title} has no real-time chunking. Pass another --chunking.")
+    if options.chunking == "real-time" and passed > (spec.max_delay or passed):
+        raise UserError(f"The policy was trained for delays up to {spec.max_delay}. Pass a smaller --delay-steps.")
+    return Control(
+        actions_per_call=count, delay_steps=options.delay_steps, chunking=options.chunking, ensemble=options.ensemble
+    )
 
 
 def _is_free(folder: Path) -> bool:
@@ -134,6 +163,10 @@ def show(report: dict[str, Any]) -> None:
     print_table(("task", "successes", "rate", "95% interval", "instruction"), [*rows, row("all", report, "")])
     if report["stages"]:
         print_table(("stage", "episodes", "rate", "95% interval"), [row(*own) for own in report["stages"].items()])
+    if report["seconds_to_success"] is not None:
+        print(f"A success takes {report['seconds_to_success']:.3g} s on average.")
+    if report["mean_jump"] is not None:
+        print(f"From one chunk to the next, the action jumps by {report['mean_jump']:.3g} on average.")
     if report["simulator_restarts"]:
         print(
             f"Simulators were restarted {report['simulator_restarts']} time(s). {report['lost_episodes']} episode(s) "

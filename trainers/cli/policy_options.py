@@ -1,5 +1,6 @@
 """The options with which `serve` and `eval` open a checkpoint."""
 
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import tyro
 
 import registry
 from registry.schema import RobotConfig, for_robots
-from robots.errors import printable
+from robots.errors import UserError, printable
 from trainers.cli.parameters import EntryName, Precision
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class PolicyOptions:
         dtype: The type in which the policy computes. Without it, the entry decides.
         norm_stats: A file of statistics to use in place of the checkpoint's.
         default_prompt: The prompt for requests that have none.
+        guidance_mask: For real-time chunking, how the pull of the remaining actions fades after the delay.
+        guidance_gain: The limit of that pull. Without it, the number of Euler steps.
+        guidance_without_jacobian: Pull without a backward pass through the model, as LeRobot does.
     """
 
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="CKPT")]
@@ -37,6 +41,9 @@ class PolicyOptions:
     dtype: Precision | None = None
     norm_stats: Path | None = None
     default_prompt: str | None = None
+    guidance_mask: Literal["exp", "linear", "zeros", "ones"] = "exp"
+    guidance_gain: float | None = None
+    guidance_without_jacobian: bool = False
 
     def find(self, values: Mapping[str, Any]) -> tuple["Checkpoint", RobotConfig]:
         """Download the checkpoint if need be, and return it with its config, to which `values` are applied."""
@@ -44,6 +51,8 @@ class PolicyOptions:
         from trainers.checkpoint.folder import Checkpoint
         from trainers.inference.policy import entry_for
 
+        if self.guidance_gain is not None and not 0 < self.guidance_gain < math.inf:
+            raise UserError(f"--guidance-gain must be above 0, not {self.guidance_gain}.")
         named = registry.load(self.config) if self.config else None  # before a download
         checkpoint = Checkpoint(names.fetched(self.source))
         if self.default_prompt is not None:
@@ -51,10 +60,15 @@ class PolicyOptions:
         return checkpoint, for_robots(registry.with_values(entry_for(checkpoint, named), values))
 
     def load(self, checkpoint: "Checkpoint", config: RobotConfig) -> "Policy":
+        from trainers.core.guidance import Guidance
         from trainers.inference.policy import load_policy
 
         stats = self.norm_stats and self.norm_stats.expanduser()
-        return load_policy(checkpoint.params_folder, self.backend, self.dtype, config=config, norm_stats=stats)
+        policy = load_policy(checkpoint.params_folder, self.backend, self.dtype, config=config, norm_stats=stats)
+        policy.guidance = Guidance(
+            mask=self.guidance_mask, max_gain=self.guidance_gain, jacobian=not self.guidance_without_jacobian
+        )
+        return policy
 
     def store(
         self,

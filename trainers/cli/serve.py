@@ -17,6 +17,9 @@ def main(
     port: Annotated[int, whole_number(0, 65535)] = 8000,
     api_key: str | None = None,
     max_message_mb: Positive = 64,
+    max_batch: Annotated[int, whole_number(1, 128)] = 8,
+    max_queue: Positive = 64,
+    real_time: bool = False,
     overrides: Overrides,
 ) -> None:
     """Answer robots that run openpi-client with a checkpoint's actions.
@@ -28,6 +31,9 @@ def main(
         port: The port to listen on. 0 takes a free one.
         api_key: Require this key of clients. Setting TRAINBOOK_API_KEY instead keeps it out of `ps`.
         max_message_mb: The size of the largest request that is accepted.
+        max_batch: The most waiting requests that are answered together.
+        max_queue: The most requests that may wait. Further ones are refused at once.
+        real_time: Make each chunk agree with the actions that its robot has left, for pi0 and pi0.5.
     """
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
@@ -37,4 +43,5 @@ def main(
 
     with console.transcript(keep=False), reserve(host, port) as address:
         loaded = policy.load(*policy.find(overrides))
-        Server(loaded, api_key=key, max_message_bytes=max_message_mb * 2**20).run(address)
+        limits = {"max_message_bytes": max_message_mb * 2**20, "max_batch": max_batch, "max_queue": max_queue}
+        Server(loaded, api_key=key, real_time=real_time, **limits).run(address)

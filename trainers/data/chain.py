@@ -39,7 +39,9 @@ def action_space(data: EpisodeData) -> transforms.Chain:
     usual = transforms.action_space(
         seen_robot(data), adapt_to_pi=data.adapt_to_pi, delta=data.use_delta_joint_actions, delta_from=data.delta_from
     )
-    return transforms.Chain(*own_steps(data), *usual.steps)
+    arms, rotation = data.relative_poses, data.pose_rotation
+    poses = [transforms.RelativePoses.of(seen_robot(data), rotation, arms)] if arms and rotation else []
+    return transforms.Chain(*own_steps(data), *usual.steps, *poses)
 
 
 def training_prompt(data: EpisodeData, task: str) -> str:

@@ -12,6 +12,7 @@ from registry.schema.models.interface import Precision
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing, new_folder, write_bytes
 from trainers.checkpoint import lineage
+from trainers.models.card import model_card
 from trainers.models.layouts import Wishes
 from trainers.models.loading import family_in, open_checkpoint
 
@@ -42,6 +43,8 @@ def convert(
     weights, files = layout.export(checkpoint, Wishes(np.dtype(dtype) if dtype else None, stats_file, asset_id))
     if links := lineage.of(checkpoint.folder):
         files = files | {lineage.FILE_NAME: json.dumps(links, indent=2).encode()}
+    if checkpoint.origin:
+        files = {"README.md": model_card(checkpoint.origin, links)} | files
 
     size = sum(leaf.size * weights.dtype(leaf).itemsize for leaf in weights.leaves)
     if size > (free := shutil.disk_usage(nearest_existing(destination.absolute())).free):

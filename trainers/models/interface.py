@@ -62,6 +62,8 @@ class PolicySpec(ModelSpec):
         shape: The cameras that the model sees, and the room that its batches have for tokens.
         tokenizer: The text tokenizer. None for a model that reads no prompt, and where none has been opened.
         runs_whole_chunks: Whether an evaluation carries out all of a chunk, whatever is usual in its simulator.
+        follows_guides: Whether `predict` heeds a batch's `guide`: the `actions` that each robot has left, after the
+            chain, how many of them are `remaining`, and the `delay`.
         smaller_model: What to train instead on a device that is too small.
     """
 
@@ -70,6 +72,7 @@ class PolicySpec(ModelSpec):
     tokenizer: Tokenizer | None = None
 
     runs_whole_chunks: ClassVar[bool] = False
+    follows_guides: ClassVar[bool] = False
     smaller_model: ClassVar[str] = "a smaller model"
 
     @property
@@ -92,6 +95,19 @@ class PolicySpec(ModelSpec):
         """The most tokens that a sample has in any layer, which tells how many samples keep a device busy."""
         return 1
 
+    @property
+    def max_delay(self) -> int | None:
+        """The longest prefix of actions that the model was trained to continue. None if it was trained without."""
+        return None
+
+    def picture_shape(self, slot: str) -> tuple[int, int] | None:
+        """The height and width into which the model's chain fits a camera's pictures, if it is known."""
+        return (side, side) if (side := self.picture_size) else None
+
+    def has_usual_shape(self, sample: Sample) -> bool:
+        """Whether the sample fits the shape that `warm_up` runs for several rows."""
+        return True
+
     @abc.abstractmethod
     def chain(self, stats: NormStats) -> Chain:
         """The transforms from a sample in the robot's action space to the model's input, and back."""
@@ -107,7 +123,10 @@ class PolicySpec(ModelSpec):
 
     @abc.abstractmethod
     def warm_up(self, network: Network, **options: Any) -> None:
-        """Call `predict` in each shape that the model uses, so that no request waits for a compiler."""
+        """Call `predict` in each shape that the model uses, so that no request waits for a compiler.
+
+        Among the `options`, `rows` is the size of the batch, and `guided` whether it has a guide.
+        """
 
     @abc.abstractmethod
     def loaded(self, network: Network) -> Any:
@@ -219,6 +238,10 @@ class Family(abc.ABC):
 
         Nothing is downloaded.
         """
+
+    def entry_in(self, checkpoint: Checkpoint) -> TrainConfig | None:
+        """The config of a checkpoint that another tool wrote, if its own files tell enough to serve it."""
+        return None
 
     def fetch(self, config: Any, findings: Findings) -> None:  # noqa: B027
         """Download what `prepare` would download, for `trainbook fetch`."""

@@ -32,7 +32,7 @@ def family_in(checkpoint: Checkpoint) -> Family:
         return family
     raise CheckpointError(
         f"{checkpoint.folder} holds no robot policy that trainbook knows by the names of its tensors, such as "
-        f"{next(iter(checkpoint.shapes), 'none')}. Give a checkpoint of pi0, pi0.5, pi0-FAST or OpenVLA-OFT."
+        f"{next(iter(checkpoint.shapes), 'none')}. Give a checkpoint of pi0, pi0.5, pi0-FAST, ACT or OpenVLA-OFT."
     )
 
 

@@ -15,6 +15,7 @@ from registry.schema.models.interface import BYTE_TOKENIZER
 from robots import transforms
 from robots.errors import Findings
 from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from robots.transforms import Sample
 from trainers.backends.interface import Network
 from trainers.checkpoint.folder import TOKENIZER, Checkpoint
 from trainers.checkpoint.store import CheckpointError
@@ -115,15 +116,20 @@ class PromptedSpec(PolicySpec):
         used = batch["tokenized_prompt_mask"].sum(axis=1).max()
         return next(shape for shape in self._shapes if shape.prompt_length >= used)
 
-    def warm_up(self, network: Network, **options: Any) -> None:
-        for shape in self._shapes:
+    def has_usual_shape(self, sample: Sample) -> bool:
+        return sample["tokenized_prompt_mask"].sum() <= self._shapes[0].prompt_length
+
+    def warm_up(self, network: Network, *, rows: int = 1, guided: bool = False, **options: Any) -> None:
+        counts = np.zeros(rows, int)
+        guide = {"actions": np.zeros((rows, *self.noise_shape)), "remaining": counts, "delay": counts}
+        for shape in self._shapes if rows == 1 else self._shapes[:1]:
             batch = {
-                "image": dict.fromkeys(self.camera_names, np.zeros((1, *[self.picture_size] * 2, 3), np.uint8)),
-                "state": np.zeros((1, self.model.action_dim)),
-                "tokenized_prompt": np.zeros((1, shape.prompt_length), np.int32),
-                "tokenized_prompt_mask": np.ones((1, shape.prompt_length), bool),
+                "image": dict.fromkeys(self.camera_names, np.zeros((rows, *[self.picture_size] * 2, 3), np.uint8)),
+                "state": np.zeros((rows, self.model.action_dim)),
+                "tokenized_prompt": np.zeros((rows, shape.prompt_length), np.int32),
+                "tokenized_prompt_mask": np.ones((rows, shape.prompt_length), bool),
             }
-            self.predict(network, batch, None, **options)
+            self.predict(network, batch | {"guide": guide} if guided else batch, None, **options)
 
     @property
     def _shapes(self) -> list[BatchShape]:

@@ -84,6 +84,9 @@ class UnpromptedSpec(ImitatingSpec):
     def attachments(self) -> dict[str, bytes]:
         return {_DESCRIPTION: json.dumps({"cameras": self.data.cameras}, indent=2).encode()}
 
+    def picture_shape(self, slot: str) -> tuple[int, int] | None:
+        return self.data.cameras.get(slot)
+
     def check_holds(self, checkpoint: Checkpoint, fix: str) -> None:
         """Check that the checkpoint has exactly this model's leaves."""
         surplus = sorted(checkpoint.shapes.keys() - {leaf.name for leaf in self.leaves})
@@ -116,8 +119,8 @@ class UnpromptedSpec(ImitatingSpec):
         rows = self.collate({**batch, "noise": noise})
         return {"actions": network.call("predict", rows, seed=zlib.crc32(rows["noise"].tobytes())).astype(np.float32)}
 
-    def warm_up(self, network: Network, **options: Any) -> None:
-        self.predict(network, for_predicting(made_up_batch(self.data, self.shape.action_horizon, 1)), None)
+    def warm_up(self, network: Network, *, rows: int = 1, **options: Any) -> None:
+        self.predict(network, for_predicting(made_up_batch(self.data, self.shape.action_horizon, rows)), None)
 
     def loaded(self, network: Network) -> "LoadedModule":
         return LoadedModule(network, self)

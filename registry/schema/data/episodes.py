@@ -6,9 +6,20 @@ import attrs
 
 from registry.schema.data.interface import SPLIT_SEED, DataConfig
 from registry.schema.data.transforms import Choice, check
-from registry.schema.fields import ALL_POSITIVE, FRACTION, NOT_EMPTY, RELATIVE_PATH, Rule, operational, setting
+from registry.schema.fields import (
+    ALL_POSITIVE,
+    FRACTION,
+    NOT_EMPTY,
+    RELATIVE_PATH,
+    FieldError,
+    Rule,
+    operational,
+    setting,
+)
 from registry.schema.kinds import section
 from robots.spec import Robot
+
+PoseRotation = Literal["quaternion_wxyz", "quaternion_xyzw", "axis_angle", "6d_rows", "6d_columns"]
 
 
 @attrs.frozen(kw_only=True)
@@ -52,6 +63,12 @@ class EpisodeData(DataConfig):
     delta_from: tuple[str, ...] | None = setting(
         None, "For each action, the state joint that a delta subtracts, or none. None pairs them by name."
     )
+    relative_poses: tuple[str, ...] | None = setting(
+        None,
+        "Predict poses relative to the end effector. Name each arm by the action that is its x, or as ACTION:STATE.",
+        NOT_EMPTY,
+    )
+    pose_rotation: PoseRotation | None = setting(None, "The form of the rotation that follows x, y and z in a pose.")
     adapt_to_pi: bool = setting(True, "Convert joint signs and grippers to the conventions of pi0's pre-training.")
     transforms: tuple[Choice, ...] = setting(
         (),
@@ -71,6 +88,12 @@ class EpisodeData(DataConfig):
         "auto", "Borrow pre-training statistics, or compute fresh ones. auto borrows if assets.assets_dir is set."
     )
     assets: Assets = setting(Assets(), "Where the normalisation statistics are.")
+
+    def __attrs_post_init__(self) -> None:
+        if bool(self.relative_poses) != bool(self.pose_rotation):
+            raise FieldError("relative_poses", "and pose_rotation go together. Pass both.")
+        if self.relative_poses and self.use_delta_joint_actions:
+            raise FieldError("relative_poses", "replaces deltas. Pass --data.no-use-delta-joint-actions.")
 
     @property
     def own_transforms(self) -> tuple[Any, ...]:

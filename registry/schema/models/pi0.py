@@ -68,6 +68,9 @@ class Pi0Config(Pi0Family):
         attrs.Factory(lambda self: self.pi05, takes_self=True), "Write the state into pi0.5's prompt."
     )
     action_expert_variant: GemmaVariant = setting("gemma_300m", "Size of the action expert; *_lora adds adapters.")
+    max_delay: int | None = setting(
+        None, "For real-time chunking, train on chunks of which up to so many first steps are given.", POSITIVE
+    )
 
     @property
     def title(self) -> str:
@@ -92,6 +95,8 @@ class Pi0Config(Pi0Family):
                 f"must have the depth and heads of paligemma_variant {self.paligemma_variant!r}, as the two attend "
                 f"jointly; {self.action_expert_variant!r} does not.",
             )
+        if (self.max_delay or 0) >= self.action_horizon:
+            raise FieldError("max_delay", f"must be below action_horizon={self.action_horizon}, not {self.max_delay}.")
         super().__attrs_post_init__()
 
 

@@ -16,6 +16,7 @@ from trainers.cli import main
 from trainers.core.sharding import Team
 from trainers.data.demonstrations import record
 from trainers.inference.simulation.arena import Arena
+from trainers.inference.simulation.control import Control
 from trainers.inference.simulation.evaluation import evaluation
 from trainers.inference.simulation.setup import setup_of
 
@@ -103,7 +104,7 @@ def test_an_evaluation_counts_the_highest_stage_of_each_episode(monkeypatch):
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_ensemble_weighs_the_oldest_prediction_most(count):
     chunks, ensemble = np.random.default_rng(0).random((9, 5, 2)), Ensemble(0.3)
-    found = np.concatenate([ensemble.take(chunk, count) for chunk in chunks])
+    found = np.concatenate([ensemble.add(chunk) or ensemble.take(count) for chunk in chunks])
     for step, action in enumerate(found):
         said = [chunk[step - count * call] for call, chunk in enumerate(chunks) if 0 <= step - count * call < 5]
         weights = np.exp(-0.3 * np.arange(len(said)))
@@ -119,6 +120,6 @@ def test_an_evaluation_keeps_an_ensemble_for_each_episode(monkeypatch):
         Lottery, "step", lambda self, action: seen.add((self.drawn, self.steps, *action)) or step(self, action)
     )
     arena = Arena(setup_of(run.config), Team(), lambda own: own)
-    assert len(list(evaluation(arena, policy, 12, seed=0, actions_per_call=1, ensemble=0.0))) == 12
+    assert len(list(evaluation(arena, policy, 12, seed=0, control=Control(actions_per_call=1, ensemble=0.0)))) == 12
     assert len(seen) > 6
     assert all((x, y) == (drawn, steps / 2) for drawn, steps, x, y in seen)

@@ -1,11 +1,7 @@
 """The server as robots meet it: openpi's own client, over a real socket."""
 
-import contextlib
 import json
-import os
-import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,11 +17,10 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import trainers
-from robots import UserError, catalog
-from tests.helpers import command_line, read_until, record, request_for, tiny
+from robots import UserError, catalog, wire
+from tests.helpers import record, request_for, serving, tiny
 from tests.vectors import read_json
 from trainers.cli import main
-from trainers.inference.serving import wire
 
 # openpi-client connects in the way that websockets now warns of.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -34,22 +29,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.fixture(autouse=True)
 def _no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@contextlib.contextmanager
-def serving(*args, **variables):
-    line = command_line("trainbook", "serve", *args, "--port=0")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(line, **pipes, env=os.environ | variables) as server:
-        try:
-            host, port = read_until(server, "Serving").split("ws://")[1].strip().split(":")
-            assert host == "127.0.0.1"
-            yield host, int(port)
-            server.send_signal(signal.SIGTERM)
-            out, errors = server.communicate(timeout=30)
-            assert (server.returncode, "Traceback" in out + errors, "A request failed" in out) == (0, False, False), out
-        finally:
-            server.kill()
 
 
 def as_openpi_keeps_it(run):
@@ -66,7 +45,7 @@ def test_aloha_on_jax_with_its_metadata_and_openpis_chunk_broker():
     with serving(run.path, "--backend=jax") as address:
         assert requests.get("http://{}:{}/healthz".format(*address), timeout=10).text == "OK\n"
         client = WebsocketClientPolicy(*address)
-        assert client.get_server_metadata() == {"reset_pose": [0, -1.5, 1.5, 0, 0, 0]}
+        assert client.get_server_metadata()["reset_pose"] == [0, -1.5, 1.5, 0, 0, 0]
         picture = np.zeros((3, 224, 224), np.uint8)
         request = {"state": np.ones(14), "images": dict.fromkeys(("cam_high", "cam_low", "cam_left_wrist"), picture)}
         first, second = client.infer(request), client.infer(request)

@@ -1,13 +1,14 @@
-"""Answers one message of a robot."""
+"""Answers one message of a robot. The server runs the same stages for several at once."""
 
 import time
 from typing import Any
 
 import numpy as np
 
+from robots import wire
 from robots.errors import DataError
-from trainers.inference.policy import Policy
-from trainers.inference.serving import wire
+from robots.transforms import Sample
+from trainers.inference.policy import Policy, Prepared
 
 
 def answer(policy: Policy, message: bytes | str, noise: np.ndarray | None = None) -> dict[str, Any]:
@@ -15,15 +16,25 @@ def answer(policy: Policy, message: bytes | str, noise: np.ndarray | None = None
 
     Raises `UserError` if the message or the output is wrong.
     """
+    start, request = time.perf_counter(), read(policy, message)
+    (output,) = policy.outputs_for([request], noise=None if noise is None else noise[None])
+    return reply(policy, request, output, milliseconds_since(start))
+
+
+def read(policy: Policy, message: bytes | str) -> Prepared:
     if isinstance(message, str):
         raise DataError("The message is a text frame. Send a binary one, packed as openpi-client does.")
     observation = wire.unpack(message)
     if not isinstance(observation, dict):
         raise DataError(f"An observation is a map from names to values, not a {type(observation).__name__}.")
-    start = time.perf_counter()
     with np.errstate(all="ignore"):  # an absurd state ends as actions that are not finite, which are refused
-        reply = policy.infer(observation, noise=noise)
-    return reply | {"policy_timing": {"infer_ms": milliseconds_since(start)}}
+        return policy.prepare(observation)
+
+
+def reply(policy: Policy, request: Prepared, output: Sample, infer_ms: float) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        fields = {"actions": policy.actions_from(output), "policy_timing": {"infer_ms": infer_ms}}
+    return fields | ({"warning": request.warning} if request.warning else {})
 
 
 def milliseconds_since(start: float) -> float:

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from registry.schema import RobotConfig
+from robots import wire
 from robots.datasets import Episodes, Mixture
 from robots.errors import UserError
 from robots.fast_codec import UndecodableError
@@ -19,7 +20,6 @@ from trainers.data.chain import training_prompt
 from trainers.data.recordings import data_fingerprint, open_or_raise
 from trainers.data.split import held_out_episodes
 from trainers.inference.policy import Policy
-from trainers.inference.serving import wire
 from trainers.inference.serving.answer import answer
 from trainers.system import console
 

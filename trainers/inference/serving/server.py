@@ -1,4 +1,4 @@
-"""The websocket server. One thread runs the model, for one request at a time, in the order of their arrival."""
+"""The websocket server. One thread runs the model, and another the transforms before and after it."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,19 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
+from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 from websockets.asyncio.server import serve as serve_websockets
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
+from robots import wire
 from robots.errors import UserError
 from trainers.inference.policy import Policy
-from trainers.inference.serving import wire
-from trainers.inference.serving.answer import answer, milliseconds_since
+from trainers.inference.serving.answer import milliseconds_since, read, reply
+from trainers.inference.serving.batcher import Batcher
+from trainers.inference.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +53,38 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    """Serves a policy over openpi's websocket protocol."""
+    """Serves a policy over openpi's websocket protocol.
 
-    def __init__(self, policy: Policy, *, api_key: str | None, max_message_bytes: int) -> None:
+    Args:
+        max_batch: The most requests that are answered together.
+        max_queue: The most requests that may wait for an answer.
+        real_time: Whether requests may hold remaining actions. A model with a `max_delay` always takes them.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        api_key: str | None,
+        max_message_bytes: int,
+        max_batch: int = 8,
+        max_queue: int = 64,
+        real_time: bool = False,
+    ) -> None:
+        if real_time and not policy.spec.follows_guides:
+            raise UserError(f"{policy.config.model.title} has no real-time chunking. Leave out --real-time.")
         self._policy, self._api_key, self._max_message_bytes = policy, api_key, max_message_bytes
-        self._model_thread = ThreadPoolExecutor(1, "model")
+        self._max_batch, self._room, self._real_time = max_batch, max_queue, real_time or bool(policy.spec.max_delay)
+        chunking = {"real_time": self._real_time, "max_delay": policy.spec.max_delay}
+        self._greeting = wire.pack(policy.describe() | chunking | policy.metadata)
+        self._transforms, self._metrics = ThreadPoolExecutor(1, "transforms"), Metrics()
 
     def run(self, reserved: socket.socket) -> None:
         """Warm up, and answer until SIGINT or SIGTERM."""
         start = time.perf_counter()
-        with self._model_thread:
-            self._model_thread.submit(self._policy.warm_up).result()  # there: some libraries set up for each thread
+        self._batcher = Batcher(self._policy, self._metrics, max_batch=self._max_batch, guided=self._real_time)
+        with self._transforms, contextlib.closing(self._batcher):
+            self._batcher.ready.result()
             log.info("Warmed up in %.1f s.", time.perf_counter() - start)
             asyncio.run(self._listen(reserved))
 
@@ -95,7 +119,7 @@ class Server:
         given = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
         if self._api_key is not None and not hmac.compare_digest(given, f"Api-Key {self._api_key}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send the header `Authorization: Api-Key KEY`.\n")
-        return None
+        return connection.respond(HTTPStatus.OK, self._metrics.text()) if request.path == "/metrics" else None
 
     async def _converse(self, connection: ServerConnection) -> None:
         """Answer one client's requests.
@@ -104,30 +128,55 @@ class Server:
         """
         client, timing, complaints = connection.remote_address[0], dict[str, float](), 0
         log.info("%s connected.", client)
+        self._metrics.clients.inc()
         try:
-            await connection.send(wire.pack(self._policy.metadata))
+            await connection.send(self._greeting)
             async for message in connection:
                 start = time.perf_counter()
-                reply = await asyncio.get_running_loop().run_in_executor(self._model_thread, self._reply, message)
-                if isinstance(reply, str):
-                    if (complaints := complaints + 1) <= _COMPLAINTS_SHOWN:
-                        log.warning("To %s: %r", client, reply)
-                    await connection.send(reply)
+                said = await self._reply(message)
+                complaint = said if isinstance(said, str) else said.get("warning")
+                if complaint and (complaints := complaints + 1) <= _COMPLAINTS_SHOWN:
+                    log.warning("To %s: %r", client, complaint)
+                if isinstance(said, str):
+                    await connection.send(said)
                     continue
                 timing["infer_ms"] = milliseconds_since(start)
-                await connection.send(wire.pack(reply | {"server_timing": timing}))
+                await connection.send(wire.pack(said | {"server_timing": timing}))
                 timing["prev_total_ms"] = milliseconds_since(start)
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == 1009:
                 log.warning(
                     "%s sent more than %d bytes at once. See --max-message-mb.", client, self._max_message_bytes
                 )
+        finally:
+            self._metrics.clients.dec()
 
-    def _reply(self, message: bytes | str) -> dict[str, object] | str:
+    async def _reply(self, message: bytes | str) -> dict[str, Any] | str:
+        metrics, outcome = self._metrics, "busy"
         try:
-            return answer(self._policy, message)
+            if not self._room:
+                return wire.BUSY
+            with metrics.waiting.track_inprogress(), metrics.request_seconds.time():
+                fields, outcome = await self._answer(message), "answered"
+            metrics.strays.inc("warning" in fields)
+            return fields
         except UserError as error:
+            outcome = "refused"
             return str(error)[:_LONGEST_COMPLAINT].encode(errors="backslashreplace").decode()
         except Exception as error:  # the other robots must go on
+            outcome = "failed"
             log.warning("A request failed with %r.", error)
             return f"The server failed on this request with {type(error).__name__}. Its log has the cause."
+        finally:
+            metrics.requests.labels(outcome).inc()
+
+    async def _answer(self, message: bytes | str) -> dict[str, Any]:
+        self._room -= 1
+        try:
+            request = await asyncio.wrap_future(self._transforms.submit(read, self._policy, message))
+            if request.guide and not self._real_time:
+                raise UserError(f"This server takes no {wire.REMAINING}. Start it with --real-time.")
+            output, took = await asyncio.wrap_future(self._batcher.submit(request))
+            return await asyncio.wrap_future(self._transforms.submit(reply, self._policy, request, output, took))
+        finally:
+            self._room += 1

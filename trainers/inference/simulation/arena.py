@@ -27,6 +27,7 @@ class Episode:
 
     Attributes:
         stage: How many of the suite's stages it has reached.
+        jumps: In an evaluation, how far the action moves at each change of chunk.
         had_no_answer: Whether it failed because an answer could not be decoded, or was not finite.
     """
 
@@ -38,6 +39,7 @@ class Episode:
     calls: int = 0
     stage: int = 0
     had_no_answer: bool = False
+    jumps: list[float] = attrs.Factory(list)
     frames: list[np.ndarray] = attrs.Factory(list)
 
 

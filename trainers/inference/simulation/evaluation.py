@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from robots.ensemble import Ensemble
 from robots.errors import DataError
 from robots.randomness import generator
 from robots.suites import Suite
@@ -15,6 +14,7 @@ from robots.transforms import Sample
 from trainers.data.batches import BLANK_SIDE
 from trainers.inference.policy import Policy
 from trainers.inference.simulation.arena import Arena, Episode, Turn
+from trainers.inference.simulation.control import Control, Driver
 from trainers.inference.simulation.pool import Start
 from trainers.models.interface import PolicySpec
 
@@ -53,19 +53,15 @@ def evaluation(
     episodes: int,
     *,
     seed: int,
-    actions_per_call: int,
-    ensemble: float | None = None,
+    control: Control,
     filmed: Collection[int] = (),
     may_stop: bool = False,
 ) -> Iterator[Episode]:
     """Play an evaluation, and yield each episode as it ends.
 
     The tasks take turns, and each goes through its stored initial states in order.
-
-    Args:
-        ensemble: The decay with which an episode's chunks are averaged. None takes each alone.
     """
-    suite, ensembles = arena.setup.suite, collections.defaultdict[int, Ensemble](lambda: Ensemble(ensemble or 0))
+    suite, drivers = arena.setup.suite, collections.defaultdict[int, Driver](lambda: Driver(control, policy.robot))
 
     def start(number: int) -> Start:
         trial, task = divmod(number, suite.num_tasks)
@@ -77,16 +73,15 @@ def evaluation(
         for row, turn in zip(noise, turns, strict=True):
             if turn:
                 generator(seed, "evaluation noise", turn.episode.number, turn.episode.calls).standard_normal(out=row)
-        outputs = policy.outputs(requests_of(turns, policy), noise=noise)
-        if ensemble is None:
-            return usable_actions(policy, turns, outputs, actions_per_call)
+        asking = [own and own._replace(request=drivers[own.episode.number].request(own.request)) for own in turns]
+        chunks = usable_actions(policy, turns, policy.outputs(requests_of(asking, policy), noise=noise), None)
         return [
-            ensembles[turn.episode.number].take(chunk, actions_per_call) if turn and chunk is not None else None
-            for turn, chunk in zip(turns, usable_actions(policy, turns, outputs, None), strict=True)
+            drivers[turn.episode.number].actions(chunk) if turn and chunk is not None else None
+            for turn, chunk in zip(turns, chunks, strict=True)
         ]
 
     for episode in arena.play([start(number) for number in range(episodes)], act, may_stop=may_stop):
-        ensembles.pop(episode.number, None)
+        episode.jumps = driver.jumps if (driver := drivers.pop(episode.number, None)) else []
         yield episode
 
 

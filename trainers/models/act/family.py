@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 
-from registry.schema import ACTConfig, WeightLoader
+import registry
+from registry.overrides import as_flags
+from registry.schema import ACTConfig, TrainConfig, WeightLoader
 from registry.schema.models.act import RESNET
 from robots.errors import Findings, abridged
 from trainers.checkpoint.folder import Checkpoint
@@ -16,11 +18,13 @@ from trainers.core.leaves import Leaf, Source, count, misfits
 from trainers.core.search import Search
 from trainers.data.interface import DataSpec
 from trainers.models import starting_weights
+from trainers.models.act.layouts import AsLeRobot, entry_in
 from trainers.models.act.spec import ACTSpec
 from trainers.models.act.table import BACKBONE, backbone_leaves
 from trainers.models.interface import Family
+from trainers.models.loading import family_in, open_checkpoint
 from trainers.models.starting_weights import Start
-from trainers.models.unprompted import sizes_for, stored_sizes
+from trainers.models.unprompted import sizes_for
 from trainers.system import assets
 from trainers.system.assets import digests, pins
 
@@ -51,6 +55,7 @@ class ACT(Family):
     """ACT, whose checkpoints open on both backends."""
 
     title = "ACT"
+    layouts = {"lerobot": AsLeRobot()}  # noqa: RUF012
 
     def prepare(self, search: Search, config: Any, data: DataSpec | None, resumed: Checkpoint | None) -> ACTSpec | None:
         sources = config.weight_loader.params_path, config.model.backbone
@@ -63,16 +68,28 @@ class ACT(Family):
         return spec
 
     def restore(self, checkpoint: Checkpoint, config: Any) -> ACTSpec:
-        config = config or checkpoint.config
-        spec = ACTSpec(config=config, data=stored_sizes(checkpoint, config))
-        spec.check_holds(checkpoint, "Use the --model flags that it was trained with.")
-        return spec
+        own: Any = entry_in(checkpoint)
+        if config and not checkpoint.origin and (found := _contradictions(config, own)):
+            raise CheckpointError(f"{checkpoint.folder} was trained otherwise. Leave out --config, or pass {found}.")
+        return ACTSpec.of(checkpoint, config or own)
+
+    def entry_in(self, checkpoint: Checkpoint) -> TrainConfig:
+        return entry_in(checkpoint)
 
     def fetch(self, config: Any, findings: Findings) -> None:
         starting_weights.fetch(config, findings)
         if config.model.backbone and not config.weight_loader.params_path:
             with findings.check():
                 log.info("Backbone: %s", assets.resolve(config.model.backbone, fetch=True))
+
+
+def _contradictions(config: TrainConfig, own: TrainConfig) -> str:
+    """The flags under which a config would run a LeRobot policy as it was trained, where its shapes do not tell."""
+    paths = ["model.heads", "model.min_deviation", "model.normalization", "model.image_size", "data.adapt_to_pi"]
+    given, wanted = registry.flatten(config), registry.flatten(own)
+    return as_flags(
+        {path: wanted[path] for path in [*paths, "data.use_delta_joint_actions"] if given[path] != wanted[path]}
+    )
 
 
 def _start(config: Any, *, fetch: bool) -> Start | None:
@@ -82,7 +99,13 @@ def _start(config: Any, *, fetch: bool) -> Start | None:
         if (path := starting_weights.locate(config, fetch=fetch)) is None:
             return None
         pins.check([path], loader.sha256, loader.revision, "--weight-loader")
-        return Start(seed=config.seed, stored=Checkpoint(path))
+        checkpoint = open_checkpoint(path)
+        if (
+            isinstance(family_in(checkpoint), ACT)
+            and (heads := cast(Any, entry_in(checkpoint)).model.heads) != model.heads
+        ):
+            raise CheckpointError(f"{checkpoint.folder} has {heads} attention heads. Pass --model.heads {heads}.")
+        return Start(seed=config.seed, stored=checkpoint)
     if model.backbone is None:
         return Start(seed=config.seed)
     path = assets.resolve(model.backbone, fetch=fetch)

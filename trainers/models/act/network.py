@@ -13,6 +13,7 @@ from trainers.core.batch import Array, Batch
 from trainers.models.act.table import BACKBONE, BLOCKS, STAGES
 
 EPSILON = 1e-5
+PIXEL_MEAN, PIXEL_DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 _STRIDE = 32
 
 
@@ -27,9 +28,9 @@ class Architecture(NamedTuple):
         width = self.model.width
         grids = [_grid(size, width) for _, size in self.cameras]
         arrays = {
-            "pixel_mean": 255 * np.array([0.485, 0.456, 0.406]),
-            "pixel_deviation": 255 * np.array([0.229, 0.224, 0.225]),
-            "step_positions": _sinusoids(np.arange(self.model.action_horizon + 2), width),
+            "pixel_mean": 255 * PIXEL_MEAN,
+            "pixel_deviation": 255 * PIXEL_DEVIATION,
+            "step_positions": sinusoids(np.arange(self.model.action_horizon + 2), width),
             "picture_positions": np.concatenate([np.zeros((0, width)), *grids]),
         }
         return {name: array.astype(np.float32) for name, array in arrays.items()}
@@ -180,7 +181,7 @@ class Network(abc.ABC):
     def full(self, shape: tuple[int, ...], value: float) -> Array: ...
 
 
-def _sinusoids(positions: np.ndarray, width: int) -> np.ndarray:
+def sinusoids(positions: np.ndarray, width: int) -> np.ndarray:
     angles = positions[:, None] / 10_000 ** (np.arange(0, width, 2) / width)
     return np.stack([np.sin(angles), np.cos(angles)], axis=2).reshape(len(positions), width)
 
@@ -188,5 +189,5 @@ def _sinusoids(positions: np.ndarray, width: int) -> np.ndarray:
 def _grid(size: tuple[int, int], width: int) -> np.ndarray:
     """The position of each token of a picture: half of the channels tell its row, and half its column."""
     rows, columns = (math.ceil(side / _STRIDE) for side in size)
-    y, x = (_sinusoids(2 * np.pi * np.arange(1, count + 1) / (count + 1e-6), width // 2) for count in (rows, columns))
+    y, x = (sinusoids(2 * np.pi * np.arange(1, count + 1) / (count + 1e-6), width // 2) for count in (rows, columns))
     return np.hstack([y.repeat(columns, axis=0), np.tile(x, (rows, 1))])

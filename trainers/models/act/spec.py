@@ -1,6 +1,8 @@
 """ACT as algorithms and servers see it."""
 
 import functools
+from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
@@ -8,10 +10,16 @@ import numpy as np
 from robots.norm_stats import NormStats
 from robots.transforms import Chain, Sample
 from trainers.backends.interface import Blueprint, RunOptions
+from trainers.checkpoint.folder import Checkpoint
 from trainers.core.leaves import Leaf
+from trainers.data import statistics
+from trainers.data.chain import seen_robot
+from trainers.data.interface import DataSpec
+from trainers.data.statistics import Statistics
+from trainers.models import lerobot
 from trainers.models.act.network import Architecture
 from trainers.models.act.table import leaf_table
-from trainers.models.unprompted import UnpromptedSpec
+from trainers.models.unprompted import UnpromptedSpec, stored_sizes
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -19,6 +27,18 @@ class ACTSpec(UnpromptedSpec):
     """The spec of ACT. Its `loss` draws the latent from the batch's noise, and its `predict` ignores that."""
 
     runs_whole_chunks = True
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, config: Any) -> "ACTSpec":
+        """The spec of the ACT in a checkpoint of ours or of LeRobot's."""
+        if checkpoint.origin:
+            sizes = stored_sizes(checkpoint, config)
+        else:
+            cameras = lerobot.Folder.read(checkpoint.folder).cameras
+            sizes = DataSpec(robot=seen_robot(config.data), cameras={slot: size for slot, (_, size) in cameras.items()})
+        spec = cls(config=config, data=sizes)
+        spec.check_holds(checkpoint, "Use the robot and the --model flags that it was trained with.")
+        return spec
 
     @functools.cached_property
     def leaves(self) -> list[Leaf]:
@@ -37,9 +57,17 @@ class ACTSpec(UnpromptedSpec):
             seed=self.config.seed,
         )
 
-    def chain(self, stats: NormStats) -> Chain:
+    def floored(self, stats: NormStats) -> NormStats:
         least = self.config.model.min_deviation
-        return super().chain({key: attrs.evolve(own, std=np.maximum(own.std, least)) for key, own in stats.items()})
+        return {key: attrs.evolve(own, std=np.maximum(own.std, least)) for key, own in stats.items()}
+
+    def chain(self, stats: NormStats) -> Chain:
+        return super().chain(self.floored(stats))
+
+    def statistics_in(self, checkpoint: Checkpoint, file: Path | None = None) -> Statistics:
+        if file or checkpoint.origin:
+            return super().statistics_in(checkpoint, file)
+        return statistics.checked(lerobot.Folder.read(checkpoint.folder).statistics, self.config, None)
 
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
         return {**sample, "noise": rng.standard_normal(self.config.model.latent, np.float32)}

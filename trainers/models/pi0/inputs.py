@@ -8,12 +8,13 @@ U suffix tokens (T, and for pi0 one more, the state), E width of the action expe
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from trainers.core.batch import Array, Batch, BatchShape
 from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.chunking import Clean
 
 
 class Prefix(NamedTuple):
@@ -45,6 +46,7 @@ class FlowBatch(NamedTuple):
     time_embedding: Array  # float32 [B, E]
     velocity: Array  # float32 [B, T, A]
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
+    clean: Clean | tuple[()] = ()
 
 
 def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:
@@ -79,17 +81,27 @@ def flow_batch(
     """Mix the batch's actions with `noise` [B, T, A] at `time` [B]: 0 is the actions, 1 the noise.
 
     An `action_mask` [B, T, A] in the batch leaves values out of the loss. Every sample still counts the same.
+    With a `delay` [B], so many first steps are given as they are, and left out too.
     """
     actions, noise, time = (np.asarray(array, np.float32) for array in (batch["actions"], noise, time))
-    weight = time[:, None, None]
+    weight, clean = time[:, None, None], cast(Any, ())
     counts = np.asarray(batch.get("action_mask", np.ones_like(actions)), np.float32)
+    if "delay" in batch:  # one step must be left to learn from
+        clean = clean_steps(np.minimum(batch["delay"], counts.any(axis=2).sum(axis=1) - 1), shape, architecture)
+        weight, counts = weight * ~clean.steps, counts * ~clean.steps
     return FlowBatch(
         observation=observe(batch, shape, architecture),
         noisy_actions=weight * noise + (1 - weight) * actions,
         time_embedding=embed_time(time, architecture),
         velocity=noise - actions,
         loss_weight=counts / counts.mean(axis=(1, 2), keepdims=True),
+        clean=clean,
     )
+
+
+def clean_steps(delay: np.ndarray, shape: BatchShape, architecture: Architecture) -> Clean:
+    steps = np.arange(shape.action_horizon)[:, None] < delay[:, None, None]
+    return Clean(steps, embed_time(np.zeros(len(delay)), architecture))
 
 
 def draw_noise_and_time(rng: np.random.Generator, action_shape: tuple[int, int]) -> tuple[np.ndarray, float]:

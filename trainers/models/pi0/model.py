@@ -1,14 +1,18 @@
 """A loaded pi0, pi0.5 or pi0-FAST, with NumPy in and NumPy out on either backend."""
 
+import functools
+
 import attrs
 import numpy as np
 
 from robots.errors import DataError, Findings, UserError
 from trainers.backends.interface import Network
 from trainers.core.batch import Batch, BatchShape
+from trainers.core.guidance import Guidance
 from trainers.models.interface import PolicySpec
 from trainers.models.pi0 import fast_inputs, inputs
 from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.chunking import Guide
 
 
 class Model:
@@ -30,12 +34,19 @@ class Model:
         return self.network.call("loss", inputs.flow_batch(batch, noise, time, shape, self.architecture))
 
     def sample_actions(
-        self, batch: Batch, *, noise: np.ndarray | None = None, num_steps: int = 10, shape: BatchShape | None = None
+        self,
+        batch: Batch,
+        *,
+        noise: np.ndarray | None = None,
+        num_steps: int = 10,
+        shape: BatchShape | None = None,
+        guidance: Guidance | None = None,
     ) -> np.ndarray:
         """Sample actions [B, T, A] by `num_steps` Euler steps, from `noise` or from a new draw.
 
         Args:
             shape: The cameras and prompt length to compute. The default is the least that the batch needs.
+            guidance: How a `guide` in the batch is followed. None is for a model that was trained with prefixes.
         """
         if num_steps < 1:
             raise UserError(f"num_steps must be at least 1, not {num_steps}.")
@@ -46,12 +57,20 @@ class Model:
             noise = np.random.default_rng().standard_normal(size)
         self._check(batch, noise)
         shape = attrs.evolve(shape or BatchShape.covering(batch, 0), action_horizon=np.shape(noise)[1])
-        times = inputs.embed_time(inputs.sampler_times(num_steps), self.architecture)
-        return self.network.call(
-            "sample",
-            inputs.observe(batch, shape, self.architecture),
-            np.asarray(noise, np.float32),
-            time_embeddings=times,
+        times, observation = inputs.sampler_times(num_steps), inputs.observe(batch, shape, self.architecture)
+        call = functools.partial(self.network.call, time_embeddings=inputs.embed_time(times, self.architecture))
+        noise = np.asarray(noise, np.float32)
+        if (guide := batch.get("guide")) is None:
+            return call("sample", observation, noise)
+        given = np.asarray(guide["actions"], np.float32)
+        if guidance is None:
+            return call(
+                "continued", observation, noise, given, inputs.clean_steps(guide["delay"], shape, self.architecture)
+            )
+        weights = guidance.weights(guide["remaining"], guide["delay"], shape.action_horizon)[..., None]
+        steps = np.column_stack([times, guidance.gains(times)]).astype(np.float32)
+        return call(
+            "guided", observation, noise, Guide(given, weights), times_and_gains=steps, jacobian=guidance.jacobian
         )
 
     def _check(self, batch: Batch, noise: np.ndarray) -> None:

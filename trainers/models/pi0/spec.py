@@ -19,6 +19,7 @@ from robots.transforms.fast import FastTokenizer
 from trainers.backends.interface import Blueprint, Device, Network, RunOptions
 from trainers.checkpoint.folder import ACTION_TOKENIZER, Checkpoint
 from trainers.core.batch import Batch, padded_length
+from trainers.core.guidance import Guidance
 from trainers.core.leaves import Leaf
 from trainers.core.search import Search
 from trainers.data.chain import seen_robot
@@ -121,6 +122,8 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
 class FlowSpec(PaliGemmaSpec, ExploringSpec):
     """The spec of pi0 or pi0.5."""
 
+    follows_guides = True
+
     def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
         with_state = self.model.pi05 and self.model.discrete_state_input
         return transforms.TokenizePrompt(tokenizer, self.model.max_token_len, with_state=with_state)
@@ -148,11 +151,27 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
     def loaded(self, network: Network) -> Model:
         return Model(network, self.architecture, self.shape.action_horizon or None, self)
 
+    @property
+    def max_delay(self) -> int | None:
+        return self.model.max_delay
+
+    def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        sample = super().with_noise(sample, rng)
+        return {**sample, "delay": rng.integers(self.max_delay + 1)} if self.max_delay else sample
+
     def predict(
-        self, network: Network, batch: Batch, noise: np.ndarray | None, *, flow_steps: int = 10, **_: Any
+        self,
+        network: Network,
+        batch: Batch,
+        noise: np.ndarray | None,
+        *,
+        flow_steps: int = 10,
+        guidance: Guidance | None = None,
+        **_: Any,
     ) -> Batch:
         model, shape = self.loaded(network), self.shape_for(batch)
-        return {"actions": model.sample_actions(batch, noise=noise, num_steps=flow_steps, shape=shape)}
+        way = None if self.max_delay else guidance or Guidance()
+        return {"actions": model.sample_actions(batch, noise=noise, num_steps=flow_steps, shape=shape, guidance=way)}
 
     def collate(self, batch: Batch) -> inputs.FlowBatch:
         return inputs.flow_batch(batch, batch["noise"], batch["time"], self.shape, self.architecture)

@@ -82,6 +82,6 @@ class Resources:
             profile = cattrs.Converter(forbid_extra_keys=True).structure(table, Resources)
         except cattrs.BaseValidationError as error:
             known = ", ".join(attrs.fields_dict(Resources))
-            problems = "; ".join(cattrs.transform_error(error, self.profile))
+            problems = "; ".join(cattrs.transform_error(error, self.profile)).replace("unknown error", "invalid value")
             raise UserError(f"A profile in pyproject.toml is wrong: {problems}. Its keys are {known}.") from None
         return {key: getattr(profile, key) for key in table}

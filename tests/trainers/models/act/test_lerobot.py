@@ -5,8 +5,7 @@ slow tests ask it directly, and `--record-goldens` writes the vectors again.
 """
 
 import json
-import os
-import subprocess
+import shutil
 from pathlib import Path
 
 import attrs
@@ -14,10 +13,11 @@ import numpy as np
 import pytest
 
 import registry
-from robots import Joint
+import trainers
+from robots import Joint, UserError
 from robots.catalog import ALOHA
 from robots.randomness import generator
-from tests.helpers import ROOT, open_dataset, slow_on_jax
+from tests.helpers import ROOT, ask_lerobot, edit_json, needs_lerobot, open_dataset, record, slow_on_jax, tiny
 from trainers.algorithms.supervised.objective import models_own_loss
 from trainers.backends import interface as backends
 from trainers.backends.interface import Objective, RunOptions
@@ -43,14 +43,6 @@ SMALL = attrs.evolve(
 NAMES = {"dim_model": "width", "n_heads": "heads", "dim_feedforward": "feedforward", "latent_dim": "latent"}
 NAMES |= {"chunk_size": "action_horizon", "n_action_steps": "action_horizon", "n_vae_encoder_layers": "vae_layers"}
 NAMES |= {"n_encoder_layers": "encoder_layers", "n_decoder_layers": "decoder_layers"}
-
-needs_lerobot = pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="LEROBOT_PYTHON is not set")
-
-
-def ask_lerobot(what, path):
-    line = [os.environ["LEROBOT_PYTHON"], Path(__file__).with_name("lerobot_side.py"), what, path, "answer.npz"]
-    subprocess.run(line, check=True)
-    return dict(np.load("answer.npz"))
 
 
 class Case:
@@ -144,3 +136,62 @@ def test_lerobot_reads_the_same_frames_from_a_recording(simulator, camera):
     np.testing.assert_array_equal(
         np.moveaxis(255 * theirs[key], 1, 3).round(), [ours.picture(key, row) for row in rows]
     )
+
+
+def raw_request():
+    pictures = np.random.default_rng(0).integers(0, 256, (2, 32, 48, 3), np.uint8)
+    request = {"observation.images.top": pictures[0], "observation.images.arm": pictures[1]}
+    np.savez("request.npz", **(request := request | {"observation.state": np.array([7, 1e-3, 2])}))
+    return request
+
+
+def exported(*flags):
+    """A run of a small ACT with the real ResNet, and the status with which it is written to `theirs`."""
+    record("data", cameras=("observation.images.top", "observation.images.arm"))
+    sizes = ("--model.backbone-width=64", "--model.action-horizon=4", "--num-train-steps=1", "--batch-size=2")
+    run = trainers.train(tiny("act_lerobot", "--data.repo-id=data", "--data.val-fraction=0", *sizes, *flags))
+    return run, main(["convert", str(run.path), "theirs", "--to=lerobot"])
+
+
+def actions_of(path, backend="torch"):
+    return trainers.load_policy(path, backend).infer(raw_request())["actions"]
+
+
+@pytest.mark.slow
+@needs_lerobot
+def test_each_side_opens_the_others_folder_and_gives_its_actions(backend):
+    run, _ = exported("--model.normalization=quantile")
+    np.testing.assert_allclose(actions_of(run, backend), ask_lerobot("answer", "theirs")["actions"], atol=1e-4)
+    wanted = ask_lerobot("written", "lerobots")["actions"]
+    np.testing.assert_allclose(actions_of("lerobots", backend), wanted, atol=1e-4)
+
+
+def test_an_export_opens_by_lerobots_files_alone_and_is_a_start(capsys):
+    run, _ = exported("--model.min-deviation=5")
+    np.testing.assert_array_equal(actions_of("theirs"), wanted := actions_of(run))
+    Path("theirs/trainbook.json").unlink()
+    shutil.rmtree("theirs/assets")
+    np.testing.assert_allclose(actions_of("theirs"), wanted, atol=1e-5)
+    assert main(["eval", "theirs", "--data=data", "--backend=torch"]) == 0
+
+    start = [str(run.path), "--exp-name=y", "--weight-loader.params-path=theirs"]
+    assert main(["train", *start, "--model.heads=4"]) == 2
+    assert "Pass --model.heads 2" in capsys.readouterr().err
+    assert main(["train", *start]) == 0
+
+    for file, change, said in (
+        ("policy_preprocessor", lambda own: own["steps"][3]["config"]["norm_map"].pop("VISUAL"), "ImageNet's"),
+        ("config", lambda own: own.update(pre_norm=True), "pre_norm=True"),
+        ("policy_postprocessor", lambda own: own["steps"].append({"registry_name": "clip"}), "the processor clip"),
+        ("config", lambda own: own.pop("input_features"), "are not LeRobot's"),
+    ):
+        edit_json(f"theirs/{file}.json", change)
+        with pytest.raises(UserError, match=said):
+            actions_of("theirs")
+
+
+def test_what_lerobot_would_run_otherwise_is_not_exported(capsys):
+    assert exported("--data.use-delta-joint-actions", "--model.image-size=32", "--model.backbone-width=4")[1] == 2
+    error = capsys.readouterr().err
+    assert all(cause in error for cause in ("delta actions", "resized pictures", "another width"))
+    assert not Path("theirs").exists()

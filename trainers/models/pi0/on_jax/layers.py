@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backends.on_jax.weights import Weights
+from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
 
 
@@ -41,5 +42,5 @@ class RMSNorm(nnx.Module):
         if self.scale is not None:
             return (normed * (1 + self.scale.like(wide))).astype(x.dtype), 1.0
         assert modulation is not None
-        scale, shift, gate = jnp.split(modulation[:, None], 3, axis=-1)
+        scale, shift, gate = jnp.split(by_step(modulation), 3, axis=-1)
         return (normed * (1 + scale.astype(jnp.float32)) + shift).astype(x.dtype), gate

@@ -8,6 +8,7 @@ from trainers.backends.on_jax.layers import Dense
 from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import layers_of, unstacked
 from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.inputs import FlowBatch, Observation
 from trainers.models.pi0.on_jax.gemma import ActionExpert, KeyValue
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
@@ -41,7 +42,7 @@ class Pi0(PaliGemma):
         """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
         tokens = self.action_in(actions)
         if not self.pi05:
-            timed = jnp.concatenate([tokens, jnp.broadcast_to(timing[0][:, None], tokens.shape)], axis=-1)
+            timed = jnp.concatenate([tokens, jnp.broadcast_to(by_step(timing[0]), tokens.shape)], axis=-1)
             state = self.state_in(observation.state)[:, None]
             tokens = jnp.concatenate([state, self.time_out(jax.nn.silu(self.time_in(timed)))], axis=1)
         start, modulations = observation.prefix.length, timing if self.pi05 else ()
@@ -49,15 +50,50 @@ class Pi0(PaliGemma):
         return self.action_out(out[:, -actions.shape[1] :].astype(jnp.float32))
 
     def loss(self, batch: FlowBatch) -> jax.Array:
-        cache = self.encode(batch.observation.prefix)
-        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, self.timing(batch.time_embedding))
+        cache, timing = self.encode(batch.observation.prefix), self.timing(batch.time_embedding)
+        if batch.clean:
+            timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
+        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
         return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1)
 
     def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
         cache = self.encode(observation.prefix)
-        timings = [part[:, None] for part in self.timing(time_embeddings)]  # all steps', from one pass over the weights
 
         def euler_step(actions: jax.Array, timing: list[jax.Array]) -> tuple[jax.Array, None]:
             return actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings), None
 
-        return jax.lax.scan(euler_step, noise, timings)[0]
+        return jax.lax.scan(euler_step, noise, self._timings(time_embeddings))[0]
+
+    def guided(
+        self,
+        observation: Observation,
+        noise: jax.Array,
+        guide: Guide,
+        time_embeddings: jax.Array,
+        times_and_gains: jax.Array,
+        jacobian: bool,
+    ) -> jax.Array:
+        cache = self.encode(observation.prefix)
+
+        def euler_step(actions: jax.Array, step: tuple[list[jax.Array], jax.Array]) -> tuple[jax.Array, None]:
+            timing, (time, gain) = step
+            velocity, vjp = jax.vjp(lambda point: self.velocity(observation, cache, point, timing), actions)
+            pull_back = (lambda error: vjp(error)[0]) if jacobian else None
+            return actions - guide.steered(actions, velocity, pull_back, time, gain) / len(time_embeddings), None
+
+        return jax.lax.scan(euler_step, noise, (self._timings(time_embeddings), times_and_gains))[0]
+
+    def continued(
+        self, observation: Observation, noise: jax.Array, given: jax.Array, clean: Clean, time_embeddings: jax.Array
+    ) -> jax.Array:
+        cache, at_zero = self.encode(observation.prefix), self.timing(clean.time_embedding)
+
+        def euler_step(actions: jax.Array, timing: list[jax.Array]) -> tuple[jax.Array, None]:
+            velocity = self.velocity(observation, cache, actions, clean.timing(at_zero, timing))
+            return clean.mixed(given, actions - velocity / len(time_embeddings)), None
+
+        return jax.lax.scan(euler_step, clean.mixed(given, noise), self._timings(time_embeddings))[0]
+
+    def _timings(self, time_embeddings: jax.Array) -> list[jax.Array]:
+        """The `timing` of each Euler step, from one pass over the weights."""
+        return [part[:, None] for part in self.timing(time_embeddings)]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
 
 
@@ -42,5 +43,5 @@ class RMSNorm(nn.Module):
         if self.scale is not None:
             return (normed * (1 + like(wide, self.scale))).to(x.dtype), None
         assert modulation is not None
-        scale, shift, gate = modulation[:, None].chunk(3, dim=-1)
+        scale, shift, gate = by_step(modulation).chunk(3, dim=-1)
         return (normed * (1 + scale.float()) + shift).to(x.dtype), gate

@@ -1,5 +1,6 @@
 """pi0 and pi0.5. `trainers.models.pi0.inputs` names the axes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from trainers.backends.on_torch.holding import Parameters
 from trainers.backends.on_torch.layers import Dense
 from trainers.core.leaves import layers_of, unstacked
 from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.flow import NoisyStep, Steps, log_density
 from trainers.models.pi0.inputs import FlowBatch, Observation
 from trainers.models.pi0.on_torch.gemma import ActionExpert, KeyValue
@@ -20,7 +22,7 @@ from trainers.models.pi0.on_torch.paligemma import PaliGemma
 class Pi0(PaliGemma):
     """pi0 or pi0.5: PaliGemma with an action expert that predicts the velocity of a flow."""
 
-    replayable = ("sample",)
+    replayable = ("sample", "continued")
 
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(parameters, blueprint)
@@ -47,7 +49,7 @@ class Pi0(PaliGemma):
         """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
         tokens = self.action_in(actions)
         if not self.pi05:
-            timed = torch.cat([tokens, timing[0][:, None].expand_as(tokens)], dim=-1)
+            timed = torch.cat([tokens, by_step(timing[0]).expand_as(tokens)], dim=-1)
             state = self.state_in(observation.state)[:, None]
             tokens = torch.cat([state, self.time_out(F.silu(self.time_in(timed)))], dim=1)
         start, modulations = observation.prefix.length, timing if self.pi05 else ()
@@ -55,14 +57,43 @@ class Pi0(PaliGemma):
         return self.action_out(out[:, -actions.shape[1] :].float())
 
     def loss(self, batch: FlowBatch) -> Tensor:
-        cache = self.encode(batch.observation.prefix)
-        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, self.timing(batch.time_embedding))
+        cache, timing = self.encode(batch.observation.prefix), self.timing(batch.time_embedding)
+        if batch.clean:
+            timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
+        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
         return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1)
 
     def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
         cache, actions = self.encode(observation.prefix), noise
         for timing in self._timings(time_embeddings):
             actions = actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings)
+        return actions
+
+    def guided(
+        self,
+        observation: Observation,
+        noise: Tensor,
+        guide: Guide,
+        time_embeddings: Tensor,
+        times_and_gains: Tensor,
+        jacobian: bool,
+    ) -> Tensor:
+        cache, actions = self.encode(observation.prefix), noise
+        for timing, (time, gain) in zip(self._timings(time_embeddings), times_and_gains, strict=True):
+            with torch.set_grad_enabled(jacobian):
+                velocity = self.velocity(observation, cache, point := actions.detach().requires_grad_(jacobian), timing)
+            pull_back = functools.partial(_pulled_back, velocity, point) if jacobian else None
+            actions = actions - guide.steered(actions, velocity, pull_back, time, gain) / len(time_embeddings)
+        return actions
+
+    def continued(
+        self, observation: Observation, noise: Tensor, given: Tensor, clean: Clean, time_embeddings: Tensor
+    ) -> Tensor:
+        cache, at_zero = self.encode(observation.prefix), self.timing(clean.time_embedding)
+        actions = clean.mixed(given, noise)
+        for timing in self._timings(time_embeddings):
+            velocity = self.velocity(observation, cache, actions, clean.timing(at_zero, timing))
+            actions = clean.mixed(given, actions - velocity / len(time_embeddings))
         return actions
 
     def trace(self, observation: Observation, noise: Tensor, time_embeddings: Tensor, steps: Steps) -> Tensor:
@@ -78,6 +109,10 @@ class Pi0(PaliGemma):
     def _timings(self, time_embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """The `timing` of each Euler step, from one pass over the weights."""
         return zip(*(part.split(1) for part in self.timing(time_embeddings)), strict=True)
+
+
+def _pulled_back(output: Tensor, point: Tensor, error: Tensor) -> Tensor:
+    return torch.autograd.grad(output, point, error)[0]
 
 
 def step_log_probs(step: NoisyStep, velocity: Tensor) -> Tensor:

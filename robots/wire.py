@@ -12,6 +12,11 @@ import numpy as np
 
 from robots.errors import DataError
 
+REMAINING, DELAY = "remaining_actions", "delay_steps"
+"""The keys under which a request holds the robot's unused actions, and how many of them will pass before the answer."""
+
+BUSY = "The server has too many requests waiting. Ask again, or raise its --max-queue."
+
 _PLAIN_TYPE = re.compile(r"[<>|=]?[biufSU]\d{1,7}")
 _MOST_ENTRIES, _MOST_ITEMS, _MOST_CONTAINERS = 1_000, 100_000, 1_000_000
 
