@@ -80,3 +80,9 @@ def write_demonstrations(root: Path, recordings: Iterator[Recording], robot: Rob
         video=video,
         episodes_per_file=1 if video else 500,
     )
+
+
+def record_expert(simulator: Simulator, root: Path, episodes: int) -> None:
+    """Write the expert's first episodes as a dataset at `root`, whether they succeed or not."""
+    play = Demonstrator(type(simulator), simulator.suite, seed=0, keeps_failures=True)
+    write_demonstrations(root, filter(None, map(play, range(episodes))), simulator.suite.robot)

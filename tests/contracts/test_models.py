@@ -8,7 +8,12 @@ import trainers
 from tests.contracts.kinds import MODELS, tiny_with
 from tests.helpers import column, outcome, request_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("tag", MODELS)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize(
+        "tag", [pytest.param(tag, marks=[pytest.mark.long] * (tag == "pi0_fast")) for tag in MODELS]
+    ),
+]
 
 
 def test_it_learns_and_resumes_to_the_bit(tag):

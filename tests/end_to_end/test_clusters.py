@@ -251,6 +251,7 @@ def test_a_running_cluster_takes_jobs_refuses_too_much_and_is_left_running():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_folder_that_a_node_does_not_share_is_refused():
     if subprocess.run(["sh", "-c", "unshare --mount mount -t tmpfs none ."], capture_output=True).returncode:
         pytest.skip("hiding a folder from one node needs the right to mount")

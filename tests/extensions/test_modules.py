@@ -32,7 +32,11 @@ FLAGS = (
 STEPS = 30
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENTRIES])
+def among(*names, marks=()):
+    return [pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks]) for name in names]
+
+
+@pytest.fixture(scope="module", params=among(*ENTRIES))
 def trained(request, tmp_path_factory):
     """A finished run, in a repository that has only the entry's own file."""
     with lab.inside(lab.write(tmp_path_factory.mktemp(request.param), ENTRIES[request.param])):
@@ -105,6 +109,9 @@ def test_it_answers_openpis_client_without_dropout(trained, entry, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.parametrize(
+    "trained", among("stateful", "flax_conv") + among("conv", "flax_stateful", marks=[pytest.mark.long]), indirect=True
+)
 def test_it_trains_on_two_ray_workers(trained, entry, shards):
     """Without state the workers match one process. With it, they draw and normalise by their own rows."""
 

@@ -9,10 +9,10 @@ from robots.randomness import generator
 from robots.sim import egl
 from robots.sim.libero import Libero, axis_angle
 from robots.sim.reach import Reach
+from robots.sim.record import record_expert
 from robots.suites import suite
 from tests.helpers import open_dataset
 from tests.vectors import assert_matches, case
-from trainers.data.demonstrations import record
 
 
 def success_rate(act):
@@ -47,7 +47,7 @@ def test_the_camera_and_the_instruction_are_enough_and_both_are_needed():
 
 def test_the_recording_is_a_lerobot_dataset_of_the_robot():
     world = Reach(suite("reach"), sim.Rules())
-    record(world.suite, Path("data"), episodes=20, processes=0)
+    record_expert(world, Path("data"), episodes=20)
     dataset = open_dataset("data", robot=world.suite.robot)
     assert len(dataset.metadata.episodes) == 20
     assert sorted(dataset.tasks) == ["go to blue", "go to green", "go to red"]

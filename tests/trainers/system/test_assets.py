@@ -194,6 +194,7 @@ def test_a_dataset_is_not_there_until_all_its_files_are(arrives, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_what_fetch_stages_from_a_mirror_trains_offline(hub, monkeypatch):
     common = ["--tiny", "--backend=torch", "--no-wandb-enabled", "--num-workers=0", "--num-train-steps=1"]
     common += ["--model.tokenizer", "me/tokenizer", "--data.repo-id", "me/recording"]

@@ -120,6 +120,7 @@ def test_mistakes_come_together(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_kills_of_the_trainer_and_of_a_simulator_and_a_signal_leave_no_mark():
     flags = ("--resume-or-start", "--num-train-steps=9", "--save-interval=2", "--algorithm.episodes-per-step=256")
     flags += ("--algorithm.parallel-episodes=32", "--batch-size=400", "--num-workers=1")
