@@ -37,11 +37,11 @@ log = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
-    """One request in the model's terms, the robot's remaining actions if it has sent any, and what is odd about it."""
+    """One request in the model's terms, the robot's remaining actions if it has sent any, and its unscaled state."""
 
     sample: Sample
     guide: Sample | None
-    warning: str
+    state: np.ndarray
 
 
 class Policy:
@@ -77,10 +77,8 @@ class Policy:
         self.slots = in_slot_order(camera.slot for camera in self.robot.cameras if camera.slot and camera.slot in slots)
         shape = BatchShape(self.slots, prompt_length, config.model.action_horizon)
         self.spec: PolicySpec = attrs.evolve(model.spec, config=config, tokenizer=tokenizer, shape=shape)
-        self._to_space, self._to_model = (
-            Chain(ReadRequest(self.robot, slots), action_space(config.data)),
-            self.spec.chain(stats),
-        )
+        self._to_space = Chain(ReadRequest(self.robot, slots), action_space(config.data))
+        self._to_model = self.spec.chain(stats)
         self._usual_state, self._state_joints = stats.get("state"), seen_robot(config.data).state
 
     @classmethod
@@ -122,7 +120,7 @@ class Policy:
             request["actions"], guide = self._remaining(request)
         seen = self._to_space.forward(request)
         sample = dict(self._to_model.forward(seen))
-        return Prepared(sample, guide and guide | {"actions": sample.pop("actions")}, self._warning(seen["state"]))
+        return Prepared(sample, guide and guide | {"actions": sample.pop("actions")}, seen["state"])
 
     def actions_from(self, output: Sample) -> np.ndarray:
         """The robot's actions for one of `outputs`. It raises `DataError` for an answer that must not reach a robot."""
@@ -163,7 +161,9 @@ class Policy:
         whole = np.pad(actions.astype(np.float64), ((0, horizon - len(actions)), (0, 0)), "edge")
         return whole, {"remaining": len(actions), "delay": int(delay)}
 
-    def _warning(self, state: np.ndarray) -> str:
+    def warning_for(self, request: Prepared) -> str:
+        """Names the joints of a request's state that are far outside of the training data. Empty if none is."""
+        state = request.state
         if (usual := self._usual_state) is None or not len(far := np.flatnonzero(strays(state, usual))):
             return ""
         values = [

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from registry.schema import Cameras, LeRobotData
-from robots import SLOTS, Camera, Joint, Robot, norm_stats
+from robots import SLOTS, Camera, Joint, Robot, norm_stats, transforms
 from robots.errors import UserError
 from robots.files import read_json
 from robots.norm_stats.files import Stats
@@ -24,6 +24,12 @@ STATE, ACTION = "observation.state", "action"
 _BEFORE, _AFTER = "policy_preprocessor", "policy_postprocessor"
 _HARMLESS = ("rename_observations_processor", "to_batch_processor", "device_processor")
 _BOUNDS = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
+_STEPS = {
+    transforms.Custom: "your own transforms",
+    transforms.PiConvention: "pi0's joint conventions",
+    transforms.DeltaActions: "delta actions",
+    transforms.RelativePoses: "relative poses",
+}
 _OUR_EPSILON = 1e-6
 _ASSUMED_FPS = 30.0
 
@@ -136,12 +142,7 @@ def _scales(path: Path, step: Mapping[str, Any] | None, features: Mapping[str, A
 
 def obstacles(data: Any) -> Iterator[str]:
     """What a config's `data` section does to a robot's numbers that LeRobot's processors could not."""
-    kinds = {
-        "Custom": "your own transforms",
-        "PiConvention": "pi0's joint conventions",
-        "DeltaActions": "delta actions",
-    }
-    yield from (kinds.get(type(step).__name__, "relative poses") for step in action_space(data).steps)
+    yield from (_STEPS[type(step)] for step in action_space(data).steps)
     if any(getattr(data, field, ()) for field in ("state_joints", "action_joints", "joints_by_name")):
         yield "joints that are picked or reordered from the recorded ones"
     if any(len(getattr(data, field, ())) > 1 for field in ("state_keys", "action_sequence_keys")):

@@ -35,7 +35,7 @@ def held(policy, monkeypatch):
     def outputs_for(requests):
         sizes.append(len(requests))
         assert gate.wait(60)
-        if any(request.warning for request in requests):
+        if any(map(policy.warning_for, requests)):
             raise DataError("This one breaks the model.")
         return compute(requests, noise=np.ones((len(requests), *policy.spec.noise_shape)))
 

@@ -34,7 +34,7 @@ def read(policy: Policy, message: bytes | str) -> Prepared:
 def reply(policy: Policy, request: Prepared, output: Sample, infer_ms: float) -> dict[str, Any]:
     with np.errstate(all="ignore"):
         fields = {"actions": policy.actions_from(output), "policy_timing": {"infer_ms": infer_ms}}
-    return fields | ({"warning": request.warning} if request.warning else {})
+    return fields | ({"warning": warning} if (warning := policy.warning_for(request)) else {})
 
 
 def milliseconds_since(start: float) -> float:
