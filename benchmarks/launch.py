@@ -24,16 +24,14 @@ from trainers.runs.run import METRICS
 UNTIMED, TIMED, BATCH = 4, 30, 32
 
 
-def rows_of_launch(overrides: list[str], steps: int) -> list[dict]:
-    """Each step's metrics, with the seconds since the launch at which they appeared."""
+def rows_of_launch(arguments: list[str], count: int) -> list[dict]:
+    """The first rows of metrics of `train`, with the seconds since the launch at which they appeared."""
     with tempfile.TemporaryDirectory() as scratch:
         run, rows, start = Path(scratch) / "run", [], time.perf_counter()
-        flags = [f"--run-dir={run}", f"--batch-size={BATCH}", "--log-interval=1", "--frame-cache-gb=0"]
-        flags += ["--num-train-steps=1000", "--no-wandb-enabled", *overrides]
-        command = [sys.executable, "-m", "trainers.cli", "train", "pi05_libero", *flags]
+        command = [sys.executable, "-m", "trainers.cli", "train", *arguments, f"--run-dir={run}", "--no-wandb-enabled"]
         process = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True)
         try:
-            while len(rows) < steps:
+            while len(rows) < count:
                 if process.poll() is not None:
                     sys.exit(f"The launch ended with status {process.returncode}.")
                 lines = (run / METRICS).read_text().split("\n")[:-1] if (run / METRICS).exists() else []
@@ -56,9 +54,10 @@ def main() -> None:
         with new_folder(folder) as draft:
             stand_ins.write_all(draft / "openpi", draft / "lerobot")
 
-    overrides = [f"--assets-base-dir={folder / 'assets'}", *overrides]
-    rows_of_launch(overrides, 2)
-    rows = rows_of_launch(overrides, UNTIMED + TIMED)
+    arguments = ["pi05_libero", f"--batch-size={BATCH}", "--log-interval=1", "--frame-cache-gb=0"]
+    arguments += ["--num-train-steps=1000", f"--assets-base-dir={folder / 'assets'}", *overrides]
+    rows_of_launch(arguments, 2)
+    rows = rows_of_launch(arguments, UNTIMED + TIMED)
     seconds = rows[-1]["at"] - rows[UNTIMED - 1]["at"]
     report = {
         "seconds_to_first_step": rows[0]["at"],

@@ -19,6 +19,7 @@ from robots.datasets.writer import Recording, write_dataset
 from trainers.cli import main
 from trainers.launch.preflight import Preflight
 from trainers.models.interface import family_of
+from trainers.system import host
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT.parent / "shared" / "data" / "lerobot"
@@ -194,6 +195,7 @@ def serving(*args, **variables):
             server.kill()
 
 
+needs_gpu = pytest.mark.skipif(not host.nvidia_driver(), reason="needs a GPU")
 needs_lerobot = pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="LEROBOT_PYTHON is not set")
 
 

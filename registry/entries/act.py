@@ -2,10 +2,11 @@
 
 import attrs
 
-from registry.schema import ACTConfig, AdamW, ConstantSchedule, LeRobotData, Supervised, TrainConfig
+from registry.schema import ACTConfig, AdamW, ConstantSchedule, CosineSchedule, LeRobotData, Supervised, TrainConfig
 from registry.schema.data.interface import BUILTIN
 from robots.catalog import ALOHA
 
+_STEPS = 8_000
 _IMITATION = Supervised(augment=False, mask_padded_steps=True)
 
 _LEROBOT = TrainConfig(
@@ -31,11 +32,12 @@ def _simulated(task: str) -> TrainConfig:
         name=f"act_aloha_sim_{task}",
         description=f"ACT on 50 scripted episodes of the simulator aloha_{task}, which it records first.",
         model=ACTConfig(),
-        data=attrs.evolve(data, val_fraction=0.2, split_seed=0),
+        data=attrs.evolve(data, val_fraction=0.04, split_seed=0),
         algorithm=attrs.evolve(_IMITATION, simulator=f"aloha_{task}", eval_episodes=50),
-        num_train_steps=10_000,
-        eval_interval=2_000,
-        save_interval=2_000,
+        lr_schedule=CosineSchedule(warmup_steps=500, peak_lr=1e-4, decay_steps=_STEPS, decay_lr=1e-6),
+        num_train_steps=_STEPS,
+        eval_interval=_STEPS,
+        save_interval=_STEPS // 2,
         num_workers=4,
     )
 

@@ -6,7 +6,7 @@ import pytest
 import trainers
 from robots.randomness import generator
 from tests.extensions.lab import FAST_RATE, refusal, train
-from tests.helpers import column, record, request_for
+from tests.helpers import column, needs_gpu, record, request_for
 
 SKIP_A_STEP = """
 @registry.kind("my_lab.unlucky")
@@ -44,6 +44,16 @@ class Config(registry.ModuleConfig):
 
 data = registry.LeRobotData(repo_id="./four")
 registry.register(registry.TrainConfig(name="looks", model=Config(action_horizon=1), data=data))
+"""
+PYTHONS_OWN_STATE = """
+class Annealed(Stateful):
+    calls = 0
+
+    def loss(self, batch):
+        self.calls += 1
+        return super().loss(batch) * self.calls
+
+StatefulConfig.on_torch = Annealed
 """
 
 
@@ -119,3 +129,17 @@ def test_a_resume_takes_the_whole_share_even_if_the_run_took_less(repository):
     repository("experiments.py")
     train("conv", "run", 1, "--micro-batch-size=4")
     assert "batch 8 as 1 x 8" in (train("conv", "run", 2, "--resume").path / "train.log").read_text()
+
+
+@needs_gpu
+@pytest.mark.parametrize("extra", ["", PYTHONS_OWN_STATE], ids=["buffers", "python"])
+def test_compiling_changes_no_result(repository, extra):
+    repository("torch_stateful.py", extra=extra)
+    plain, compiled = (
+        train("stateful", mode, 6, *FAST_RATE, "--model.dropout=0", f"--model.pytorch-compile-mode={mode}")
+        for mode in ("None", "default")
+    )
+    np.testing.assert_allclose(column(compiled, "loss"), column(plain, "loss"), rtol=1e-3)
+    assert trainers.read_params(compiled)["passes"] == 6
+    variances = [trainers.read_params(run)["norm.running_var"] for run in (plain, compiled)]
+    np.testing.assert_allclose(*variances, rtol=1e-3)

@@ -4,9 +4,9 @@ from typing import Any, ClassVar, Self, get_args
 
 import attrs
 
-from registry.schema.fields import POSITIVE, at_most, setting
+from registry.schema.fields import POSITIVE, at_most, operational, setting
 from registry.schema.kinds import section
-from registry.schema.models.interface import DTYPE, BackendName, PolicyConfig, Precision
+from registry.schema.models.interface import DTYPE, BackendName, CompileMode, PolicyConfig, Precision
 
 
 @section
@@ -30,6 +30,9 @@ class ModuleConfig(PolicyConfig):
     dtype: Precision = setting("float32", DTYPE)
     image_size: int | None = setting(
         None, "Side of the square to which pictures are resized. None keeps their size.", POSITIVE, at_most(4096)
+    )
+    pytorch_compile_mode: CompileMode | None = operational(
+        None, "How Torch compiles `loss` on a GPU, with CUDA graphs. None runs it uncompiled."
     )
 
     @property

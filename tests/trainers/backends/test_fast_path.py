@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import registry
-from tests.helpers import outline, slow_on_jax, tiny
+from tests.helpers import needs_gpu, outline, slow_on_jax, tiny
 from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
 from trainers.backends.on_torch import stack
-from trainers.backends.on_torch.adamw import plain_update
+from trainers.backends.on_torch.adamw import update_of
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.weights import halves, joined
 from trainers.checkpoint.folder import Checkpoint
@@ -20,8 +20,6 @@ from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble, fresh_weights
 from trainers.models.pi0.inputs import flow_batch
 from trainers.models.pi0.sizes import architecture_of
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def test_halves_lose_no_bit_and_one_is_the_nearest_bfloat16():
@@ -126,8 +124,6 @@ def test_compiled_layers_keep_less_when_they_recompute_and_give_the_same_gradien
 @pytest.mark.parametrize("halved", [False, True])
 @pytest.mark.parametrize("weight_decay", [1e-10, 0.1])
 def test_the_kernel_updates_as_torch_does(halved, ema_decay, weight_decay):
-    from trainers.backends.on_torch.adamw_kernel import update
-
     torch.manual_seed(0)
     groups = ["params", "gradient", "adam_mu", "adam_nu"] + ["ema"] * (ema_decay is not None)
     plain = {group: torch.randn(3, 1001, device="cuda") for group in groups}
@@ -137,8 +133,12 @@ def test_the_kernel_updates_as_torch_does(halved, ema_decay, weight_decay):
     if halved:
         plain["params"], plain["low_bits"] = halves(plain["params"])
     fused = {group: tensor.clone() for group, tensor in plain.items()}
-    for function, parts in ((plain_update, plain), (update, fused)):
-        function(parts, attrs.evolve(registry.AdamW(), weight_decay=weight_decay), ema_decay, 3, 0.01, 0.5)
+    settings, gradient = attrs.evolve(registry.AdamW(), weight_decay=weight_decay), plain["gradient"].clone()
+    for compile_mode, parts in ((None, plain), ("default", fused)):
+        update = update_of([parts], settings, ema_decay, compile_mode, records=True)
+        for count in (3, 4, 5):  # the later ones are replayed
+            parts["gradient"].copy_(gradient)
+            update(count, 0.01 * count, 1 / count)
         if halved:
             parts["params"] = joined(parts["params"], parts.pop("low_bits"))
     torch.testing.assert_close(fused, plain, rtol=1e-6, atol=1e-6)

@@ -1,5 +1,8 @@
 """Clipping, AdamW, the moving average and clearing the gradient sum, in one pass over memory where Torch takes four."""
 
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,25 +12,30 @@ from registry.schema import AdamW
 _BLOCK = 1024
 
 
+def factors(settings: AdamW, count: int, learning_rate: float, scale: float) -> np.ndarray:
+    """The numbers that change from step to step. The kernel reads them from memory, so a CUDA graph can replay it."""
+    decay, step_size = 1 - learning_rate * settings.weight_decay, learning_rate / (1 - settings.b1**count)
+    return np.array([scale, decay, step_size, (1 - settings.b2**count) ** -0.5], np.float32)
+
+
 def update(
-    parts: dict[str, Tensor], settings: AdamW, ema_decay: float | None, count: int, learning_rate: float, scale: float
-) -> None:
-    """Update one slice in place, and clear its gradient sum. `count` is the number of steps, this one included."""
-    size = parts["gradient"].numel()
-    _update[(triton.cdiv(size, _BLOCK),)](
-        *(parts.get(group) for group in ("params", "low_bits", "gradient", "adam_mu", "adam_nu", "ema")),
-        size,
-        float(scale),
-        1.0 - settings.b1,
-        float(settings.b2),
-        1.0 - settings.b2,
-        float(settings.eps),
-        1.0 - learning_rate * settings.weight_decay,
-        learning_rate / (1 - settings.b1**count),
-        (1 - settings.b2**count) ** -0.5,
-        1.0 - (ema_decay or 0),
-        BLOCK=_BLOCK,
-    )
+    slices: Sequence[Mapping[str, Tensor]], settings: AdamW, ema_decay: float | None, factors: Tensor
+) -> tuple[()]:
+    """Update the slices in place, and clear their gradient sums."""
+    for parts in slices:
+        size = parts["gradient"].numel()
+        _update[(triton.cdiv(size, _BLOCK),)](
+            *(parts.get(group) for group in ("params", "low_bits", "gradient", "adam_mu", "adam_nu", "ema")),
+            size,
+            factors,
+            1.0 - settings.b1,
+            float(settings.b2),
+            1.0 - settings.b2,
+            float(settings.eps),
+            1.0 - (ema_decay or 0),
+            BLOCK=_BLOCK,
+        )
+    return ()
 
 
 @triton.jit
@@ -39,19 +47,18 @@ def _update(  # type: ignore[no-untyped-def]
     nus,
     emas,
     size,
-    scale,
+    factors,
     mu_share,
     b2,
     nu_share,
     eps,
-    decay,
-    step_size,
-    nu_correction,
     ema_share,
     BLOCK: tl.constexpr,  # noqa: N803
 ):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
+    scale, decay = tl.load(factors), tl.load(factors + 1)
+    step_size, nu_correction = tl.load(factors + 2), tl.load(factors + 3)
     weight = tl.load(weights + at, inside)
     if low_bits is not None:
         high = weight.to(tl.int16, bitcast=True).to(tl.int32) << 16

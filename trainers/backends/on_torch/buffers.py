@@ -18,6 +18,7 @@ class Buffers:
     def __init__(self, module: nn.Module, kept: Tensors, holding: Holding) -> None:
         self.kept, self._module, self._holding = kept, module, holding
         self._names: Mapping[str, list[str]] = plain.aliases(module) if kept else {}
+        self._copies = {name: tensor.clone() for (name, _), tensor in kept.items()}
         self.restore()
 
     def commit(self) -> None:
@@ -28,8 +29,8 @@ class Buffers:
         self.restore()
 
     def restore(self) -> None:
-        """Give the module the kept buffers again."""
+        """Give the module the kept buffers again. They stay at their addresses, which a CUDA graph needs."""
         for (name, _), tensor in self.kept.items():
-            copy = tensor.clone()
+            copy = self._copies[name].detach_().copy_(tensor)
             for alias in self._names[name]:
                 plain.assign(self._module, alias, copy)

@@ -36,11 +36,17 @@ def can_compile(compile_mode: str | None) -> bool:
 
 @functools.cache
 def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable[..., Any]:
-    """Compile a function for the shapes that it is given. Only the axes that are marked as `varying` may change."""
-    if not can_compile(compile_mode):
-        return function
+    """`compile_function`, once for each function, where this machine can compile."""
     # The compiler's CUDA graphs would overwrite one layer's output with the next one's. `replay` records whole passes.
-    mode = "max-autotune-no-cudagraphs" if str(compile_mode).startswith("max-autotune") else "default"
+    return compile_function(function, compile_mode, graphs=False) if can_compile(compile_mode) else function
+
+
+def compile_function(function: Callable[..., Any], compile_mode: str | None, *, graphs: bool) -> Callable[..., Any]:
+    """Compile a function for the shapes that it is given. Only the axes that are marked as `varying` may change."""
+    if str(compile_mode).startswith("max-autotune"):
+        mode = "max-autotune" if graphs else "max-autotune-no-cudagraphs"
+    else:
+        mode = "reduce-overhead" if graphs else "default"
     return torch.compile(function, mode=mode, dynamic=False)
 
 

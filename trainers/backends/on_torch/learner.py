@@ -13,7 +13,7 @@ from torch import Tensor
 from registry.schema import AdamW
 from trainers.backends.interface import Blueprint, Group, Objective, Pending
 from trainers.backends.on_torch import plain
-from trainers.backends.on_torch.adamw import plain_update
+from trainers.backends.on_torch.adamw import update_of
 from trainers.backends.on_torch.buffers import Buffers
 from trainers.backends.on_torch.compiler import can_compile
 from trainers.backends.on_torch.device import copy_to_host, precision_for, torch_device
@@ -33,7 +33,7 @@ class TorchLearner:
         self, blueprint: Blueprint, optimizer: AdamW, ema_decay: float | None, state: Mapping[Group, Source], step: int
     ) -> None:
         self.blueprint, self._holding = blueprint, _holding_for(blueprint)
-        self._optimizer, self._ema_decay, self._step, self._micro_step = optimizer, ema_decay, step, 0
+        self._step, self._micro_step = step, 0
         load, halved = functools.partial(load_tensors, blueprint, part=self._holding.own_part), blueprint.halved
         weights, low_bits = load(blueprint.leaves, state["params"]), {}
         for key in (key for key in weights if key[0] in halved):
@@ -60,10 +60,14 @@ class TorchLearner:
         self._has_gradients = True
         # Large ones first, which keep the device busy while the host queues the small ones.
         order = sorted((key for key in live if live[key].numel()), key=lambda key: -live[key].numel())
-        self._parts: list[dict[str, Tensor]] = [
-            {group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order
-        ]
+        slices = [{group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order]
         self._passes: dict[Objective, Replayed] = {}
+        self._may_record = can_compile(blueprint.compile_mode) and not (
+            blueprint.mesh or blueprint.options.deterministic
+        )
+        self._new_update = functools.partial(update_of, slices, optimizer, ema_decay, blueprint.compile_mode)
+        self._update = self._new_update(records=self._may_record)
+        plain.compile_loss(self._runner.module, blueprint, records=self._may_record)
         self._served_buffers = {key: tensor.clone() for key, tensor in kept.items()}
 
     @property
@@ -76,10 +80,11 @@ class TorchLearner:
     def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
         self._claim_gradients()
         if objective not in self._passes:
-            blueprint = self.blueprint
-            may_record = can_compile(blueprint.compile_mode) and not (blueprint.mesh or blueprint.options.deterministic)
-            run = functools.partial(_forward_and_backward, self._runner, blueprint, objective)
-            self._passes[objective] = Replayed(run, records=objective.replayable and may_record)
+            run = functools.partial(_forward_and_backward, self._runner, self.blueprint, objective)
+            records = (
+                self._may_record and objective.replayable and plain.is_replayable(self._runner.module, self.blueprint)
+            )
+            self._passes[objective] = Replayed(run, records=records)
         self._micro_step += 1
         with precision_for(self.blueprint), plain.seeded(self.blueprint, self._step, self._micro_step, _rank()):
             return self._passes[objective](batch, np.array([weight], np.float32))
@@ -92,13 +97,9 @@ class TorchLearner:
         return norm
 
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
-        update: Callable[..., None] = plain_update
-        if can_compile(self.blueprint.compile_mode):
-            from trainers.backends.on_torch.adamw_kernel import update
         self._claim_gradients()
         self._step, self._micro_step = self._step + 1, 0
-        for parts in self._parts:
-            update(parts, self._optimizer, self._ema_decay, self._step, learning_rate, gradient_scale)
+        self._update(self._step, learning_rate, gradient_scale)
         self._buffers.commit()
 
     def discard(self) -> None:
@@ -132,6 +133,7 @@ class TorchLearner:
         """Lend out the memory of the gradient sum between two steps. The next one takes it back."""
         free_memory(self._state["gradient"].values())
         self._has_gradients = False
+        self._update = self._new_update(records=False)  # a graph would hold on to their addresses
 
     def weight_bytes(self) -> int:
         groups = self._frozen, self._state["params"], self._state["low_bits"]
@@ -193,7 +195,7 @@ def _forward_and_backward(
     with plain.mixed_precision(blueprint):
         losses, sums = runner(objective, batch)
     losses.backward((weight / len(losses)).where(losses.isfinite(), math.nan))
-    return map_arrays(Tensor.detach, Pending(losses, sums))
+    return map_arrays(lambda own: own.detach().clone(), Pending(losses, sums))  # the compiler's graphs reuse theirs
 
 
 def _rank() -> int:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.compiler import can_compile, compile_function
 from trainers.backends.on_torch.device import to_numpy, torch_device, type_name
 from trainers.core.leaves import Leaf, SliceKey
 from trainers.core.pointers import resolve
@@ -60,6 +62,18 @@ def assign(module: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(module.get_submodule(owner), attribute, tensor)
 
 
+def is_replayable(module: nn.Module, blueprint: Blueprint) -> bool:
+    """Whether a whole pass may be recorded. That would freeze whatever a user's `loss` does outside of Torch."""
+    return not blueprint.plain or "loss" in getattr(module, "replayable", ())
+
+
+def compile_loss(module: Any, blueprint: Blueprint, *, records: bool) -> None:
+    """Compile a plain module's `loss`. Unless we record it, the compiler `records` the parts that it knows are safe."""
+    if blueprint.plain and can_compile(blueprint.compile_mode):
+        graphs = records and not is_replayable(module, blueprint)
+        module.loss = compile_function(module.loss, blueprint.compile_mode, graphs=graphs)
+
+
 def mixed_precision(blueprint: Blueprint) -> contextlib.AbstractContextManager:
     """The context in which a plain module computes in the blueprint's type. Our own layers cast for themselves."""
     if not (blueprint.plain and blueprint.dtype == "bfloat16"):
@@ -74,5 +88,6 @@ def seeded(blueprint: Blueprint, *position: int) -> Iterator[None]:
         yield
         return
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        torch.manual_seed(blueprint.seed_at(*position))
+        torch.default_generator.manual_seed(seed := blueprint.seed_at(*position))  # `torch.manual_seed` is slow
+        torch.cuda.manual_seed(seed) if torch.cuda.is_available() else None
         yield

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_torch.compiler import compiled
 from trainers.core.batch import Batch
 from trainers.models.act.network import EPSILON, Architecture, Network
 
@@ -16,9 +15,11 @@ from trainers.models.act.network import EPSILON, Architecture, Network
 class Module(nn.Module):
     """Holds a parameter under the dotted name of each leaf."""
 
+    replayable = ("loss",)
+
     def __init__(self, blueprint: Blueprint[Architecture]) -> None:
         super().__init__()
-        self._architecture, self._loss = blueprint.architecture, compiled(Network.loss, blueprint.compile_mode)
+        self._architecture = blueprint.architecture
         for leaf in blueprint.leaves:
             *path, last = leaf.name.split(".")
             owner: nn.Module = self
@@ -31,7 +32,7 @@ class Module(nn.Module):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
     def loss(self, batch: Batch) -> Tensor:
-        return self._loss(self._network(), batch)
+        return self._network().loss(batch)
 
     def predict(self, batch: Batch) -> Tensor:
         return self._network().predict(batch)

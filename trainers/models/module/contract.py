@@ -64,9 +64,15 @@ class WatchedBatch(dict[str, Any]):
 def blueprint_of(
     arguments: Arguments, options: RunOptions, seed: int, leaves: Sequence[Leaf] = ()
 ) -> Blueprint[Arguments]:
-    dtype = arguments.config.dtype
     return Blueprint(
-        leaves=leaves, builder=build, architecture=arguments, dtype=dtype, options=options, plain=True, seed=seed
+        leaves=leaves,
+        builder=build,
+        architecture=arguments,
+        dtype=arguments.config.dtype,
+        options=options,
+        compile_mode=arguments.config.pytorch_compile_mode,
+        plain=True,
+        seed=seed,
     )
 
 
