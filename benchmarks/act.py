@@ -43,8 +43,9 @@ def lerobot(variant: str, steps: int) -> dict:
     config = ACTConfig(input_features=inputs, output_features=outputs, pretrained_backbone_weights=None, device=device)
     policy, preset = ACTPolicy(config).to(device).train(), config.get_optimizer_preset()
     optimizer = preset.build(policy.get_optim_params())
-    if variant == "lerobot-compiled":
-        policy.model.compile()
+    if variant == "lerobot-compiled":  # by parts, as the whole stacks 300 tokens one by one, and takes minutes
+        for part in ("backbone", "vae_encoder", "encoder", "decoder"):
+            getattr(policy.model, part).compile()
     shapes = {name: feature.shape for name, feature in inputs.items()} | {"action": (config.chunk_size, 14)}
     unpadded = {"action_is_pad": torch.zeros(BATCH, config.chunk_size, dtype=torch.bool, device=device)}
     batches = [

@@ -127,10 +127,12 @@ def write_video(path: Path, frames: Sequence[np.ndarray], fps: float, *, keyfram
     av = _pyav()
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
-        options = {"crf": "18", "g": str(keyframe_interval)}
+        options = {"crf": "18", "preset": "veryfast", "g": str(keyframe_interval)}
         stream = container.add_stream("h264", rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuv420p"
+        stream.pix_fmt, stream.thread_count = "yuv420p", 1  # the pixels would depend on the number of cores
         for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24").reformat(format="yuv420p", threads=1))
+            )
         container.mux(stream.encode())

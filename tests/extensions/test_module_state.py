@@ -46,6 +46,8 @@ data = registry.LeRobotData(repo_id="./four")
 registry.register(registry.TrainConfig(name="looks", model=Config(action_horizon=1), data=data))
 """
 PYTHONS_OWN_STATE = """
+from torch_stateful import Stateful, StatefulConfig
+
 class Annealed(Stateful):
     calls = 0
 
@@ -136,7 +138,7 @@ def test_a_resume_takes_the_whole_share_even_if_the_run_took_less(repository):
 def test_compiling_changes_no_result(repository, extra):
     repository("torch_stateful.py", extra=extra)
     plain, compiled = (
-        train("stateful", mode, 6, *FAST_RATE, "--model.dropout=0", f"--model.pytorch-compile-mode={mode}")
+        train("stateful", f"as-{mode}", 6, *FAST_RATE, "--model.dropout=0", f"--model.pytorch-compile-mode={mode}")
         for mode in ("None", "default")
     )
     np.testing.assert_allclose(column(compiled, "loss"), column(plain, "loss"), rtol=1e-3)

@@ -216,6 +216,9 @@ class Backend(Protocol):
     def gather(self, values: Sequence[float]) -> list[float]:
         """Gather `values` from every process of the team, to the precision of float32 at least."""
 
+    def staged(self, arrays: Arrays) -> Arrays:
+        """The arrays where the device copies fastest from. Any thread may ask. Hold them until their step has ended."""
+
     def network(self, blueprint: Blueprint, weights: Source) -> Network:
         """Load a model's weights onto the device, for inference."""
 

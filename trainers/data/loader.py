@@ -1,6 +1,7 @@
 """Prepares the batches of the next steps while the device works on this one."""
 
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from registry.schema import RobotConfig
@@ -16,10 +17,20 @@ class Loader:
     """Gives the samples at `places` of each step's batch.
 
     The workers split every batch between them, so the first one comes as early as it can.
+
+    Args:
+        staged: Is given each batch of the workers ahead of its step, and on another thread.
     """
 
-    def __init__(self, batches: Batches, config: RobotConfig, first_step: int, places: range) -> None:
-        self._batches, self._config = batches, config
+    def __init__(
+        self,
+        batches: Batches,
+        config: RobotConfig,
+        first_step: int,
+        places: range,
+        staged: Callable[[Arrays], Arrays] = lambda arrays: arrays,
+    ) -> None:
+        self._batches, self._config, self._staged = batches, config, staged
         count = min(config.num_workers, len(places))
         self._workers = Workers(batches.training_with_damage, count) if count else None
         bounds = [places.start + len(places) * index // max(1, count) for index in range(max(1, count) + 1)]
@@ -48,9 +59,8 @@ class Loader:
         for step in range(first, min(first + 1 + _STEPS_AHEAD, self._config.num_train_steps)):
             if self._workers and step not in self._ordered:
                 parts = [self._workers.submit(step, places) for places in self._shares]
-                self._ordered[step] = self._joiner.submit(_joined, parts)
+                self._ordered[step] = self._joiner.submit(self._joined, parts)
 
-
-def _joined(parts: list[Future[tuple[Arrays, Damage]]]) -> tuple[Arrays, Damage]:
-    arrays, damages = zip(*(part.result() for part in parts), strict=True)
-    return join(arrays), {row: cause for damage in damages for row, cause in damage.items()}
+    def _joined(self, parts: list[Future[tuple[Arrays, Damage]]]) -> tuple[Arrays, Damage]:
+        arrays, damages = zip(*(part.result() for part in parts), strict=True)
+        return self._staged(join(arrays)), {row: cause for damage in damages for row, cause in damage.items()}

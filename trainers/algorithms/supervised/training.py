@@ -45,7 +45,8 @@ class SupervisedTraining(LearnerTraining):
         self._describe()
 
         # First, so that they work while the weights load.
-        self._loader = Loader(self._batches, config, ingredients.first_step, team.share(config.batch_size))
+        places = team.share(config.batch_size)
+        self._loader = Loader(self._batches, config, ingredients.first_step, places, placement.backend.staged)
         self.resources.callback(self._loader.close)
         if team.local_rank == 0 and (folder := cache_folder(config)):
             shared = nearest_existing(folder).stat().st_dev == nearest_existing(Run.of(config).path).stat().st_dev

@@ -14,6 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from trainers.backends.gpu import check_cpu_is_meant
 from trainers.backends.interface import Blueprint, Device
 from trainers.backends.on_jax.sharded import device_mesh
+from trainers.core.batch import Arrays
 from trainers.system import compile_cache, host
 
 # JAX reserves 75% of a GPU by default, and the state of a full fine-tune alone is 79% of an 80 GB card.
@@ -87,3 +88,7 @@ def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: A
     if blueprint.options.deterministic and jax.default_backend() == "gpu":
         compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
     return jax.jit(with_precision, compiler_options=compiler_options, **options)
+
+
+def staged(arrays: Arrays) -> Arrays:
+    return arrays  # JAX stages on threads of its own

@@ -38,16 +38,13 @@ def can_compile(compile_mode: str | None) -> bool:
 def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable[..., Any]:
     """`compile_function`, once for each function, where this machine can compile."""
     # The compiler's CUDA graphs would overwrite one layer's output with the next one's. `replay` records whole passes.
-    return compile_function(function, compile_mode, graphs=False) if can_compile(compile_mode) else function
+    return compile_function(function, compile_mode) if can_compile(compile_mode) else function
 
 
-def compile_function(function: Callable[..., Any], compile_mode: str | None, *, graphs: bool) -> Callable[..., Any]:
+def compile_function(function: Callable[..., Any], compile_mode: str | None, **options: Any) -> Callable[..., Any]:
     """Compile a function for the shapes that it is given. Only the axes that are marked as `varying` may change."""
-    if str(compile_mode).startswith("max-autotune"):
-        mode = "max-autotune" if graphs else "max-autotune-no-cudagraphs"
-    else:
-        mode = "reduce-overhead" if graphs else "default"
-    return torch.compile(function, mode=mode, dynamic=False)
+    mode = "max-autotune-no-cudagraphs" if str(compile_mode).startswith("max-autotune") else "default"
+    return torch.compile(function, dynamic=False, options=torch._inductor.list_mode_options(mode) | options)
 
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -94,11 +95,31 @@ def copy_to_host(tensor: torch.Tensor) -> np.ndarray:
     return array
 
 
+def pinned(array: np.ndarray) -> torch.Tensor:
+    """The array in page-locked memory, from which a GPU copies by itself."""
+    if not (tensor := from_numpy(array)).is_pinned():
+        tensor = torch.empty_like(tensor, pin_memory=True)
+        np.copyto(to_numpy(tensor), array)  # Torch's own copy would set all cores spinning
+    return tensor
+
+
+def staged(arrays: Arrays) -> Arrays:
+    return map_arrays(lambda array: to_numpy(pinned(array)), arrays) if torch.cuda.is_available() else arrays
+
+
 def to_device(arrays: Arrays) -> Arrays:
     """Copy arrays to the device without waiting for the work that is queued there."""
-    tensors = map_arrays(from_numpy, arrays)
-    return (
-        map_arrays(lambda own: own.pin_memory().cuda(non_blocking=True), tensors)
-        if torch.cuda.is_available()
-        else tensors
-    )
+    if not torch.cuda.is_available():
+        return map_arrays(from_numpy, arrays)
+    return map_arrays(lambda array: pinned(array).cuda(non_blocking=True), arrays)
+
+
+class Arriving:
+    """A GPU's tensor on its way to the host. Reading it does not wait for what is queued later."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy, self._arrival = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def tolist(self) -> Any:
+        self._arrival.synchronize()
+        return self._copy.tolist()

@@ -16,7 +16,7 @@ from trainers.backends.on_torch import plain
 from trainers.backends.on_torch.adamw import update_of
 from trainers.backends.on_torch.buffers import Buffers
 from trainers.backends.on_torch.compiler import can_compile
-from trainers.backends.on_torch.device import copy_to_host, precision_for, torch_device
+from trainers.backends.on_torch.device import Arriving, copy_to_host, precision_for, torch_device
 from trainers.backends.on_torch.holding import Holding, Tensors
 from trainers.backends.on_torch.network import TorchNetwork, frozen_network, load_tensors
 from trainers.backends.on_torch.replay import Replayed
@@ -87,7 +87,8 @@ class TorchLearner:
             self._passes[objective] = Replayed(run, records=records)
         self._micro_step += 1
         with precision_for(self.blueprint), plain.seeded(self.blueprint, self._step, self._micro_step, _rank()):
-            return self._passes[objective](batch, np.array([weight], np.float32))
+            pending = self._passes[objective](batch, np.array([weight], np.float32))
+        return map_arrays(Arriving, pending) if torch.cuda.is_available() else pending
 
     def descend(self, learning_rate: float, max_norm: float) -> float:
         scalars = [leaf for leaf in self.blueprint.trained if leaf.is_replicated]
@@ -195,7 +196,7 @@ def _forward_and_backward(
     with plain.mixed_precision(blueprint):
         losses, sums = runner(objective, batch)
     losses.backward((weight / len(losses)).where(losses.isfinite(), math.nan))
-    return map_arrays(lambda own: own.detach().clone(), Pending(losses, sums))  # the compiler's graphs reuse theirs
+    return map_arrays(Tensor.detach, Pending(losses, sums))
 
 
 def _rank() -> int:

@@ -71,7 +71,9 @@ def compile_loss(module: Any, blueprint: Blueprint, *, records: bool) -> None:
     """Compile a plain module's `loss`. Unless we record it, the compiler `records` the parts that it knows are safe."""
     if blueprint.plain and can_compile(blueprint.compile_mode):
         graphs = records and not is_replayable(module, blueprint)
-        module.loss = compile_function(module.loss, blueprint.compile_mode, graphs=graphs)
+        # Pictures come with their channels last. The compiler would take those for rows, and transpose them.
+        options = {"layout_optimization": False, "triton.cudagraphs": graphs}
+        module.loss = compile_function(module.loss, blueprint.compile_mode, **options)
 
 
 def mixed_precision(blueprint: Blueprint) -> contextlib.AbstractContextManager:

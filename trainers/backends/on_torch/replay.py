@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from trainers.backends.on_torch.device import from_numpy, to_device
+from trainers.backends.on_torch.device import pinned, to_device
 from trainers.core.batch import Arrays, map_arrays
 
 _MOST_GRAPHS = 8
@@ -40,7 +40,7 @@ class Replayed:
         shapes = tuple((array.shape, array.dtype) for array in flat)
         if recording := self._recordings.get(shapes):
             for tensor, array in zip(recording.inputs, flat, strict=True):
-                tensor.copy_(from_numpy(array).pin_memory(), non_blocking=True)
+                tensor.copy_(pinned(array), non_blocking=True)
             recording.graph.replay()
             return map_arrays(Tensor.clone, recording.output)
 

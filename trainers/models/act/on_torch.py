@@ -48,6 +48,7 @@ class _OnTorch(Network):
             return F.linear(x, weight, bias)
 
     def convolution(self, x: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
+        kernel = kernel.contiguous(memory_format=torch.channels_last)
         return F.conv2d(x.movedim(3, 1), kernel, bias, stride, kernel.shape[2] // 2).movedim(1, 3)
 
     def max_pool(self, x: Tensor) -> Tensor:
