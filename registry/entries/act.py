@@ -1,4 +1,4 @@
-"""ACT with the recipe of its paper: on any recording, and in the paper's two simulated tasks."""
+"""ACT on any recording, and in its paper's two simulated tasks."""
 
 import attrs
 
