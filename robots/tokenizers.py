@@ -49,3 +49,28 @@ class SentencePieceTokenizer:
 
     def encode(self, text: str, *, bos: bool) -> list[int]:
         return self._processor.encode(text, add_bos=bos)
+
+
+class JsonTokenizer:
+    """A tokenizer from the `tokenizer.json` that transformers writes."""
+
+    def __init__(self, path: Path) -> None:
+        import tokenizers
+
+        try:
+            self.model = path.read_bytes()
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(self.model)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{path} is not a tokenizer of transformers: {error}. Copy it again.") from error
+        self._tokenizer.no_padding()  # the file has the settings of its last call
+        self._tokenizer.no_truncation()
+        self.vocab_size = self._tokenizer.get_vocab_size(with_added_tokens=False)
+
+    def encode(self, text: str, *, bos: bool) -> list[int]:
+        return self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=bos).ids
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    """The tokenizer in a file of either kind. A checkpoint keeps both kinds under one name."""
+    is_json = path.is_file() and path.read_bytes().startswith(b"{")
+    return (JsonTokenizer if is_json else SentencePieceTokenizer)(path)

@@ -1,11 +1,15 @@
 """What LeRobot makes of a case. It runs in LeRobot's own environment: `python lerobot_side.py WHAT IN OUT`."""
 
+import importlib
 import json
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
+
+RENAMED = {"top": "c", "wrist": "b"}
 
 
 def policy(file):
@@ -78,6 +82,61 @@ def written(folder):
     for part in (ACTPolicy(config), *make_pre_post_processors(config, dataset_stats=stats)):
         part.save_pretrained(folder)
     return answer(folder)
+
+
+def _shrunk(kind):
+    """LeRobot's pi0 or pi05 policy, at the sizes that trainbook calls tiny."""
+    module = importlib.import_module(f"lerobot.policies.{kind}.modeling_{kind}")
+    whole = module.PaliGemmaForConditionalGenerationWithPiGemma
+
+    def paligemma(config):
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 64, "num_attention_heads": 4}
+        config.vision_config.update(sizes | {"projection_dim": 64})
+        return whole(config=config)
+
+    module.get_gemma_config = lambda _: module.GemmaConfig(64, 2, 128, 2, 1, 16)
+    module.PaliGemmaForConditionalGenerationWithPiGemma = paligemma
+    return getattr(module, f"{kind.upper()}Policy")
+
+
+def pi_answers(parent):
+    """For each pi0 and pi05 in a folder, its actions for `request.npz`, which also holds the task and the noise."""
+    from lerobot.policies.factory import make_pre_post_processors
+
+    policies, given, found = {kind: _shrunk(kind) for kind in ("pi0", "pi05")}, dict(np.load("request.npz")), {}
+    task, noise = given.pop("task").item(), torch.from_numpy(given.pop("noise"))[None]
+    seen = {key: torch.from_numpy(own) for key, own in given.items()}
+    seen = {key: own.permute(2, 0, 1) / 255 if own.ndim == 3 else own.float() for key, own in seen.items()}
+    for folder in sorted(Path(parent).iterdir()):
+        policy = policies[json.loads((folder / "config.json").read_text())["type"]].from_pretrained(folder)
+        before, after = make_pre_post_processors(policy.config, pretrained_path=folder)
+        found[folder.name] = after(policy.predict_action_chunk(before(seen | {"task": task}), noise=noise))[0]
+    return found
+
+
+def pi_written(parent):
+    """Write a pi0 and a pi05 with LeRobot's own code, and answer with them. The tokenizer is in `tokenizer`."""
+    from lerobot.configs.types import FeatureType, PolicyFeature
+    from lerobot.policies.factory import make_policy_config, make_pre_post_processors
+
+    inputs = {"observation.state": PolicyFeature(FeatureType.STATE, (3,))}
+    inputs |= {f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, 56, 56)) for name in "cab"}
+    own = {"mean": [5.0, 0, -3], "std": [4.0, 2, 9], "q01": [-2.0, 1, -4], "q99": [9.0, 1, 5]}
+    stats = {key: {name: torch.tensor(row) for name, row in own.items()} for key in ("observation.state", "action")}
+    settings = {"chunk_size": 4, "n_action_steps": 4, "image_resolution": (56, 56), "tokenizer_max_length": 120}
+    settings |= {"use_relative_actions": True, "action_feature_names": ["x", "Left_Gripper", "z"], "empty_cameras": 1}
+    outputs = {"action": PolicyFeature(FeatureType.ACTION, (3,))}
+    for kind in ("pi0", "pi05"):
+        torch.manual_seed(0)
+        tokenizer = {"text_tokenizer_name": "tokenizer"}
+        config = make_policy_config(kind, input_features=dict(inputs), output_features=outputs, **settings, **tokenizer)
+        policy, (before, after) = _shrunk(kind)(config), make_pre_post_processors(config, dataset_stats=stats)
+        for parameter in policy.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        before.steps[0].rename_map = {f"observation.images.{a}": f"observation.images.{b}" for a, b in RENAMED.items()}
+        for part in (policy, before, after):
+            part.save_pretrained(Path(parent, kind))
+    return pi_answers(parent)
 
 
 def steered(file):

@@ -1,5 +1,6 @@
 """Checks the layout of pictures, and resizes them."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,7 @@ def as_picture(value: Any, name: str) -> np.ndarray:
     return np.moveaxis(array, 0, -1) if array.shape[0] == 3 else array
 
 
-def resize_with_pad(picture: np.ndarray, height: int, width: int) -> np.ndarray:
+def resize_with_pad(picture: np.ndarray, height: int, width: int, *, antialias: bool = True) -> np.ndarray:
     """Fit a picture into the size without distorting it, centred on black: 0 for uint8, -1 for floats in [-1, 1]."""
     if picture.shape[:2] == (height, width):
         return picture
@@ -42,15 +43,18 @@ def resize_with_pad(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     rows, columns = (max(1, int(side / ratio)) for side in picture.shape[:2])
 
     def resized(array: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(array).resize((columns, rows), Image.Resampling.BILINEAR))
+        image, size = Image.fromarray(array), (columns, rows)
+        if antialias:
+            return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+        return np.asarray(image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR))
 
     canvas = np.full((height, width, 3), 0 if picture.dtype == np.uint8 else -1, picture.dtype)
     top, left = (height - rows) // 2, (width - columns) // 2
-    canvas[top : top + rows, left : left + columns] = (
-        resized(picture)
-        if picture.dtype == np.uint8
-        else np.dstack([resized(picture[..., channel].astype(np.float32)) for channel in range(3)])
-    )
+    if antialias and picture.dtype == np.uint8:
+        inner = resized(picture)
+    else:  # in floats, also because `transform` would round integers down
+        inner = np.dstack([resized(picture[..., channel].astype(np.float32)) for channel in range(3)])
+    canvas[top : top + rows, left : left + columns] = inner.round() if picture.dtype == np.uint8 else inner
     return canvas
 
 
@@ -59,10 +63,11 @@ class Resize(Transform):
     """Fits every picture into a square of `size` pixels, with black borders."""
 
     size: int
+    antialias: bool = True
 
     def forward(self, sample: Sample) -> Sample:
-        images = {slot: resize_with_pad(picture, self.size, self.size) for slot, picture in sample["image"].items()}
-        return {**sample, "image": images}
+        resize = functools.partial(resize_with_pad, height=self.size, width=self.size, antialias=self.antialias)
+        return {**sample, "image": {slot: resize(picture) for slot, picture in sample["image"].items()}}
 
 
 @attrs.define

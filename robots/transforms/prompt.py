@@ -82,6 +82,25 @@ class TokenizePrompt(Transform):
         return f" {state_as_text(state)};\nAction: "
 
 
+@attrs.frozen
+class TokenizeAsLeRobot(TokenizePrompt):
+    """Tokenises as LeRobot does, which leaves a prompt without the state as it is.
+
+    Attributes:
+        state_width: The state is padded with zeros to this width before it is written.
+    """
+
+    state_width: int = 0
+
+    def encode(self, prompt: str, state: np.ndarray) -> list[int]:
+        if self.with_state:
+            return super().encode(prompt, state)
+        return self.tokenizer.encode(prompt.removesuffix("\n") + "\n", bos=True)
+
+    def _tail(self, state: np.ndarray) -> str:
+        return super()._tail(np.pad(state, (0, max(0, self.state_width - len(state)))))
+
+
 def _cleaned(prompt: str) -> str:
     return prompt.strip().replace("_", " ").replace("\n", " ")
 

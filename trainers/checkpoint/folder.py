@@ -13,7 +13,7 @@ from robots import norm_stats
 from robots.errors import UserError
 from robots.fast_codec import FastCodec
 from robots.files import read_json
-from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from robots.tokenizers import ByteTokenizer, Tokenizer, read_tokenizer
 from trainers.checkpoint.manifest import FORMAT, FORMAT_VERSION, Facts, Manifest, checksum, file_record
 from trainers.checkpoint.names import MANIFEST, is_checkpoint, local, saved_steps
 from trainers.checkpoint.plain_tree import INDEX, PlainTree
@@ -26,6 +26,7 @@ TENSORS = "model.safetensors"
 CONFIG = "config.json"
 ORIGIN = "trainbook.json"
 TOKENIZER = "assets/tokenizer.model"
+LEROBOT_TOKENIZER = "tokenizer/tokenizer.json"
 ACTION_TOKENIZER = "assets/action_tokenizer"
 MODEL_FILES = "assets/model"  # the files that transformers keeps beside the weights
 
@@ -166,9 +167,10 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer | None:
         """The text tokenizer, if the checkpoint carries one. A checkpoint of ours without one was trained on bytes."""
         if TOKENIZER in self.manifest["files"] if self.manifest else (self.folder / TOKENIZER).is_file():
-            return SentencePieceTokenizer(self.folder / TOKENIZER)
-        if self.is_safetensors and (self.folder / "tokenizer.model").is_file():
-            return SentencePieceTokenizer(self.folder / "tokenizer.model")
+            return read_tokenizer(self.folder / TOKENIZER)
+        for file in (self.folder / "tokenizer.model", self.folder / LEROBOT_TOKENIZER):
+            if self.is_safetensors and file.is_file():
+                return read_tokenizer(file)
         return ByteTokenizer() if self.manifest else None
 
     @property

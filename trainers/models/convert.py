@@ -36,8 +36,6 @@ def convert(
         checkpoint.check_files()
     if to not in (family := family_in(checkpoint)).layouts:
         fix = f"Pass --to {' or '.join(family.layouts)}." if family.layouts else "It has no other layout."
-        if "openpi-torch" in family.layouts:
-            fix += " None of these is LeRobot's layout: a LeRobot robot gets its actions from `trainbook serve`."
         raise UserError(f"{checkpoint.folder} is {family.title}. {fix}")
     layout = family.layouts[to]
     weights, files = layout.export(checkpoint, Wishes(np.dtype(dtype) if dtype else None, stats_file, asset_id))

@@ -101,7 +101,7 @@ class PolicySpec(ModelSpec):
         return None
 
     def picture_shape(self, slot: str) -> tuple[int, int] | None:
-        """The height and width into which the model's chain fits a camera's pictures, if it is known."""
+        """The height and width to which a camera's pictures may be fitted beforehand. None if they must not."""
         return (side, side) if (side := self.picture_size) else None
 
     def has_usual_shape(self, sample: Sample) -> bool:

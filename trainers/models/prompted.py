@@ -14,7 +14,7 @@ from registry.schema import ConfigError, RobotConfig
 from registry.schema.models.interface import BYTE_TOKENIZER
 from robots import transforms
 from robots.errors import Findings
-from robots.tokenizers import ByteTokenizer, SentencePieceTokenizer, Tokenizer
+from robots.tokenizers import ByteTokenizer, Tokenizer, read_tokenizer
 from robots.transforms import Sample
 from trainers.backends.interface import Network
 from trainers.checkpoint.folder import TOKENIZER, Checkpoint
@@ -188,7 +188,7 @@ def open_tokenizer(source: str | None, *, fetch: bool) -> Tokenizer | None:
     except assets.AssetError as error:
         other = f" RLinf publishes a copy on the Hub: --model.tokenizer {_PALIGEMMA_ON_THE_HUB}"
         raise assets.AssetError(f"{error}{other * source.startswith('gs://big_vision/')}") from error
-    return SentencePieceTokenizer(path) if path else None
+    return read_tokenizer(path) if path else None
 
 
 def stored_shape(checkpoint: Checkpoint, cameras: Sequence[str], action_horizon: int) -> BatchShape:

@@ -10,12 +10,15 @@ from trainers.checkpoint.folder import Checkpoint
 from trainers.data import statistics
 from trainers.data.chain import seen_robot
 from trainers.data.statistics import Statistics
+from trainers.models.lerobot import reading
 
 
 def of_checkpoint(
     checkpoint: Checkpoint, config: RobotConfig, file: Path | None = None, *, fix: str = "--norm-stats FILE"
 ) -> Statistics:
     """The statistics in `file`, or those that the config names, or else the only ones that the checkpoint has."""
+    if not (file or checkpoint.stats_files()) and reading.has_statistics(checkpoint.folder):
+        return statistics.checked(reading.Folder.read(checkpoint.folder).statistics, config)
     is_its_own = file is None and checkpoint.origin is not None
     return statistics.read_fitting(file or _file_in(checkpoint, config, fix), config, was_trained_with=is_its_own)
 

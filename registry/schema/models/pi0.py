@@ -71,6 +71,9 @@ class Pi0Config(Pi0Family):
     max_delay: int | None = setting(
         None, "For real-time chunking, train on chunks of which up to so many first steps are given.", POSITIVE
     )
+    preparation: Literal["lerobot", "lerobot_0_4"] | None = setting(
+        None, "Resize pictures and write prompts as LeRobot does, or as it did up to 0.4.4. None is openpi's way."
+    )
 
     @property
     def title(self) -> str:

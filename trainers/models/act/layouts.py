@@ -14,14 +14,14 @@ from robots.transforms import Normalize
 from trainers.checkpoint.folder import ORIGIN, TENSORS, Checkpoint
 from trainers.checkpoint.plain_tree import PlainTree
 from trainers.checkpoint.tensor_file import Stored, write_tensors
-from trainers.models import lerobot
 from trainers.models.act.network import PIXEL_DEVIATION, PIXEL_MEAN, sinusoids
 from trainers.models.act.spec import ACTSpec
 from trainers.models.layouts import Export, Layout, Wishes
+from trainers.models.lerobot import reading, writing
 from trainers.models.plain_weights import PlainWeights
 
 _POSITIONS = "vae_encoder_pos_enc"
-_PIXELS = lerobot.Scale(PIXEL_MEAN, PIXEL_DEVIATION)
+_PIXELS = reading.Scale(PIXEL_MEAN, PIXEL_DEVIATION)
 _FIELDS = {
     "chunk_size": "action_horizon",
     "dim_model": "width",
@@ -56,28 +56,15 @@ class AsLeRobot(Layout):
     def export(self, checkpoint: Checkpoint, wishes: Wishes) -> Export:
         spec = ACTSpec.of(checkpoint, entry_in(checkpoint))
         model, data, stats = spec.config.model, spec.config.data, spec.statistics_in(checkpoint, wishes.stats_file)
-        keys = {lerobot.camera_key(data, slot): size for slot, size in spec.data.cameras.items()}
         own = {
             "resized pictures": model.image_size,
             "a ResNet of another width": model.backbone_width != ACTConfig().backbone_width,
-            "no camera, or two of one name": not 0 < len(keys) == len(spec.data.cameras),
         }
-        if found := [*lerobot.obstacles(data), *(text for text, holds in own.items() if holds)]:
-            raise UserError(
-                f"{checkpoint.folder} was trained with {abridged(found)}, which LeRobot's ACT cannot reproduce. Use "
-                "`trainbook serve`, or train without."
-            )
+        writing.check_carries(checkpoint.folder, data, list(spec.data.cameras), own)
         normalize = Normalize(spec.floored(stats.values), quantiles=model.uses_quantiles)
-        scales = {
-            key: lerobot.Scale(*(array[:width] for array in normalize.centre_and_scale(name)))
-            for key, name, width in (
-                (lerobot.STATE, "state", spec.data.state_width),
-                (lerobot.ACTION, "actions", spec.data.action_width),
-            )
-        }
         settings = {"type": "act", "pretrained_backbone_weights": None, "n_action_steps": model.action_horizon}
         settings |= {theirs: getattr(model, ours) for theirs, ours in _FIELDS.items()}
-        files = lerobot.files(settings, keys, scales | dict.fromkeys(keys, _PIXELS))
+        files = writing.files(settings, data, spec.data.cameras, normalize, pixels=_PIXELS)
         if checkpoint.origin:  # so that trainbook opens the copy as it does the original
             files |= spec.attachments | spec.statistics_files(stats) | {ORIGIN: json.dumps(checkpoint.origin).encode()}
         return Export(PlainWeights(checkpoint, spec.leaves, {}, wishes.dtype), files)
@@ -95,10 +82,8 @@ def entry_in(checkpoint: Checkpoint) -> TrainConfig:
     """The config that an ACT was trained with: by trainbook, or else by LeRobot."""
     if checkpoint.origin:
         return registry.from_dict(checkpoint.origin["config"])
-    folder = lerobot.Folder.read(checkpoint.folder)
-    unlike = [
-        f"{name}={folder.settings[name]!r}" for name, own in _FIXED.items() if folder.settings.get(name, own) != own
-    ]
+    folder = reading.Folder.read(checkpoint.folder)
+    unlike = folder.unlike(_FIXED)
     if not all(np.allclose(folder.scales[key], _PIXELS, atol=1e-6) for key, _ in folder.cameras.values()):
         unlike.append("pictures that are not normalised by ImageNet's statistics")
     if unlike:
@@ -107,4 +92,4 @@ def entry_in(checkpoint: Checkpoint) -> TrainConfig:
         f"model.{ours}": folder.settings[theirs] for theirs, ours in _FIELDS.items() if theirs in folder.settings
     }
     model = ACTConfig(dtype="float32", min_deviation=0.0)
-    return registry.with_values(TrainConfig(name="lerobot_act", model=model, data=folder.data), sizes)
+    return registry.with_values(TrainConfig(name="lerobot_act", model=model, data=folder.data()), sizes)

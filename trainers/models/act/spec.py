@@ -1,7 +1,6 @@
 """ACT as algorithms and servers see it."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -12,13 +11,11 @@ from robots.transforms import Chain, Sample
 from trainers.backends.interface import Blueprint, RunOptions
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.leaves import Leaf
-from trainers.data import statistics
 from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
-from trainers.data.statistics import Statistics
-from trainers.models import lerobot
 from trainers.models.act.network import Architecture
 from trainers.models.act.table import leaf_table
+from trainers.models.lerobot.reading import Folder
 from trainers.models.unprompted import UnpromptedSpec, stored_sizes
 
 
@@ -34,7 +31,7 @@ class ACTSpec(UnpromptedSpec):
         if checkpoint.origin:
             sizes = stored_sizes(checkpoint, config)
         else:
-            cameras = lerobot.Folder.read(checkpoint.folder).cameras
+            cameras = Folder.read(checkpoint.folder).cameras
             sizes = DataSpec(robot=seen_robot(config.data), cameras={slot: size for slot, (_, size) in cameras.items()})
         spec = cls(config=config, data=sizes)
         spec.check_holds(checkpoint, "Use the robot and the --model flags that it was trained with.")
@@ -63,11 +60,6 @@ class ACTSpec(UnpromptedSpec):
 
     def chain(self, stats: NormStats) -> Chain:
         return super().chain(self.floored(stats))
-
-    def statistics_in(self, checkpoint: Checkpoint, file: Path | None = None) -> Statistics:
-        if file or checkpoint.origin:
-            return super().statistics_in(checkpoint, file)
-        return statistics.checked(lerobot.Folder.read(checkpoint.folder).statistics, self.config, None)
 
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
         return {**sample, "noise": rng.standard_normal(self.config.model.latent, np.float32)}

@@ -12,6 +12,7 @@ from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape, padded_length
 from trainers.models.pi0 import action_tokenizer, foreign
 from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.as_lerobot import AsLeRobot
 from trainers.models.pi0.layouts import AsTorch, AsTree
 from trainers.models.pi0.sizes import architecture_of
 from trainers.models.pi0.spec import FastSpec, FlowSpec, PaliGemmaSpec
@@ -24,7 +25,12 @@ class Pi0(PromptedFamily):
     """pi0, pi0.5 and pi0-FAST."""
 
     title = "a robot policy of the pi0 family"
-    layouts = {"trainbook": AsTree(), "openpi-torch": AsTorch("openpi-torch"), "rlinf": AsTorch("rlinf")}  # noqa: RUF012
+    layouts = {  # noqa: RUF012
+        "trainbook": AsTree(),
+        "openpi-torch": AsTorch("openpi-torch"),
+        "rlinf": AsTorch("rlinf"),
+        "lerobot": AsLeRobot("openpi-torch"),
+    }
 
     def outline(self, config: Any) -> PaliGemmaSpec:
         model, robot, text = config.model, config.data.robot, padded_length(config.model.max_token_len)
@@ -41,6 +47,9 @@ class Pi0(PromptedFamily):
         else:
             config, horizon = foreign.as_trained(checkpoint, config), config.model.action_horizon
         return _spec(config, architecture, stored_shape(checkpoint, SLOTS, horizon or 0))
+
+    def entry_in(self, checkpoint: Checkpoint) -> TrainConfig | None:
+        return foreign.entry_in(checkpoint)
 
     def fetch(self, config: Any, findings: Findings) -> None:
         if isinstance(config.model, Pi0FASTConfig) and not config.model.action_tokenizer.startswith(BUILTIN):

@@ -117,8 +117,10 @@ def embed_time(time: np.ndarray, architecture: Architecture) -> np.ndarray:
     return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
 
 
-def sampler_times(num_steps: int) -> np.ndarray:
-    """The times of the Euler steps, from 1 down, with the rounding of openpi's float32 countdown."""
+def sampler_times(num_steps: int, *, exact: bool = False) -> np.ndarray:
+    """The times of the Euler steps from 1 down: `exact` as in LeRobot, or rounded as by openpi's float32 countdown."""
+    if exact:
+        return (1 - np.arange(num_steps) / num_steps).astype(np.float32)
     return np.cumsum(np.array([1] + [-1 / num_steps] * (num_steps - 1), np.float32), dtype=np.float32)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import registry
 from registry.schema import Pi0Config
 from registry.schema.models.sizes import GEMMA_SIZES, GemmaSize
-from robots import norm_stats
+from robots import SLOTS, norm_stats
 from robots.errors import UserError, abridged
 from robots.files import write_bytes
 from trainers.checkpoint import store
@@ -20,6 +20,7 @@ from trainers.checkpoint.folder import ACTION_TOKENIZER, ORIGIN, TENSORS, TOKENI
 from trainers.checkpoint.tensor_file import Stored, write_tensors
 from trainers.core.leaves import Leaf
 from trainers.models.layouts import Export, Layout, Wishes
+from trainers.models.lerobot import reading
 from trainers.models.pi0 import foreign, torch_names
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.projections import gemma_projections
@@ -142,9 +143,11 @@ def _export(
     files["sizes.json"] = _as_json(sizes | ({foreign.KEY: known} if known else {}))
     if checkpoint.origin:
         files[ORIGIN] = _as_json(checkpoint.origin)
-    for file in filter(
-        Path.is_file, (checkpoint.folder / TOKENIZER, *(checkpoint.folder / ACTION_TOKENIZER).glob("*.json"))
-    ):
+    elif reading.has_statistics(checkpoint.folder) and (entry := foreign.entry_in(checkpoint)):
+        files[ORIGIN] = _as_json({"config": registry.to_dict(entry), "batch_shape": {"cameras": SLOTS}})
+    if (tokenizer := checkpoint.tokenizer) and tokenizer.model:
+        files[TOKENIZER] = tokenizer.model
+    for file in (checkpoint.folder / ACTION_TOKENIZER).glob("*.json"):
         files[file.relative_to(checkpoint.folder).as_posix()] = file.read_bytes()
     plain = [leaf for leaf in leaves.values() if not leaf.adapter]
     return Export(PlainWeights(checkpoint, plain, adapters, wishes.dtype), files)
@@ -153,6 +156,8 @@ def _export(
 def _statistics(checkpoint: Checkpoint, given: Path | None, asset_id: str | None) -> dict[str, bytes]:
     """The content of the statistics files to export, by asset id."""
     own = checkpoint.stats_files()
+    if not (given or own) and reading.has_statistics(checkpoint.folder):
+        return {"lerobot": reading.Folder.read(checkpoint.folder).statistics.content}
     if given is None:
         if not own:
             log.warning("%s has no statistics, which serving needs. Pass --norm-stats FILE.", checkpoint.folder)

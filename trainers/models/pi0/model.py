@@ -57,7 +57,8 @@ class Model:
             noise = np.random.default_rng().standard_normal(size)
         self._check(batch, noise)
         shape = attrs.evolve(shape or BatchShape.covering(batch, 0), action_horizon=np.shape(noise)[1])
-        times, observation = inputs.sampler_times(num_steps), inputs.observe(batch, shape, self.architecture)
+        times = inputs.sampler_times(num_steps, exact=getattr(self.spec, "is_lerobots", False))
+        observation = inputs.observe(batch, shape, self.architecture)
         call = functools.partial(self.network.call, time_embeddings=inputs.embed_time(times, self.architecture))
         noise = np.asarray(noise, np.float32)
         if (guide := batch.get("guide")) is None:

@@ -16,6 +16,7 @@ from robots.norm_stats import NormStats
 from robots.tokenizers import Tokenizer
 from robots.transforms import Chain, Sample
 from robots.transforms.fast import FastTokenizer
+from robots.transforms.prompt import TokenizeAsLeRobot
 from trainers.backends.interface import Blueprint, Device, Network, RunOptions
 from trainers.checkpoint.folder import ACTION_TOKENIZER, Checkpoint
 from trainers.core.batch import Batch, padded_length
@@ -61,6 +62,9 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
     def longest_sequence(self) -> int:
         return max(tokens for _, tokens, _ in self._towers)
 
+    def picture_shape(self, slot: str) -> tuple[int, int] | None:
+        return None if self.is_lerobots else super().picture_shape(slot)
+
     def check_conventions(self, checkpoint: Checkpoint) -> None:
         foreign.as_trained(checkpoint, self.config)
 
@@ -103,10 +107,15 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         return Chain(
             transforms.Normalize(stats, quantiles=self.model.uses_quantiles),
             transforms.DefaultPrompt(self.config.data.default_prompt),
-            transforms.Resize(self.picture_size),
+            transforms.Resize(self.picture_size, antialias=not self.is_lerobots),
             self.tokenize,
             *last,
         )
+
+    @property
+    def is_lerobots(self) -> bool:
+        """Whether the model's inputs are prepared as LeRobot does."""
+        return getattr(self.model, "preparation", None) is not None
 
     @property
     def _towers(self) -> list[towers.Tower]:
@@ -126,6 +135,9 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
 
     def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
         with_state = self.model.pi05 and self.model.discrete_state_input
+        if self.is_lerobots:
+            width = self.model.action_dim * (self.model.preparation == "lerobot_0_4")
+            return TokenizeAsLeRobot(tokenizer, self.model.max_token_len, with_state, width)
         return transforms.TokenizePrompt(tokenizer, self.model.max_token_len, with_state=with_state)
 
     def problems(self) -> Iterator[str]:

@@ -180,7 +180,7 @@ def test_an_export_opens_by_lerobots_files_alone_and_is_a_start(capsys):
     assert main(["train", *start]) == 0
 
     for file, change, said in (
-        ("policy_preprocessor", lambda own: own["steps"][3]["config"]["norm_map"].pop("VISUAL"), "ImageNet's"),
+        ("policy_preprocessor", lambda own: own["steps"][2]["config"]["norm_map"].pop("VISUAL"), "ImageNet's"),
         ("config", lambda own: own.update(pre_norm=True), "pre_norm=True"),
         ("policy_postprocessor", lambda own: own["steps"].append({"registry_name": "clip"}), "the processor clip"),
         ("config", lambda own: own.pop("input_features"), "are not LeRobot's"),
@@ -191,7 +191,7 @@ def test_an_export_opens_by_lerobots_files_alone_and_is_a_start(capsys):
 
 
 def test_what_lerobot_would_run_otherwise_is_not_exported(capsys):
-    assert exported("--data.use-delta-joint-actions", "--model.image-size=32", "--model.backbone-width=4")[1] == 2
+    assert exported("--data.state-joints", "2", "1", "0", "--model.image-size=32", "--model.backbone-width=4")[1] == 2
     error = capsys.readouterr().err
-    assert all(cause in error for cause in ("delta actions", "resized pictures", "another width"))
+    assert all(cause in error for cause in ("reordered", "resized pictures", "another width"))
     assert not Path("theirs").exists()
