@@ -6,7 +6,10 @@ from registry.flat import fingerprint, flatten, with_values
 from registry.lookup import get, names, register
 from registry.overrides import override
 from registry.schema import (
+    DAPO,
     GRPO,
+    GSPO,
+    PPO,
     ACTConfig,
     AdamW,
     AlgorithmConfig,
@@ -42,7 +45,10 @@ from registry.shrink import tiny
 from registry.sources import load
 
 __all__ = [
+    "DAPO",
     "GRPO",
+    "GSPO",
+    "PPO",
     "ACTConfig",
     "AdamW",
     "AlgorithmConfig",

@@ -127,6 +127,7 @@ def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool 
     """A copy of `config` with values, in JSON's types, set at dotted paths.
 
     Changing a section's `type` keeps those of its fields that the new kind has too, unless their types differ. A
+    variant of a kind, such as DAPO of GRPO, brings its own defaults to the fields that were at the old ones. A
     transform that stays in `data.transforms` keeps its fields too.
 
     Args:
@@ -136,8 +137,9 @@ def with_values(config: TrainConfig, values: Mapping[str, Any], *, follow: bool 
     check_depth(dict(values))
     fields = to_dict(config)
     for name, own in attrs.asdict(config, recurse=False).items() if follow else ():
-        if isinstance(own, Kind) and values.get(f"{name}.type", own.type) == own.type:
-            fields[name] = {key: value for key, value in fields[name].items() if key not in _at_derived_default(own)}
+        if isinstance(own, Kind):
+            following = _following(own, values.get(f"{name}.type", own.type))
+            fields[name] = {key: value for key, value in fields[name].items() if key not in following}
     # Sections first, then their kinds, then what is in them.
     for path in sorted(values, key=lambda path: (path.count("."), not path.endswith(".type"))):
         if f"{path}.".startswith(f"{transforms.PATH}.") and "transforms" in fields["data"]:
@@ -182,9 +184,20 @@ def _with_transforms(items: list[Any], path: str, value: Any) -> Any:
     return [changed if index == places[label] else own for index, own in enumerate(items)]
 
 
-def _at_derived_default(section: Any) -> list[str]:
-    derived = (field for field in attrs.fields(type(section)) if getattr(field.default, "takes_self", False))
-    return [field.name for field in derived if getattr(section, field.name) == field.default.factory(section)]
+def _following(section: Any, tag: Any) -> list[str]:
+    """The fields of a section that take their default anew when its `type` is `tag`."""
+    fields, known = attrs.fields(type(section)), dict(section.registered)
+    if tag == section.type:
+        derived = (field for field in fields if getattr(field.default, "takes_self", False))
+        return [field.name for field in derived if getattr(section, field.name) == field.default.factory(section)]
+    is_variant = any(
+        isinstance(section, base) and issubclass(known.get(str(tag), object), base) for base in known.values()
+    )
+    return [
+        field.name
+        for field in fields
+        if is_variant and field.name != "type" and getattr(section, field.name) == field.default
+    ]
 
 
 def _drop_foreign_fields(section: dict[str, Any], kind: type | None) -> None:

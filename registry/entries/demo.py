@@ -3,6 +3,7 @@
 import attrs
 
 from registry.schema import (
+    PPO,
     ConstantSchedule,
     CosineSchedule,
     LeRobotData,
@@ -70,6 +71,23 @@ _GRPO = attrs.evolve(
     save_interval=10,
 )
 
+_PPO = attrs.evolve(
+    _GRPO,
+    name="demo_ppo",
+    description="That pi0.5 imitates a clumsy expert, and PPO on success mends its aim. Minutes on a laptop.",
+    algorithm=PPO(
+        simulator="reach",
+        parallel_episodes=128,
+        episodes_per_step=256,
+        max_episode_steps=12,
+        actions_per_call=2,
+        eval_episodes=256,
+        value_widths=(128, 64),
+        value_lr=3e-3,
+        critic_warmup_steps=1,
+    ),
+)
+
 _CLUMSY = attrs.evolve(
     _DEMO,
     name="demo_clumsy",
@@ -87,4 +105,4 @@ _PIPELINE = attrs.evolve(
     evaluations=("reach",),
 )
 
-ENTRIES = (_DEMO, _GRPO, _CLUMSY, _PIPELINE)
+ENTRIES = (_DEMO, _GRPO, _PPO, _CLUMSY, _PIPELINE)

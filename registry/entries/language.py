@@ -2,7 +2,18 @@
 
 import attrs
 
-from registry.schema import GRPO, AdamW, CausalLM, ConstantSchedule, CosineSchedule, Prompts, TrainConfig, WeightLoader
+from registry.schema import (
+    DAPO,
+    GRPO,
+    GSPO,
+    AdamW,
+    CausalLM,
+    ConstantSchedule,
+    CosineSchedule,
+    Prompts,
+    TrainConfig,
+    WeightLoader,
+)
 
 _BASE = TrainConfig(
     name="grpo", backend="torch", model=CausalLM(), data=Prompts(), algorithm=GRPO(), ema_decay=None, log_interval=1
@@ -59,6 +70,39 @@ _QWEN3 = attrs.evolve(
     keep_period=20,
 )
 
+_DAPO = attrs.evolve(
+    _BASE,
+    name="qwen2_5_32b_dapo",
+    description="DAPO's recipe: Qwen2.5-32B on its maths, with answers of up to 20,480 tokens. It needs many GPUs.",
+    weight_loader=WeightLoader(params_path="Qwen/Qwen2.5-32B"),
+    data=Prompts(
+        train_files=("hf://datasets/BytedTsinghua-SIA/DAPO-Math-17k/data/dapo-math-17k.parquet",),
+        val_files=("hf://datasets/BytedTsinghua-SIA/AIME-2024/data/aime-2024.parquet",),
+        max_prompt_tokens=2048,
+    ),
+    algorithm=DAPO(
+        prompts_per_step=512,
+        prompts_per_round=1536,
+        responses_per_prompt=16,
+        prompts_per_update=32,
+        max_response_tokens=20_480,
+        overlong_tokens=4096,
+        reward_wrong=-1.0,
+    ),
+    optimizer=AdamW(b2=0.999, weight_decay=0.1),
+    lr_schedule=ConstantSchedule(peak_lr=1e-6, warmup_steps=10),
+    num_train_steps=400,
+    eval_interval=5,
+    save_interval=5,
+)
+
+_GSPO = attrs.evolve(
+    _QWEN3,
+    name="qwen3_4b_gspo_gsm8k",
+    description="Qwen3-4B on GSM8K with the settings of verl's GSPO examples: 16 responses, 4 updates and no KL term.",
+    algorithm=GSPO(prompts_per_step=512, responses_per_prompt=16, prompts_per_update=128),
+)
+
 _SMOLLM = attrs.evolve(
     _BASE,
     name="smollm_grpo",
@@ -76,4 +120,4 @@ _SMOLLM = attrs.evolve(
     eval_interval=12,
 )
 
-ENTRIES = (_QWEN, _QWEN3, _SMOLLM)
+ENTRIES = (_QWEN, _QWEN3, _DAPO, _GSPO, _SMOLLM)

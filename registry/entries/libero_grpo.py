@@ -1,9 +1,13 @@
-"""RLinf's GRPO recipes on LIBERO. They are meant for one node of 8 GPUs."""
+"""RLinf's GRPO and PPO recipes on LIBERO. They are meant for one node of 8 GPUs."""
+
+import attrs
 
 from registry.schema import (
+    PPO,
     AdamW,
     Assets,
     ConstantSchedule,
+    CosineSchedule,
     LeRobotData,
     OpenVLAOFTConfig,
     Pi0Config,
@@ -78,6 +82,24 @@ def _pi05(suite: str, steps: int, actions: int, flow_steps: int, noise: float, p
     )
 
 
+def _ppo(suite: str, steps: int, actions: int, flow_steps: int, noise: float, passes: int) -> TrainConfig:
+    decaying = CosineSchedule(warmup_steps=0, peak_lr=5e-6, decay_steps=1000, decay_lr=5e-7)
+    return attrs.evolve(
+        grpo := _pi05(suite, steps, actions, flow_steps, noise, passes),
+        name=f"{suite}_ppo_pi05",
+        description=f"RLinf's PPO of pi0.5's action expert on {suite}: 512 episodes a step.",
+        algorithm=PPO(
+            simulator=suite,
+            max_episode_steps=steps,
+            actions_per_call=actions,
+            flow_steps=flow_steps,
+            noise_level=noise,
+            passes_per_rollout=passes,
+        ),
+        lr_schedule=decaying if suite == "libero_10" else grpo.lr_schedule,
+    )
+
+
 ENTRIES = (
     _openvla_oft("libero_90"),
     _openvla_oft("libero_130"),
@@ -85,4 +107,8 @@ ENTRIES = (
     _pi05("libero_object", steps=240, actions=5, flow_steps=5, noise=0.3, passes=1),
     _pi05("libero_goal", steps=320, actions=5, flow_steps=5, noise=0.3, passes=1),
     _pi05("libero_10", steps=480, actions=10, flow_steps=4, noise=0.5, passes=4),
+    _ppo("libero_spatial", steps=240, actions=5, flow_steps=3, noise=0.5, passes=1),
+    _ppo("libero_object", steps=240, actions=5, flow_steps=5, noise=0.3, passes=1),
+    _ppo("libero_goal", steps=320, actions=5, flow_steps=5, noise=0.3, passes=4),
+    _ppo("libero_10", steps=480, actions=10, flow_steps=5, noise=0.5, passes=4),
 )

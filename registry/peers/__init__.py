@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from registry.flat import declared_fields
 from registry.peers import rlinf, verl
-from registry.peers.rules import Given
+from registry.peers.rules import Given, Rule
 from registry.schema import ConfigError
 from robots.errors import Findings, did_you_mean
 
@@ -44,12 +44,13 @@ def translate(words: Sequence[str], findings: Findings) -> Translation:
         else:
             others.append(word)
     given, values, notes, ignored = Given(typed), dict[str, Any](), [], dict[str, list[str]]()
+    own_rules = verl.FOR_VLLM if "algorithm.sampler vllm" in " ".join(others).replace("=", " ") else {}
     for name, text in given.items():
-        if (pattern := _match(name)) in _IGNORED:
+        if (pattern := _match(name)) in _IGNORED and name not in own_rules:
             ignored.setdefault(_IGNORED[pattern], []).append(name)
             continue
         with findings.check():
-            values |= (own := _translated(name, text, given))
+            values |= (own := _translated(own_rules.get(name) or TABLE.get(pattern), name, text, given))
             became = " ".join(f"--{path.replace('_', '-')} {_shown(value)}" for path, value in own.items())
             notes.append(f"{name}={text} -> {became or 'so it is already'}")
     return Translation(values, notes + [f"{note}: {', '.join(names)}" for note, names in ignored.items()], others)
@@ -66,8 +67,8 @@ def _match(name: str) -> str:
     return max((pattern for pattern in patterns if fnmatch.fnmatchcase(name, pattern)), key=len, default="")
 
 
-def _translated(name: str, text: str, given: Given) -> dict[str, Any]:
-    if (rule := TABLE.get(_match(name))) is None:
+def _translated(rule: str | Rule | None, name: str, text: str, given: Given) -> dict[str, Any]:
+    if rule is None:
         raise ConfigError(
             f"{name} is not an override that trainbook knows, so it may change results.{did_you_mean(name, TABLE)} "
             "Leave it out if it does not."

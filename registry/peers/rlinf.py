@@ -47,6 +47,7 @@ TABLE: dict[str, str | Rule] = {
     "actor.model.num_steps": "algorithm.flow_steps",
     "actor.model.unnorm_key": "data.assets.asset_id",
     "algorithm.update_epoch": "algorithm.passes_per_rollout",
+    "actor.optim.value_lr": "algorithm.value_lr",
     "algorithm.clip_ratio_low": "algorithm.clip_low",
     "algorithm.clip_ratio_high": "algorithm.clip_high",
 }

@@ -1,8 +1,10 @@
 """What verl's overrides become: ours, nothing, or a refusal with its reason."""
 
 import contextlib
+import fnmatch
 import json
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from registry.peers.rules import ENDLESS, Given, Rule, count, epochs, interval, is_on, only, unquoted
@@ -84,9 +86,50 @@ def _truncation(text: str, given: Given) -> dict[str, Any]:
 
 
 def _generation_batch(text: str, given: Given) -> dict[str, Any]:
-    if text not in ("null", given.get("data.train_batch_size")):
-        raise ValueError("must equal data.train_batch_size: every group that is sampled is trained on")
+    if text in ("null", given.get("data.train_batch_size")):
+        return {}
+    if not _is_set(given, "algorithm.filter_groups.enable"):
+        raise ValueError("must equal data.train_batch_size, unless algorithm.filter_groups.enable=True")
+    return {"algorithm.prompts_per_round": text}
+
+
+def _is_set(given: Given, *patterns: str) -> bool:
+    """Whether an override of one of those names is there, and is not off."""
+    names = (name for pattern in patterns for name in fnmatch.filter(given, pattern))
+    return any(given[name].lower() not in _OFF for name in names)
+
+
+def _part_of(switch: str, rule: Callable[[str], Mapping[str, Any]]) -> Rule:
+    """The rule for a setting of a feature, which counts only if that is switched on."""
+    return lambda text, given: rule(text) if _is_set(given, switch) else {}
+
+
+def _filter(text: str, given: Given) -> dict[str, Any]:
+    """The rule for dynamic sampling. Where verl has no limit, it gets a generous one."""
+    rounds = count(given.get("algorithm.filter_groups.max_num_gen_batches", "0"))
+    return {"algorithm.sampling_rounds": (rounds if rounds > 0 else 100) if is_on(text) else None}
+
+
+def _overlong(text: str, given: Given) -> dict[str, Any]:
+    if not is_on(text):
+        return {"algorithm.overlong_tokens": None, "algorithm.overlong_penalty": None}
+    if not fnmatch.filter(given, "*.overlong_buffer*.len"):
+        raise ValueError("needs the buffer's len beside it")
     return {}
+
+
+def _loss_mode(text: str, given: Given) -> dict[str, Any]:
+    if text not in ("vanilla", "gspo"):
+        raise ValueError("can only be vanilla or gspo here")
+    return {"algorithm.type": "gspo"} if text == "gspo" else {}
+
+
+def _dual_clip(text: str, given: Given) -> dict[str, Any]:
+    return {"algorithm.dual_clip": None if given.get(f"{_A}.actor.policy_loss.loss_mode") == "gspo" else text}
+
+
+def _importance(text: str, _: Given) -> dict[str, Any]:
+    return {"algorithm.importance_weights": None if text.lower() in _OFF else text}
 
 
 def _resume(text: str, given: Given) -> dict[str, Any]:
@@ -130,6 +173,7 @@ def _refused(names: list[str], *allowed: str, because: str) -> dict[str, Rule]:
 
 
 _OFF = "false", "null"
+_OVERLONG, _IMPORTANCE = "*.overlong_buffer*.enable", "algorithm.rollout_correction.rollout_is"
 _REWARD_FILE = "custom_reward_function", "reward.custom_reward_function"
 
 TABLE: dict[str, str | Rule] = {
@@ -168,7 +212,8 @@ TABLE: dict[str, str | Rule] = {
     f"{_A}.actor.clip_ratio": _clip,
     f"{_A}.actor.clip_ratio_low": "algorithm.clip_low",
     f"{_A}.actor.clip_ratio_high": "algorithm.clip_high",
-    f"{_A}.actor.clip_ratio_c": "algorithm.dual_clip",
+    f"{_A}.actor.clip_ratio_c": _dual_clip,
+    f"{_A}.actor.policy_loss.loss_mode": _loss_mode,
     f"{_A}.actor.loss_agg_mode": "algorithm.aggregation",
     f"{_A}.actor.use_kl_loss": _kl_switch,
     f"{_A}.actor.kl_loss_coef": _kl_coef,
@@ -178,8 +223,23 @@ TABLE: dict[str, str | Rule] = {
     f"{_A}.rollout.prompt_length": "data.max_prompt_tokens",
     f"{_A}.rollout.response_length": "algorithm.max_response_tokens",
     f"{_A}.rollout.temperature": "algorithm.temperature",
-    f"{_A}.rollout.top_p": only("1", because="the whole distribution is sampled"),
-    f"{_A}.rollout.top_k": only("-1", "0", because="the whole distribution is sampled"),
+    f"{_A}.rollout.top_p": lambda text, _: {"algorithm.top_p": None if _value(text) == 1 else text},
+    f"{_A}.rollout.top_k": lambda text, _: {"algorithm.top_k": text if count(text) > 0 else None},
+    "algorithm.filter_groups.enable": _filter,
+    "algorithm.filter_groups.metric": _part_of(
+        "algorithm.filter_groups.enable", lambda text: only("acc", because="groups go by being right")(text, Given({}))
+    ),
+    "algorithm.filter_groups.max_num_gen_batches": lambda _, given: (
+        _filter(given.get("algorithm.filter_groups.enable", "False"), given)
+        if _is_set(given, "algorithm.filter_groups.enable")
+        else {}
+    ),
+    _OVERLONG: _overlong,
+    "*.overlong_buffer*.len": _part_of(_OVERLONG, lambda text: {"algorithm.overlong_tokens": text}),
+    "*.overlong_buffer*.penalty_factor": _part_of(_OVERLONG, lambda text: {"algorithm.overlong_penalty": text}),
+    _IMPORTANCE: _importance,
+    f"{_IMPORTANCE}_threshold": _part_of(_IMPORTANCE, lambda text: {"algorithm.importance_cap": text}),
+    **_refused([f"{_IMPORTANCE}_batch_normalize"], *_OFF, because="the weights are not divided by their mean"),
     "trainer.critic_warmup": only("0", because="there is no critic"),
     "trainer.logger": lambda text, _: {"wandb_enabled": "wandb" in text},
     "trainer.project_name": "project_name",
@@ -200,19 +260,14 @@ TABLE: dict[str, str | Rule] = {
     **{f"{section}.reward_kwargs*": _reward_kwargs for section in _REWARD_FILE},
     # What would change the results, and has no counterpart.
     "config-path": only("config", "./config", because="no YAML file is read, so give its settings as overrides"),
-    **_refused(
-        ["algorithm.filter_groups.enable"], *_OFF, because="groups of equal rewards are not replaced by new ones"
-    ),
     **_refused(["algorithm.use_pf_ppo"], *_OFF, because="responses are not resampled by their rewards"),
     **_refused(
         [
-            *_each(
-                "algorithm.", "rollout_is rollout_rs rollout_correction.rollout_[ir]s rollout_correction.bypass_mode"
-            ),
+            *_each("algorithm.", "rollout_is rollout_rs rollout_correction.rollout_rs rollout_correction.bypass_mode"),
             f"{_A}.actor.tis_imp_ratio_cap",
         ],
         *("null", "false", "-1"),
-        because="the loss has no correction for the sampler, whose distance is logged as sampler_gap",
+        because=f"the one correction for the sampler is {_IMPORTANCE}",
     ),
     **_refused(["data.prompt_key"], "prompt", because="prompts are read from that column, so rename yours"),
     **_refused(["data.reward_fn_key"], "data_source", because="the reward goes by that column, so rename yours"),
@@ -235,7 +290,6 @@ TABLE: dict[str, str | Rule] = {
     **_refused([f"{_A}.model.*exclude_modules"], "null", "[]", because="every projection gets an adapter"),
     **_refused([f"{_A}.model.*adapter_path"], "null", because="adapters start fresh, so merge yours into the model"),
     **_refused([f"{_A}.model.mtp.enable*"], *_OFF, because="the model predicts one token at a time"),
-    **_refused([f"{_A}.actor.policy_loss.loss_mode"], "vanilla", because="the loss is the clipped ratio of each token"),
     **_refused([f"{_A}.actor.use_token_level_loss"], "true", because="the others are in --algorithm.aggregation"),
     **_refused([f"{_A}.actor.loss_scale_factor"], "null", because="--algorithm.aggregation decides the divisor"),
     **_refused([f"{_A}.actor.shuffle"], *_OFF, because="updates take a rollout's groups in their order"),
@@ -260,11 +314,16 @@ TABLE: dict[str, str | Rule] = {
         *("naive", "dapo", "prime"),
         because="a reward is called with one response at a time",
     ),
-    **_refused(["*.overlong_buffer*.enable"], *_OFF, because="there is no penalty for long responses"),
     **_refused(["*sandbox_fusion.url"], "null", because="no built-in reward runs code, though one of your own may"),
     **_refused(["trainer.val_only"], *_OFF, because="a run trains, though it also validates at step 0"),
 }
 """The rule for each name. Names may be patterns, here and in `IGNORED`: the longest that matches counts."""
+
+FOR_VLLM: dict[str, str | Rule] = {
+    f"{_A}.rollout.name": only("vllm", because="--algorithm.sampler asks for it"),
+    f"{_A}.rollout.tensor_model_parallel_size": "algorithm.vllm_devices",
+}
+"""The rules that hold beside `--algorithm.sampler vllm`. Without that, these names are ignored."""
 
 _ENGINE = [
     *_each("", "hydra.* ray_init.* ray_kwargs.* transfer_queue.* model_engine config-name"),

@@ -2,8 +2,10 @@
 
 from registry.schema.algorithms.grpo import GRPO
 from registry.schema.algorithms.interface import AlgorithmConfig
+from registry.schema.algorithms.ppo import PPO
 from registry.schema.algorithms.robot_grpo import RobotGRPO
 from registry.schema.algorithms.supervised import Supervised
+from registry.schema.algorithms.variants import DAPO, GSPO
 from registry.schema.cluster import Cluster
 from registry.schema.data.episodes import Assets, EpisodeData
 from registry.schema.data.interface import DataConfig
@@ -23,7 +25,10 @@ from registry.schema.train import TrainConfig
 from registry.schema.weights import WeightLoader
 
 __all__ = [
+    "DAPO",
     "GRPO",
+    "GSPO",
+    "PPO",
     "ACTConfig",
     "AdamW",
     "AlgorithmConfig",

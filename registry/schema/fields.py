@@ -87,6 +87,12 @@ def setting(default: Any, help: str, *rules: Rule, affects_results: bool = True,
     return attrs.field(default=default, validator=validate, converter=_freeze, metadata=metadata, **options)
 
 
+def redefault(base: type, name: str, default: Any) -> Any:
+    """Declare a field of `base` again in a subclass, with another default."""
+    field = attrs.fields_dict(base)[name]
+    return attrs.field(default=default, validator=field.validator, converter=field.converter, metadata=field.metadata)
+
+
 def operational(default: Any, help: str, *rules: Rule, **options: Any) -> Any:
     """Declare a field of a config that changes how a run proceeds, and not what it computes."""
     return setting(default, help, *rules, affects_results=False, **options)

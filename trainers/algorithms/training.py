@@ -55,14 +55,21 @@ class LearnerTraining(abc.ABC):
     def step(self, step: int) -> Metrics:
         """Take the step that follows `step` finished ones, and return its metrics. See `Training.step`."""
 
-    def load(self, *, recompute: bool = False, updates_per_step: int = 1) -> None:
-        """Put the served model on the device, with its optimizer's state. If that fails, `resources` are closed."""
+    def load(self, *, recompute: bool = False, updates_per_step: int = 1, idle_steps: int = 0) -> None:
+        """Put the served model on the device, with its optimizer's state. If that fails, `resources` are closed.
+
+        Args:
+            idle_steps: The run's first steps, in which this model is not updated.
+        """
         config, ingredients = self.config, self._ingredients
         with contextlib.ExitStack() as failing, watchdog.phase("loading the weights"):
             failing.callback(self.close)
             resolve(config.algorithm.code_on(config.backend))  # a wrong pointer is refused before the run has a folder
             blueprint = ingredients.model.blueprint(self.placement.options(config, recompute=recompute))
-            state, updates = ingredients.starting_state(), ingredients.first_step * updates_per_step
+            state, updates = (
+                ingredients.starting_state(),
+                max(0, ingredients.first_step - idle_steps) * updates_per_step,
+            )
             self.learner = self.placement.backend.learner(blueprint, config.optimizer, config.ema_decay, state, updates)
             failing.pop_all()
         log.debug("Holding %d bytes of weights.", self.learner.weight_bytes())

@@ -67,6 +67,12 @@ class Placement:
         """Every process's values, equally many from each, in the order of their ranks."""
         return self.backend.gather(values) if self.team.size > 1 else list(values)
 
+    def gather_text(self, text: str) -> list[str]:
+        """Every process's text, in the order of their ranks."""
+        width = int(max(self.gather([len(own := text.encode())]))) + 1
+        rows = np.reshape(self.gather(list(own.ljust(width, b"\0"))), (-1, width)).astype(np.uint8)
+        return [row.tobytes().rstrip(b"\0").decode() for row in rows]
+
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sum `values` over the team's processes."""
         if self.team.size == 1:

@@ -1,6 +1,8 @@
 """The command `trainbook eval`."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,11 @@ import attrs
 
 from registry.overrides import flag
 from robots.errors import UserError, did_you_mean
-from trainers.cli import eval_replay, eval_sim
+from trainers.cli import eval_prompts, eval_replay, eval_sim
 from trainers.cli.output import print_json
 from trainers.cli.parameters import Format, Overrides
 from trainers.cli.policy_options import PolicyOptions
+from trainers.system import console
 
 
 def main(
@@ -20,19 +23,20 @@ def main(
     policy: PolicyOptions,
     replay: eval_replay.ReplayOptions,
     simulator: eval_sim.SimOptions,
+    language: eval_prompts.PromptOptions,
     format: Format = "text",
     overrides: Overrides,
 ) -> int:
-    """Report a policy's error in each joint on recorded episodes, or its success in a simulator.
+    """Report a policy's error in each joint on a recording, its success in a simulator, or a language model's pass@k.
 
     After CKPT, overrides of the entry work as in `train`, such as --model.tokenizer FILE or --data.robot aloha.
     """
-    report = _measure(policy, replay, simulator, overrides)
+    report = _measure(policy, replay, simulator, language, overrides)
     if format == "json":
         print_json({key: value for key, value in report.items() if key != "folder"})
     else:
-        (eval_replay if simulator.sim is None else eval_sim).show(report)
-    return int(simulator.sim is None and report["failed_chunks"] == report["chunks"])
+        (eval_prompts if "passes" in report else eval_replay if simulator.sim is None else eval_sim).show(report)
+    return int("failed_chunks" in report and report["failed_chunks"] == report["chunks"])
 
 
 def evaluate(
@@ -44,7 +48,10 @@ def evaluate(
         overrides: Values of the policy's config, by dotted path.
         options: The command's flags by their names, such as `sim="reach"`, `trials=10` or `backend="torch"`.
     """
-    values, kinds = dict(overrides or {}), (PolicyOptions, eval_replay.ReplayOptions, eval_sim.SimOptions)
+    values, kinds = (
+        dict(overrides or {}),
+        (PolicyOptions, eval_replay.ReplayOptions, eval_sim.SimOptions, eval_prompts.PromptOptions),
+    )
     if options.pop("allow_changed_code", False):
         values["allow_changed_code"] = True
     known = [name for kind in kinds for name in attrs.fields_dict(kind)]
@@ -55,17 +62,29 @@ def evaluate(
     parts: Any = [
         kind(**{name: options[name] for name in attrs.fields_dict(kind) if name in options}) for kind in kinds
     ]
-    return _measure(parts[0], parts[1], parts[2], values)
+    return _measure(parts[0], parts[1], parts[2], parts[3], values)
 
 
 def _measure(
-    policy: PolicyOptions, replay: eval_replay.ReplayOptions, simulator: eval_sim.SimOptions, values: Mapping[str, Any]
+    policy: PolicyOptions,
+    replay: eval_replay.ReplayOptions,
+    simulator: eval_sim.SimOptions,
+    language: eval_prompts.PromptOptions,
+    values: Mapping[str, Any],
 ) -> dict[str, Any]:
-    if simulator.sim is None:
-        _refuse_any(simulator, "a simulator. Pass --sim SUITE too")
-        return eval_replay.evaluate(replay, policy, values)
-    _refuse_any(replay, "replaying a dataset. Leave out those, or --sim")
-    return eval_sim.evaluate(simulator, policy, values)
+    if simulator.sim is not None:
+        _refuse_any(replay, "replaying a dataset. Leave out those, or --sim")
+        _refuse_any(language, "a language model")
+        return eval_sim.evaluate(simulator, policy, values)
+    with contextlib.redirect_stdout(sys.stderr), console.transcript():
+        _refuse_any(attrs.evolve(simulator, seed=eval_sim.SimOptions().seed), "a simulator. Pass --sim SUITE too")
+        _, entry = policy.found
+    if entry and "generate" in entry.model.offers:
+        _refuse_any(replay, "a robot policy")
+        return eval_prompts.evaluate(language, policy, values, simulator.seed)
+    _refuse_any(simulator, "a simulator. Pass --sim SUITE too")
+    _refuse_any(language, "a language model. Pass --config with its entry if trainbook has not trained it")
+    return eval_replay.evaluate(replay, policy, values)
 
 
 def _refuse_any(unused: attrs.AttrsInstance, purpose: str) -> None:

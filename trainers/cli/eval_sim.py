@@ -40,7 +40,7 @@ class SimOptions:
         ensemble: Ask at every step, and average the chunks. The i-th oldest weighs exp(-ENSEMBLE * i). ACT has 0.01.
         delay_steps: The steps that pass before each answer arrives.
         chunking: Meanwhile the robot waits, or goes on and switches, or has the chunk agree with what it has left.
-        seed: Decides the scenes and the policy's noise.
+        seed: Decides the scenes and the policy's noise, or a language model's samples.
         simulator_seconds: A simulator that takes longer for a reset or a chunk is restarted.
     """
 

@@ -1,5 +1,6 @@
 """The options with which `serve` and `eval` open a checkpoint."""
 
+import functools
 import math
 import sys
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from trainers.inference.policy import Policy
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class PolicyOptions:
     """Which policy is loaded, and how.
 
@@ -45,16 +46,23 @@ class PolicyOptions:
     guidance_gain: float | None = None
     guidance_without_jacobian: bool = False
 
-    def find(self, values: Mapping[str, Any]) -> tuple["Checkpoint", RobotConfig]:
-        """Download the checkpoint if need be, and return it with its config, to which `values` are applied."""
+    @functools.cached_property
+    def found(self) -> tuple["Checkpoint", registry.TrainConfig | None]:
+        """The checkpoint, downloaded if need be, and the entry that --config names or else its own."""
         from trainers.checkpoint import names
         from trainers.checkpoint.folder import Checkpoint
+
+        named = registry.load(self.config) if self.config else None  # before a download
+        checkpoint = Checkpoint(names.fetched(self.source))
+        return checkpoint, named or checkpoint.config
+
+    def find(self, values: Mapping[str, Any]) -> tuple["Checkpoint", RobotConfig]:
+        """Download the checkpoint if need be, and return it with its config, to which `values` are applied."""
         from trainers.inference.policy import entry_for
 
         if self.guidance_gain is not None and not 0 < self.guidance_gain < math.inf:
             raise UserError(f"--guidance-gain must be above 0, not {self.guidance_gain}.")
-        named = registry.load(self.config) if self.config else None  # before a download
-        checkpoint = Checkpoint(names.fetched(self.source))
+        checkpoint, named = self.found
         if self.default_prompt is not None:
             values = {**values, "data.default_prompt": self.default_prompt}
         return checkpoint, for_robots(registry.with_values(entry_for(checkpoint, named), values))

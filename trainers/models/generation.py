@@ -9,6 +9,7 @@ import numpy as np
 
 from registry.schema import GRPO
 from trainers.backends.interface import Blueprint, Device, Learner
+from trainers.backends.placement import Placement
 from trainers.core.batch import Array
 from trainers.core.sharding import Mesh
 from trainers.data.interface import Prompt
@@ -84,6 +85,8 @@ class Sampling:
     """
 
     temperature: float
+    top_k: int | None = None
+    top_p: float | None = None
     max_tokens: int
     min_tokens: int = 0
     end_ids: Sequence[int]
@@ -105,6 +108,9 @@ class Sampler(Protocol):
             go_on: Is asked now and then. If it says no, the result is None.
         """
 
+    def close(self) -> None:
+        """End what the sampler has started."""
+
 
 class Reference(Protocol):
     """Scores responses with the weights that a run started from, for the KL term."""
@@ -122,7 +128,8 @@ class Plan:
     cache_tokens: int
 
     def slots(self, algorithm: GRPO, length: int, group: int) -> int:
-        return max(group, algorithm.responses_at_once or min(MOST_SLOTS, self.cache_tokens // length))
+        fitting = MOST_SLOTS if algorithm.sampler else min(MOST_SLOTS, self.cache_tokens // length)
+        return max(group, algorithm.responses_at_once or fitting)
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -136,10 +143,12 @@ class GeneratingSpec(ModelSpec):
     Attributes:
         tokenizer: None while it has yet to be fetched.
         max_length: The tokens of the longest prompt with its response. The algorithm fills it in.
+        is_served: Whether the model only samples, and so needs no optimizer.
     """
 
     tokenizer: TextTokenizer | None = None
     max_length: int = 0
+    is_served: bool = False
 
     @property
     @abc.abstractmethod
@@ -156,7 +165,7 @@ class GeneratingSpec(ModelSpec):
         """Plan what fits on the device. It raises `UserError` if not even one group does."""
 
     @abc.abstractmethod
-    def sampler(self, learner: Learner) -> Sampler:
+    def sampler(self, learner: Learner, placement: Placement) -> Sampler:
         """A sampler that writes responses with the learner's present weights."""
 
     @abc.abstractmethod

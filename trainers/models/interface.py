@@ -182,15 +182,22 @@ class Attempts(NamedTuple):
         actions: The normalised actions, [B, T, A].
         decisions: What the policy saw and did: all that its module's `log_probs` needs to score that again.
         log_probs: The log-probability of each number that is carried out, float32 [B, C, D].
+        features: For an algorithm that `has_critic`, what the model has made of each observation, [B, `feature_width`].
     """
 
     actions: np.ndarray
     decisions: Arrays
     log_probs: np.ndarray
+    features: np.ndarray | None = None
 
 
 class ExploringSpec(PolicySpec):
     """The spec of a policy that can `explore`. Its module has `log_probs(decisions)`."""
+
+    @property
+    def feature_width(self) -> int | None:
+        """The width of the features that a critic may read. None if the model gives none."""
+        return None
 
     @abc.abstractmethod
     def explore(

@@ -33,5 +33,5 @@ def in_background(function: Callable[[], Result]) -> Future[Result]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=function.__name__, daemon=True).start()
+    threading.Thread(target=run, name=getattr(function, "__name__", None), daemon=True).start()
     return future

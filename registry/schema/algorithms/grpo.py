@@ -52,6 +52,25 @@ class GRPO(AlgorithmConfig):
     )
     min_response_tokens: int = setting(0, "The fewest tokens in a response before it may end.", NOT_NEGATIVE)
     temperature: float = setting(1.0, "Divides the logits, in sampling and in the loss alike.", POSITIVE)
+    top_k: int | None = setting(None, "Sample only among so many of the likeliest tokens.", POSITIVE)
+    top_p: float | None = setting(
+        None, "Sample only among the likeliest tokens that have this much probability.", POSITIVE, at_most(1)
+    )
+    sampling_rounds: int | None = setting(
+        None,
+        "Replace groups that are all right or all wrong, in at most so many rounds of sampling.",
+        POSITIVE,
+        at_most(1000),
+    )
+    prompts_per_round: int | None = setting(
+        None, "Prompts in each of the sampling_rounds. None is prompts_per_step.", POSITIVE, at_most(1_000_000)
+    )
+    sampler: Literal["vllm"] | None = setting(None, "Sample with vLLM, in a process of its own. None is our sampler.")
+    vllm_python: str | None = operational(None, "The Python of vLLM's environment. None is this one.", NOT_EMPTY)
+    vllm_url: str | None = operational(
+        None, "A vLLM server of yours, in place of one that trainbook starts.", NOT_EMPTY
+    )
+    vllm_devices: int | None = operational(None, "Cards that vLLM splits the model over. None is one.", POSITIVE)
 
     reward: str = setting(
         "auto",
@@ -68,6 +87,10 @@ class GRPO(AlgorithmConfig):
         "Deviation of seeded noise on the rewards, so that a model which is never right still trains.",
         NOT_NEGATIVE,
     )
+    overlong_tokens: int | None = setting(
+        None, "A response is penalised for each token among the last so many of max_response_tokens.", POSITIVE
+    )
+    overlong_penalty: float | None = setting(None, "That penalty at max_response_tokens. None is 1.", NOT_NEGATIVE)
     reward_seconds: float = operational(10.0, "Scoring a response counts as crashed after so long.", POSITIVE)
 
     divide_by_std: bool = setting(True, "Divide a group's advantages by its standard deviation.")
@@ -75,6 +98,10 @@ class GRPO(AlgorithmConfig):
     clip_low: float = setting(0.2, "The probability ratio is clipped at 1 minus this.", NOT_NEGATIVE)
     clip_high: float = setting(0.2, "The probability ratio is clipped at 1 plus this.", NOT_NEGATIVE)
     dual_clip: float | None = setting(3.0, "Caps the ratio where the advantage is negative.", ABOVE_ONE)
+    importance_weights: Literal["token", "sequence"] | None = setting(
+        None, "Weigh the loss by the trainer's probability over the sampler's, of each token or of the response."
+    )
+    importance_cap: float | None = setting(None, "The largest of those weights. None is 2.", POSITIVE)
     kl_coef: float = setting(0.0, "Weight in the loss of the KL divergence from the starting weights.", NOT_NEGATIVE)
     kl_estimator: KLEstimator = setting("k3", "How a token's KL divergence is estimated.")
     entropy_coef: float = setting(0.0, "Weight of the entropy bonus.")
@@ -95,6 +122,10 @@ class GRPO(AlgorithmConfig):
     @property
     def update_prompts(self) -> int:
         return min(self.prompts_per_update or self.prompts_per_step, self.prompts_per_step)
+
+    @property
+    def round_prompts(self) -> int:
+        return (self.sampling_rounds and self.prompts_per_round) or self.prompts_per_step
 
     @property
     def updates_per_step(self) -> int:
@@ -124,6 +155,9 @@ class GRPO(AlgorithmConfig):
             prompts_per_update=12 if self.update_prompts == self.prompts_per_step else 6,
             max_epochs=None,
             max_response_tokens=min(16, self.max_response_tokens),
+            overlong_tokens=self.overlong_tokens and min(4, self.overlong_tokens),
+            sampling_rounds=self.sampling_rounds and 2,
+            prompts_per_round=None,
             reward_noise=0.5,
             val_prompts=24,
         )

@@ -1,7 +1,7 @@
 """GRPO for robot policies, in a simulator."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import attrs
 
@@ -21,6 +21,7 @@ class RobotGRPO(AlgorithmConfig):
     needs = ("act", "explore")
     title = "GRPO"
     on_torch = "trainers.algorithms.robot_grpo.on_torch:objective"
+    has_critic: ClassVar[bool] = False
 
     simulator: str = setting("libero_spatial", "Where the episodes are played.")
     episodes_per_step: int = setting(512, "Episodes in one rollout, on all workers.", POSITIVE, at_most(1_000_000))
@@ -90,7 +91,7 @@ class RobotGRPO(AlgorithmConfig):
             eval_episodes=4,
             parallel_episodes=4,
             episodes_per_step=8,
-            group_size=4,
+            group_size=min(4, self.group_size) if self.has_critic else 4,
             reward_noise=0.5,
             max_episode_steps=3 * self.actions_per_call,
             min_group_reward=None,
@@ -109,7 +110,7 @@ class RobotGRPO(AlgorithmConfig):
         return values
 
     def __attrs_post_init__(self) -> None:
-        if self.group_size == 1 or self.episodes_per_step % self.group_size:
+        if (self.group_size == 1 and not self.has_critic) or self.episodes_per_step % self.group_size:
             raise FieldError(
                 "group_size",
                 f"must be at least 2 and divide episodes_per_step, {self.episodes_per_step}. It is {self.group_size}.",

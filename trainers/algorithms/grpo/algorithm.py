@@ -2,11 +2,14 @@
 
 import importlib.util
 import logging
+import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import attrs
 import numpy as np
 
+from registry.overrides import flag
 from registry.schema import LanguageConfig, Prompts, TrainConfig
 from robots.errors import DataError, UserError, abridged
 from trainers.algorithms import checks
@@ -33,6 +36,12 @@ _METRICS = (
     *("reward", "accuracy", "wrong_responses", "unparsed_responses", "crashed_responses"),
     *("response_tokens", "truncated_share", "flat_group_share", "trained_tokens", "*_seconds"),
 )
+_NEEDS = {
+    "prompts_per_round": "sampling_rounds",
+    "overlong_penalty": "overlong_tokens",
+    "importance_cap": "importance_weights",
+    **dict.fromkeys(("vllm_python", "vllm_url", "vllm_devices"), "sampler"),
+}
 
 
 class LanguageGRPO(Algorithm):
@@ -95,7 +104,8 @@ class LanguageGRPO(Algorithm):
     def metrics(self, config: LanguageConfig) -> list[str]:
         algorithm, validates = config.algorithm, bool(config.data.val_files or config.data.val_fraction)
         names = [*_METRICS, *(name for name in STATISTICS if name != "kl" or algorithm.kl_coef)]
-        names += ["val_reward", "val_accuracy"] * validates
+        names += ["val_reward", "val_accuracy"] * validates + ["sampled_prompts"] * bool(algorithm.sampling_rounds)
+        names += ["overlong_penalty"] * bool(algorithm.overlong_tokens)
         names += ["val_sampled_accuracy"] * (validates and algorithm.val_responses_per_prompt > 0)
         return names + ["reward/*", *["val_reward/*"] * validates] * rewards.is_own(algorithm)
 
@@ -114,8 +124,27 @@ def _settings(config: LanguageConfig) -> Iterator[str]:
             f"prompts_per_update={algorithm.update_prompts} does not divide prompts_per_step="
             f"{algorithm.prompts_per_step}. Pass a divisor, such as --algorithm.prompts-per-update {nearest}."
         )
+    if (algorithm.overlong_tokens or 0) > algorithm.max_response_tokens:
+        yield f"--algorithm.overlong-tokens must be at most max_response_tokens, {algorithm.max_response_tokens}."
+    if algorithm.round_prompts * (algorithm.sampling_rounds or 1) < algorithm.prompts_per_step:
+        yield "The rounds of sampling have fewer prompts than a step. Raise --algorithm.prompts-per-round."
+    for field, needs in _NEEDS.items():
+        if getattr(algorithm, field) is not None and getattr(algorithm, needs) is None:
+            yield f"{flag(f'algorithm.{field}')} does nothing without {flag(f'algorithm.{needs}')}. Pass both."
+    if algorithm.sampler and not algorithm.vllm_url and (problem := _lacks_vllm(algorithm.vllm_python)):
+        yield f"{problem} Install vLLM in an environment of its own, and pass its Python as --algorithm.vllm-python."
     if algorithm.responses_per_prompt == 1:
         log.warning("A group of one has no baseline, so its advantage is its reward.")
+
+
+def _lacks_vllm(python: str | None) -> str | None:
+    if python is None:
+        return None if importlib.util.find_spec("vllm") else "This environment has no vLLM."
+    return (
+        None
+        if os.access(Path(python).expanduser(), os.X_OK) and Path(python).expanduser().is_file()
+        else f"{python} is no program."
+    )
 
 
 def _examples(search: Search, config: LanguageConfig, reward: rewards.Reward | None, rules: int) -> Examples | None:
@@ -169,7 +198,7 @@ def _tokenized(examples: Sequence[Example], name: str, config: LanguageConfig, t
 
 
 def _within_epochs(config: LanguageConfig, prompts: int) -> LanguageConfig:
-    epochs, per_epoch = config.algorithm.max_epochs, max(1, prompts // config.algorithm.prompts_per_step)
+    epochs, per_epoch = config.algorithm.max_epochs, max(1, prompts // config.algorithm.round_prompts)
     if epochs is None or epochs * per_epoch >= config.num_train_steps:
         return config
     return attrs.evolve(config, num_train_steps=epochs * per_epoch)

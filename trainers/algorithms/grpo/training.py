@@ -1,53 +1,35 @@
 """GRPO on a language model: a step samples a group of responses to each prompt, scores them, and updates."""
 
-import json
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from robots.randomness import generator
+from trainers.algorithms.grpo.answers import Answerer, Answers, Group, table
 from trainers.algorithms.grpo.ingredients import LanguageIngredients, PromptSet
 from trainers.algorithms.grpo.sizes import describe_sizes
 from trainers.algorithms.grpo.updates import Rollout, Updater
-from trainers.algorithms.rl.advantages import group_advantages, is_flat, whitened
-from trainers.algorithms.rl.rewards import is_own, title
-from trainers.algorithms.rl.scoring import Outcome, Score, Scorer
+from trainers.algorithms.rl.advantages import group_advantages, is_flat, overlong_penalties, whitened
+from trainers.algorithms.rl.rewards import title
+from trainers.algorithms.rl.scoring import Outcome, Scorer
 from trainers.algorithms.training import LearnerTraining
 from trainers.backends.placement import Placement
 from trainers.checkpoint.manifest import Facts, StoredPlan, stored
 from trainers.core.batch import Metrics
 from trainers.core.leaves import count
 from trainers.data.order import Order
-from trainers.errors import NoBatchError, StepAbandoned
-from trainers.models.generation import Completion, Plan, Sampling
-from trainers.system import signals, watchdog
+from trainers.errors import NoBatchError
+from trainers.models.generation import Plan
+from trainers.system import watchdog
 
 log = logging.getLogger(__name__)
 
 _CRASHED_ROLLOUTS = 3  # in a row, at which a run fails
 _VERDICTS = ("accuracy", "wrong_responses", "val_accuracy", "val_sampled_accuracy")
-
-
-class _Answers(NamedTuple):
-    """Scored responses: arrays [prompts, group] that the whole team has, and this process's completions by prompt.
-
-    Attributes:
-        parts: The team's means of the reward's other numbers, by name.
-        crash: Where and why the reward first crashed in this process.
-    """
-
-    rewards: np.ndarray
-    outcomes: np.ndarray
-    lengths: np.ndarray
-    truncated: np.ndarray
-    completions: dict[int, list[Completion]]
-    shown: list[dict[str, Any]]
-    sampling_seconds: float
-    parts: Metrics
-    crash: str
 
 
 class GRPOTraining(LearnerTraining):
@@ -70,46 +52,54 @@ class GRPOTraining(LearnerTraining):
         self._describe()
 
         self.load(recompute=self._plan.recompute, updates_per_step=algorithm.updates_per_step)
-        self.sampler = model.sampler(self.learner)
+        self.sampler = self.resources.enter_context(contextlib.closing(model.sampler(self.learner, placement)))
         with watchdog.phase("loading the weights"):
             reference = model.reference(self.learner.blueprint) if algorithm.needs_reference else None
-        self._scorer = Scorer(ingredients.reward, algorithm, config.num_workers)
-        self.resources.callback(self._scorer.close)
+        scorer = self.resources.enter_context(
+            contextlib.closing(Scorer(ingredients.reward, algorithm, config.num_workers))
+        )
+        self._answerer = Answerer(
+            ingredients=ingredients, placement=placement, plan=self._plan, sampler=self.sampler, scorer=scorer
+        )
         self._updater = Updater(training=self, reference=reference, micro_batch_tokens=self._plan.micro_batch_tokens)
 
     def step(self, step: int) -> Metrics:
-        algorithm, start = self.config.algorithm, time.perf_counter()
-        training, in_order = self._ingredients.training, algorithm.shuffle_prompts is False
-        numbers = range(step * algorithm.prompts_per_step, (step + 1) * algorithm.prompts_per_step)
-        rows = [number % len(training.examples) if in_order else self._order.row(number) for number in numbers]
-        prompts = PromptSet([training.examples[row] for row in rows], [training.tokens[row] for row in rows])
-        own = [place for share in self._updater.own_prompts() for place in share]
-        rng = generator(self.config.seed, "responses", step)
-        answers = self._answer(prompts, own, rng, algorithm.responses_per_prompt, algorithm.temperature, may_stop=True)
-        self._check_reward(answers)
-        self._samples = [{"split": "training", **sample} for sample in answers.shown]
-        scored = time.perf_counter()
-
-        rewards = answers.rewards + algorithm.reward_noise * rng.standard_normal(answers.rewards.shape)
-        advantages = group_advantages(rewards, divide_by_std=algorithm.divide_by_std)
-        rollout = Rollout(
-            prompts=prompts.tokens,
-            names=[example.place for example in prompts.examples],
-            completions=answers.completions,
-            lengths=answers.lengths,
-            advantages=whitened(advantages, answers.lengths) if algorithm.whiten_advantages else advantages,
+        algorithm, start, rng = (
+            self.config.algorithm,
+            time.perf_counter(),
+            generator(self.config.seed, "responses", step),
         )
+        first = self.progress.get("prompts", step * algorithm.prompts_per_step)
+        rounds = self._rounds(first, rng)
+        sampled, seconds = (
+            [group for answers in rounds for group in answers.groups],
+            sum(own.sampling_seconds for own in rounds),
+        )
+        self._check_reward(sampled, rounds[0].crash)
+        self._samples = [{"split": "training", **sample} for sample in rounds[0].shown]
+        groups, scored = sampled, time.perf_counter()
+        if algorithm.sampling_rounds:
+            self.progress = {"prompts": first + len(sampled)}
+            groups = sorted(sampled, key=lambda group: not self._teaches(group))[: algorithm.prompts_per_step]
+
+        lengths, outcomes = table(groups, "lengths"), table(sampled, "outcomes")
+        rewards = table(groups, "rewards") - (penalties := overlong_penalties(lengths, algorithm))
+        rewards += algorithm.reward_noise * rng.standard_normal(rewards.shape)
+        advantages = group_advantages(rewards, divide_by_std=algorithm.divide_by_std)
+        advantages = whitened(advantages, lengths) if algorithm.whiten_advantages else advantages
         metrics = {
-            "reward": float(answers.rewards.mean()),
-            **{f"reward/{name}": mean for name, mean in answers.parts.items()},
-            "accuracy": float(np.mean(answers.outcomes == Outcome.RIGHT)),
-            **{f"{kind.name.lower()}_responses": int(np.sum(answers.outcomes == kind)) for kind in list(Outcome)[1:]},
-            "response_tokens": float(answers.lengths.mean()),
-            "truncated_share": float(answers.truncated.mean()),
+            "reward": float(table(sampled, "rewards").mean()),
+            **{f"reward/{name}": mean for name, mean in self._answerer.parts(sampled).items()},
+            "accuracy": float(np.mean(outcomes == Outcome.RIGHT)),
+            **{f"{kind.name.lower()}_responses": int(np.sum(outcomes == kind)) for kind in list(Outcome)[1:]},
+            "response_tokens": float(table(sampled, "lengths").mean()),
+            "truncated_share": float(table(sampled, "truncated").mean()),
             "flat_group_share": float(is_flat(rewards).mean()),
-            **self._updater.run(rollout, step),
-            "sampling_seconds": answers.sampling_seconds,
-            "scoring_seconds": scored - start - answers.sampling_seconds,
+            **({"sampled_prompts": len(sampled)} if algorithm.sampling_rounds else {}),
+            **({"overlong_penalty": float(penalties.mean())} if algorithm.overlong_tokens else {}),
+            **self._updater.run(Rollout(groups=groups, lengths=lengths, advantages=advantages), step),
+            "sampling_seconds": seconds,
+            "scoring_seconds": scored - start - seconds,
         }
         return self._meaningful(metrics)
 
@@ -118,13 +108,18 @@ class GRPOTraining(LearnerTraining):
         if not prompts.examples:
             return {}
         own, rng = self.placement.team.share(len(prompts.examples)), generator(self.config.seed, "validation responses")
-        greedy = self._answer(prompts, own, rng, 1, temperature=0)
-        self._samples += [{"split": "validation", **sample} for sample in greedy.shown]
-        metrics = {"val_reward": greedy.rewards.mean(), "val_accuracy": np.mean(greedy.outcomes == Outcome.RIGHT)}
-        metrics |= {f"val_reward/{name}": mean for name, mean in greedy.parts.items()}
+        greedy, shown, *_ = self._answerer.answer(prompts, own, rng, 1, temperature=0)
+        self._samples += [{"split": "validation", **sample} for sample in shown]
+        metrics = {
+            "val_reward": table(greedy, "rewards").mean(),
+            "val_accuracy": np.mean(table(greedy, "outcomes") == Outcome.RIGHT),
+        }
+        metrics |= {f"val_reward/{name}": mean for name, mean in self._answerer.parts(greedy).items()}
         if algorithm.val_responses_per_prompt:
-            sampled = self._answer(prompts, own, rng, algorithm.val_responses_per_prompt, algorithm.temperature)
-            metrics["val_sampled_accuracy"] = np.mean(sampled.outcomes == Outcome.RIGHT)
+            sampled = self._answerer.answer(
+                prompts, own, rng, algorithm.val_responses_per_prompt, algorithm.temperature
+            )
+            metrics["val_sampled_accuracy"] = np.mean(table(sampled.groups, "outcomes") == Outcome.RIGHT)
         return self._meaningful({name: float(value) for name, value in metrics.items()})
 
     def take_samples(self) -> list[dict[str, Any]]:
@@ -135,88 +130,48 @@ class GRPOTraining(LearnerTraining):
         """The metrics, without those of right and wrong if the reward only grades."""
         return {name: own for name, own in metrics.items() if not (self._ingredients.are_graded and name in _VERDICTS)}
 
-    def _answer(
-        self,
-        prompts: PromptSet,
-        own: Sequence[int],
-        rng: np.random.Generator,
-        group: int,
-        temperature: float,
-        *,
-        may_stop: bool = False,
-    ) -> _Answers:
-        """Sample and score a group for each of the `own` prompts, and exchange the results with the team."""
-        algorithm, tokenizer, start = self.config.algorithm, self._ingredients.model.tokenizer, time.perf_counter()
-        assert tokenizer is not None
-        keys = rng.integers(0, 2**32, (len(prompts.tokens), group))
-        length = max(map(len, prompts.tokens)) + algorithm.max_response_tokens
-        settings = Sampling(
-            temperature=temperature,
-            max_tokens=algorithm.max_response_tokens,
-            min_tokens=algorithm.min_response_tokens,
-            end_ids=tokenizer.end_ids,
-            slots=self._plan.slots(algorithm, length, group),
+    def _rounds(self, first: int, rng: np.random.Generator) -> list[Answers]:
+        """Answer the stream of prompts from its place `first` on, until a step has its groups."""
+        algorithm, training, rounds, missing = (
+            self.config.algorithm,
+            self._ingredients.training,
+            [],
+            self.config.algorithm.prompts_per_step,
         )
-
-        def go_on() -> bool:
-            watchdog.progress()
-            return not (may_stop and signals.stopping.is_set())
-
-        with watchdog.phase("sampling"):
-            groups = self.sampler.sample([prompts.tokens[place] for place in own], keys[list(own)], settings, go_on)
-            if self.placement.total(np.array([groups is None], float))[0] or groups is None:
-                raise StepAbandoned
-        seconds = time.perf_counter() - start
-
-        flat = [completion for completions in groups for completion in completions]
-        examples = [prompts.examples[place] for place in own for _ in range(group)]
-        texts = tokenizer.decode([completion.tokens.tolist() for completion in flat])
-        with watchdog.phase("scoring the responses"):
-            scores = self._scorer.score(texts, examples)
-        if causes := [
-            f"{example.place}: {score.cause}" for example, score in zip(examples, scores, strict=True) if score.cause
-        ]:
-            log.warning("The reward crashed on %d response(s), first for %s.", len(causes), causes[0])
-
-        table = np.zeros((*keys.shape, 4))
-        table[list(own)] = np.reshape(
-            [
-                (score.reward, score.outcome, len(tokens), tokens[-1] not in tokenizer.end_ids)
-                for score, (tokens, _) in zip(scores, flat, strict=True)
-            ],
-            (len(own), group, 4),
+        size, part = algorithm.round_prompts, min(algorithm.update_prompts, algorithm.round_prompts)
+        own = [place for place in range(size) if place % part in self.placement.team.share(part)]
+        for start in range(first, first + size * (algorithm.sampling_rounds or 1), size):
+            numbers, in_order = range(start, start + size), algorithm.shuffle_prompts is False
+            rows = [number % len(training.examples) if in_order else self._order.row(number) for number in numbers]
+            prompts = PromptSet([training.examples[row] for row in rows], [training.tokens[row] for row in rows])
+            rounds.append(
+                self._answerer.answer(
+                    prompts, own, rng, algorithm.responses_per_prompt, algorithm.temperature, may_stop=True
+                )
+            )
+            if not algorithm.sampling_rounds or (missing := missing - sum(map(self._teaches, rounds[-1].groups))) <= 0:
+                return rounds
+        log.warning(
+            "After %d rounds of sampling, %d of the step's groups are still all right or all wrong.",
+            len(rounds),
+            missing,
         )
-        shown = [
-            {
-                "prompt": tokenizer.decode([prompts.tokens[own[index // group]].tolist()])[0],
-                "response": texts[index],
-                "answer": next(iter(examples[index].answers), ""),
-                "outcome": scores[index].outcome.name.lower(),
-                "reward": scores[index].reward,
-            }
-            for index in range(0, len(flat), group)[: algorithm.logged_responses]
-        ]
-        rewards, outcomes, lengths, truncated = np.moveaxis(self.placement.total(table), -1, 0)
-        return _Answers(
-            rewards=rewards,
-            outcomes=outcomes,
-            lengths=lengths.astype(int),
-            truncated=truncated,
-            completions=dict(zip(own, groups, strict=True)),
-            shown=shown,
-            sampling_seconds=seconds,
-            parts=mean_parts(scores, self.placement) if is_own(algorithm) else {},
-            crash=next(iter(causes), ""),
-        )
+        return rounds
 
-    def _check_reward(self, answers: _Answers) -> None:
+    def _teaches(self, group: Group) -> bool:
+        """Whether a group has both right and wrong responses, or under a reward that only grades, different grades."""
+        return len(set(group.rewards if self._ingredients.are_graded else group.outcomes == Outcome.RIGHT)) > 1
+
+    def _check_reward(self, groups: Sequence[Group], crash: str) -> None:
         """Fail if the reward has crashed on everything for several rollouts, or for all that this launch had left."""
-        self._crashed_rollouts = self._crashed_rollouts + 1 if np.all(answers.outcomes == Outcome.CRASHED) else 0
+        self._crashed_rollouts = (
+            self._crashed_rollouts + 1 if np.all(table(groups, "outcomes") == Outcome.CRASHED) else 0
+        )
         steps = self.config.num_train_steps - self._ingredients.first_step
         if self._crashed_rollouts >= min(_CRASHED_ROLLOUTS, steps):
             raise NoBatchError(
                 f"The reward {title(self.config.algorithm)!r} crashed on every response of the last "
-                f"{self._crashed_rollouts} step(s), as for {answers.crash}. Mend it, and pass --resume."
+                f"{self._crashed_rollouts} step(s), as for {crash}. Mend it, and pass --resume."
             )
 
     def _describe(self) -> None:
@@ -236,22 +191,6 @@ class GRPOTraining(LearnerTraining):
         )
         if config.algorithm.reward_noise:
             log.info("Seeded noise of deviation %g is added to the rewards.", config.algorithm.reward_noise)
-
-
-def mean_parts(scores: Sequence[Score], placement: Placement) -> Metrics:
-    """The mean of each part of the reward, over those of the team's responses that have it."""
-    own: dict[str, list[float]] = {}
-    for score in scores:
-        for name, value in score.parts.items():
-            own.setdefault(name, []).append(value)
-    # Processes may have met different names, and only numbers pass between them.
-    text = json.dumps(list(own)).encode()
-    width = int(max(placement.gather([len(text)])))
-    texts = np.reshape(placement.gather(list(text.ljust(width))), (-1, width)).astype(np.uint8)
-    if not (names := sorted({name for theirs in texts for name in json.loads(theirs.tobytes())})):
-        return {}
-    totals = placement.total(np.array([(sum(own.get(name, ())), len(own.get(name, ()))) for name in names], float))
-    return {name: float(total / count) for name, (total, count) in zip(names, totals, strict=True)}
 
 
 def _as_before(plan: Plan, ingredients: LanguageIngredients) -> Plan:

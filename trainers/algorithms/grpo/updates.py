@@ -9,13 +9,14 @@ import numpy as np
 
 from registry.schema import LanguageConfig
 from robots.errors import abridged
+from trainers.algorithms.grpo.answers import Group
 from trainers.algorithms.grpo.targets import STATISTICS, Targets
 from trainers.algorithms.rl.advantages import token_weights
 from trainers.algorithms.rl.updates import summarize
 from trainers.algorithms.training import LearnerTraining
 from trainers.core.batch import Metrics
 from trainers.core.sharding import Team
-from trainers.models.generation import Completion, Packed, Reference
+from trainers.models.generation import Packed, Reference
 from trainers.system import watchdog
 
 log = logging.getLogger(__name__)
@@ -26,15 +27,9 @@ Place = tuple[int, int]
 
 @attrs.frozen(kw_only=True)
 class Rollout:
-    """One step's responses. All processes know every length and advantage, and each has only its own completions.
+    """One step's groups, with the `lengths` and `advantages` [prompts, responses] that all processes know."""
 
-    Attributes:
-        names: Where each prompt is in the data.
-    """
-
-    prompts: Sequence[np.ndarray]
-    names: Sequence[str]
-    completions: dict[int, list[Completion]]
+    groups: Sequence[Group]
     lengths: np.ndarray
     advantages: np.ndarray
 
@@ -61,15 +56,11 @@ class Updater:
     def team(self) -> Team:
         return self.training.placement.team
 
-    def own_prompts(self, rank: int | None = None) -> list[list[int]]:
-        """A process's share of each update's prompts."""
-        algorithm, team = self.config.algorithm, self.team if rank is None else attrs.evolve(self.team, rank=rank)
-        starts = range(0, algorithm.prompts_per_step, algorithm.update_prompts)
-        return [[start + index for index in team.share(algorithm.update_prompts)] for start in starts]
-
     def run(self, rollout: Rollout, step: int) -> Metrics:
         algorithm, start, training = self.config.algorithm, time.perf_counter(), self.training
-        updates = [self._micro_batches(rollout, number) for number in range(len(self.own_prompts()))]
+        updates = [
+            self._micro_batches(rollout, number) for number in range(len(rollout.groups) // algorithm.update_prompts)
+        ]
         # In the very first update the weights are still those that sampled, so it is its own old policy.
         for batch in watchdog.paced(_all(updates[algorithm.passes_per_rollout == 1 :])):
             old = training.learner.served.call("log_probs", batch.packed, temperature=algorithm.temperature)
@@ -88,7 +79,10 @@ class Updater:
         ]
         names: Sequence[str] = ()
         if failed := [number % len(updates) for number, result in enumerate(results) if not result.was_applied]:
-            names = rollout.names[failed[0] * algorithm.update_prompts :][: algorithm.update_prompts]
+            names = [
+                group.name
+                for group in rollout.groups[failed[0] * algorithm.update_prompts :][: algorithm.update_prompts]
+            ]
             log.debug("Prompts: %s.", "; ".join(names))
         metrics, sums = summarize(results, f", first with {abridged(names, 3)}")
         metrics |= {"trained_tokens": sums["tokens"]} | {
@@ -111,7 +105,10 @@ class Updater:
         rows = slice(number * algorithm.update_prompts, (number + 1) * algorithm.update_prompts)
         weights = np.zeros(rollout.lengths.shape)
         weights[rows] = token_weights(rollout.lengths[rows], algorithm.aggregation, algorithm.max_response_tokens)
-        plans = [self._grouped(rollout, self.own_prompts(rank)[number]) for rank in range(self.team.size)]
+        plans = [
+            self._grouped(rollout, [row for row in range(rows.start, rows.stop) if rollout.groups[row].owner == rank])
+            for rank in range(self.team.size)
+        ]
         batches = [_micro_batch(rollout, places, weights) for places in plans[self.team.rank]]
         return batches + [_idle() for _ in range(max(map(len, plans)) - len(batches))]
 
@@ -119,7 +116,7 @@ class Updater:
         """Group responses into micro-batches, longest first, so that sequences of like length meet."""
         algorithm = self.config.algorithm
         lengths = {
-            (prompt, response): len(rollout.prompts[prompt]) + int(rollout.lengths[prompt, response])
+            (prompt, response): len(rollout.groups[prompt].prompt) + int(rollout.lengths[prompt, response])
             for prompt in prompts
             for response in range(algorithm.responses_per_prompt)
             if self._matters(rollout.advantages[prompt, response])
@@ -141,11 +138,11 @@ class Updater:
 
 
 def _micro_batch(rollout: Rollout, places: Sequence[Place], weights: np.ndarray) -> _MicroBatch:
-    completions = [rollout.completions[prompt][response] for prompt, response in places]
+    completions = [rollout.groups[prompt].completions[response] for prompt, response in places]
     index, lengths = tuple(np.transpose(places)), [len(completion.tokens) for completion in completions]
     return _MicroBatch(
         Packed.of(
-            [(rollout.prompts[prompt], own.tokens) for (prompt, _), own in zip(places, completions, strict=True)]
+            [(rollout.groups[prompt].prompt, own.tokens) for (prompt, _), own in zip(places, completions, strict=True)]
         ),
         Targets(
             advantage=rollout.advantages[index].repeat(lengths).astype(np.float32),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from registry.schema.algorithms.grpo import Aggregation
+from registry.schema.algorithms.grpo import GRPO, Aggregation
 
 
 def group_advantages(rewards: np.ndarray, *, divide_by_std: bool = True) -> np.ndarray:
@@ -37,3 +37,11 @@ def token_weights(lengths: np.ndarray, aggregation: Aggregation, max_length: int
         "seq-mean-token-sum-norm": max_length,
     }
     return np.ones(lengths.shape) / np.maximum(1, divisors[aggregation])
+
+
+def overlong_penalties(lengths: np.ndarray, settings: GRPO) -> np.ndarray:
+    """DAPO's penalty for each response. It grows evenly over the last `overlong_tokens` of the longest."""
+    if settings.overlong_tokens is None:
+        return np.zeros(lengths.shape)
+    share = np.maximum(0, 1 - (settings.max_response_tokens - lengths) / settings.overlong_tokens)
+    return share * (1.0 if settings.overlong_penalty is None else settings.overlong_penalty)

@@ -26,6 +26,8 @@ def robot_policy_loss(log_prob: Tensor, targets: Targets, settings: RobotGRPO) -
     axes = {"token": (), "action": (2,), "chunk": (1, 2)}[settings.log_prob_level]
     ratio = (change.sum(dim=axes, keepdim=True) if axes else change).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     losses, is_clipped = clipped_losses(ratio, targets.advantage[:, None, None], settings)
+    if cap := getattr(settings, "dual_clip", None):
+        losses = losses.minimum(cap * targets.advantage[:, None, None].abs())
     loss = (weight * losses).mean(dim=(1, 2)).sum()
     with torch.no_grad():
         ratios, numbers = (weight[:, : ratio.shape[1]] > 0).expand_as(ratio), (weight > 0).expand_as(change)

@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -25,6 +25,7 @@ class Chunk(NamedTuple):
 
     decisions: Arrays
     log_probs: np.ndarray
+    features: np.ndarray | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +37,7 @@ class Rollout:
 
     Attributes:
         filler: Any chunk, to pad a batch with.
+        rewards: For the episodes of `chunks`, the reward of each chunk.
     """
 
     lengths: np.ndarray
@@ -43,17 +45,26 @@ class Rollout:
     chunks: dict[int, list[Chunk]]
     filler: Chunk
     metrics: Metrics
+    rewards: dict[int, np.ndarray] = attrs.Factory(dict)
+
+    def advantage(self, episode: int, call: int) -> float:
+        return self.advantages[episode]
 
 
 @attrs.frozen(kw_only=True)
 class Collector:
-    """Plays a step's episodes. `explorer` gives each row a generator of its own, and `total` sums over the team."""
+    """Plays a step's episodes. `explorer` gives each row a generator of its own, and `total` sums over the team.
+
+    Attributes:
+        credit: Gives the advantages for the returns of a group. An episode without one is not kept.
+    """
 
     config: RobotGRPOConfig
     arena: Arena
     policy: Policy
     explorer: Callable[[Batch, Sequence[np.random.Generator]], Attempts]
     total: Callable[[np.ndarray], np.ndarray]
+    credit: Callable[[np.ndarray, Any], np.ndarray] = credit.advantages
 
     def starts(self, step: int) -> list[Start]:
         """The start of each episode of a step. A group's episodes follow each other, and begin alike."""
@@ -74,6 +85,7 @@ class Collector:
         settings, arena, size = self.config.algorithm, self.arena, self.config.algorithm.group_size
         began, waited, restarts = time.perf_counter(), arena.waited, arena.restarts
         chunks: dict[int, list[Chunk]] = collections.defaultdict(list)
+        earned: dict[int, list[float]] = collections.defaultdict(list)  # by each episode before each of its chunks
         latest: list[Chunk] = []
 
         def act(turns: Sequence[Turn | None]) -> list[np.ndarray | None]:
@@ -82,11 +94,12 @@ class Collector:
             attempts = self.explorer(
                 batch, [generator(self.config.seed, "exploring", step, *place) for place in places]
             )
-            rows = Chunk(attempts.decisions, attempts.log_probs)
+            rows = Chunk(attempts.decisions, attempts.log_probs, attempts.features)
             latest[:] = latest or [copy_of_row(rows, 0)]
             for row, turn in enumerate(turns):
                 if turn:
                     chunks[turn.episode.number].append(copy_of_row(rows, row))
+                    earned[turn.episode.number].append(turn.episode.reward)
             outputs = [
                 {"state": state, "actions": own} for state, own in zip(batch["state"], attempts.actions, strict=True)
             ]
@@ -100,7 +113,7 @@ class Collector:
             """The advantages of a group. The chunks of episodes that have nothing to teach are freed."""
             members = np.arange(group * size, (group + 1) * size)
             returns = np.where(lengths[members] > 0, settings.reward_coef * rewards[members] + noise[members], np.nan)
-            advantages = credit.advantages(returns, settings)
+            advantages = self.credit(returns, settings)
             for number in members[advantages == 0]:
                 chunks.pop(number, None)
             return advantages
@@ -126,7 +139,9 @@ class Collector:
         }
         if unusable.any():
             metrics["unusable_rollout_answers"] = unusable.sum()
+        returns = settings.reward_coef * rewards + noise
         return Rollout(
+            rewards={own: np.diff(settings.reward_coef * np.array(earned[own]), append=returns[own]) for own in chunks},
             lengths=lengths.astype(int),
             advantages=advantages.ravel(),
             chunks=chunks,

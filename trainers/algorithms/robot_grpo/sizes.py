@@ -24,7 +24,8 @@ def sizes(config: RobotGRPOConfig) -> dict[str, int]:
 def describe(config: RobotGRPOConfig) -> str:
     episodes, chunks, updates = sizes(config).values()
     group = config.algorithm.group_size
-    return f"{episodes // group} groups x {group} = {episodes} episodes, at most {chunks:,} chunks, {updates} update(s)"
+    grouped = f"{episodes // group} groups x {group} = " * (group > 1)
+    return f"{grouped}{episodes} episodes, at most {chunks:,} chunks, {updates} update(s)"
 
 
 def rollout_bytes(config: RobotGRPOConfig, model: PolicySpec) -> int:

@@ -7,7 +7,7 @@ so the model never sees them.
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -33,18 +33,23 @@ class Updater:
     def config(self) -> RobotGRPOConfig:
         return self.training.config
 
+    def shares(self, rollout: Rollout, step: int) -> Iterator[tuple[list[list[int]], int]]:
+        """For each update, the episode and call of each of this process's chunks, and the number of all its places."""
+        settings = self.config.algorithm
+        for number in range(settings.passes_per_rollout):
+            order = generator(self.config.seed, "chunk order", step, number).permutation(
+                len(rollout.lengths) * settings.max_calls
+            )
+            for places in np.array_split(order, settings.updates_per_pass(self.config.batch_size)):
+                episodes, calls = np.divmod(places, settings.max_calls)
+                is_own = np.isin(episodes, list(rollout.chunks)) & (
+                    calls * settings.actions_per_call < rollout.lengths[episodes]
+                )
+                yield np.stack([episodes, calls], axis=1)[is_own].tolist(), len(places)
+
     def run(self, rollout: Rollout, step: int) -> Metrics:
         settings, start = self.config.algorithm, time.perf_counter()
-        results = [
-            self._update(rollout, places, step)
-            for number in range(settings.passes_per_rollout)
-            for places in np.array_split(
-                generator(self.config.seed, "chunk order", step, number).permutation(
-                    len(rollout.lengths) * settings.max_calls
-                ),
-                settings.updates_per_pass(self.config.batch_size),
-            )
-        ]
+        results = [self._update(rollout, own, places, step) for own, places in self.shares(rollout, step)]
         metrics, sums = summarize(results)
         chunks = -(-rollout.lengths[rollout.advantages != 0] // settings.actions_per_call)
         metrics["trained_chunks"] = int(chunks.sum())
@@ -53,16 +58,11 @@ class Updater:
             metrics |= {"clip_fraction": sums["clipped"] / sums["ratios"], "ratio": sums["ratio"] / sums["ratios"]}
         return metrics | {"update_seconds": time.perf_counter() - start}
 
-    def _update(self, rollout: Rollout, places: np.ndarray, step: int) -> Update:
-        settings, size = self.config.algorithm, self.micro_batch_size
-        episodes, calls = np.divmod(places, settings.max_calls)
-        is_own = np.isin(episodes, list(rollout.chunks)) & (
-            calls * settings.actions_per_call < rollout.lengths[episodes]
-        )
-        own = np.stack([episodes, calls], axis=1)[is_own].tolist()
+    def _update(self, rollout: Rollout, own: Sequence[Sequence[int]], places: int, step: int) -> Update:
+        size = self.micro_batch_size
         # Every process takes as many turns as the one with most, since each is a turn of gathering the weights.
         turns = math.ceil(max(self.training.placement.gather([len(own)])) / size)
-        batches = (self._micro_batch(rollout, own[turn * size :][:size], len(places)) for turn in range(turns))
+        batches = (self._micro_batch(rollout, own[turn * size :][:size], places) for turn in range(turns))
         # The actions' weights make the team's losses add up to an update's, and a learner takes their mean.
         return self.training.update(step, batches, self.training.placement.devices)
 
@@ -74,11 +74,11 @@ class Updater:
         settings = self.config.algorithm
         size = self.micro_batch_size if self.training.placement.device.is_accelerator else max(1, len(own))
         chunks = [rollout.chunks[episode][call] for episode, call in own]
-        decisions, log_probs = join(chunks + [rollout.filler] * (size - len(own)))
+        decisions, log_probs, _ = join(chunks + [rollout.filler] * (size - len(own)))
         targets = Targets(
             log_probs, np.zeros(size, np.float32), np.zeros((size, settings.actions_per_call), np.float32)
         )
         for row, (episode, call) in enumerate(own):
-            targets.advantage[row] = rollout.advantages[episode]
+            targets.advantage[row] = rollout.advantage(episode, call)
             targets.weight[row] = action_weights(rollout.lengths[episode], settings)[call] / places
         return decisions, targets

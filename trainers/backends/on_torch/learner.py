@@ -60,7 +60,7 @@ class TorchLearner:
         self._has_gradients = True
         # Large ones first, which keep the device busy while the host queues the small ones.
         order = sorted((key for key in live if live[key].numel()), key=lambda key: -live[key].numel())
-        slices = [{group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order]
+        slices: list[dict[str, Tensor]] = [{group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order]
         self._passes: dict[Objective, Replayed] = {}
         self._may_record = can_compile(blueprint.compile_mode) and not (
             blueprint.mesh or blueprint.options.deterministic
@@ -69,6 +69,11 @@ class TorchLearner:
         self._update = self._new_update(records=self._may_record)
         plain.compile_loss(self._runner.module, blueprint, records=self._may_record)
         self._served_buffers = {key: tensor.clone() for key, tensor in kept.items()}
+
+    @property
+    def updates(self) -> int:
+        """The number of updates so far, with those that were discarded."""
+        return self._step
 
     @property
     def served(self) -> TorchNetwork:

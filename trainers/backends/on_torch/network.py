@@ -16,7 +16,7 @@ from trainers.backends.on_torch.device import from_numpy, precision_for, to_devi
 from trainers.backends.on_torch.holding import Tensors, as_parameters
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.runner import Runner
-from trainers.core.batch import Arrays
+from trainers.core.batch import Arrays, map_arrays
 from trainers.core.leaves import Leaf, Source
 from trainers.system import watchdog
 from trainers.system.threads import map_ahead
@@ -73,7 +73,7 @@ class TorchNetwork:
         ):
             if method in self._recorded and len(arrays) == len(shared):
                 return to_numpy(self._recorded[method](rows, arrays))
-            return to_numpy(self._run(method, to_device(rows), shared | to_device(arrays)))
+            return map_arrays(to_numpy, self._run(method, to_device(rows), shared | to_device(arrays)))
 
     def _run(self, method: str, rows: Sequence[Arrays], shared: Mapping[str, Any]) -> Tensor:
         return self._runner(lambda module: getattr(module, method)(*rows, **shared))

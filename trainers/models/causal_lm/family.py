@@ -11,6 +11,7 @@ import attrs
 from registry.schema import GRPO
 from robots.errors import Findings
 from trainers.backends.interface import Blueprint, Device, Learner, RunOptions
+from trainers.backends.placement import Placement
 from trainers.checkpoint.folder import MODEL_FILES, Checkpoint
 from trainers.core.leaves import Leaf
 from trainers.core.pointers import resolve
@@ -42,7 +43,8 @@ class CausalSpec(GeneratingSpec):
 
     @functools.cached_property
     def leaves(self) -> list[Leaf]:
-        return leaf_table(self.architecture, self.config.model)
+        table = leaf_table(self.architecture, self.config.model)
+        return [attrs.evolve(leaf, trained=leaf.adapter) for leaf in table] if self.is_served else table
 
     @property
     def title(self) -> str:
@@ -72,7 +74,9 @@ class CausalSpec(GeneratingSpec):
     def plan(self, device: Device, mesh: Mesh | None, settings: GRPO) -> Plan:
         return memory.plan(self, self.architecture, settings, device, mesh)
 
-    def sampler(self, learner: Learner) -> Sampler:
+    def sampler(self, learner: Learner, placement: Placement) -> Sampler:
+        if self.config.algorithm.sampler == "vllm":
+            return resolve(f"{_ON_TORCH}.vllm_sampler:VLLMSampler")(learner, placement, self.config)
         return resolve(f"{_ON_TORCH}.sampler:TorchSampler")(learner)
 
     def reference(self, blueprint: Blueprint) -> Reference:

@@ -36,7 +36,8 @@ def plan(spec: GeneratingSpec, size: Architecture, algorithm: GRPO, device: Devi
     recompute = kept < (algorithm.micro_batch_tokens or max(_FEWEST_KEPT_TOKENS, spec.max_length))
     tokens = algorithm.micro_batch_tokens or min(max(_MOST_TOKENS, spec.max_length), recomputed if recompute else kept)
 
-    if recomputed < spec.max_length or cache_tokens < algorithm.responses_per_prompt * spec.max_length:
+    cached = 0 if algorithm.sampler else algorithm.responses_per_prompt * spec.max_length  # vLLM plans for itself
+    if recomputed < spec.max_length or max(0, cache_tokens) < cached:
         raise UserError(
             f"The weights and the optimizer take {(state + gradients) / GIB:.0f} GiB, and the {device.name} has "
             f"{device.memory_bytes / GIB:.0f} GiB free: too little for sequences of {spec.max_length} tokens. "

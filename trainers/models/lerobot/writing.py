@@ -60,7 +60,7 @@ def files(
     inputs = {STATE: {"type": "STATE", "shape": [len(robot.state)]}} | pictures
     outputs = {ACTION: {"type": "ACTION", "shape": [len(robot.actions)]}}
     modes = {"VISUAL": "MEAN_STD" if pixels else "IDENTITY", "STATE": mode, "ACTION": mode}
-    stats = {}
+    stats: dict[str, np.ndarray] = {}
     for key, name in ((STATE, "state"), (ACTION, "actions")):
         centre, width = (array[: len(getattr(robot, name))] for array in normalize.centre_and_scale(name))
         own = {"q01": centre - width, "q99": centre + width} if normalize.quantiles else {"mean": centre, "std": width}

@@ -39,7 +39,7 @@ class OpenVLAModel:
 
     def logits(self, batch: Batch) -> np.ndarray:
         """The logits of the action tokens before the temperature, as float32 [B, T, A, 256]."""
-        return self.network.call("action_logits", self._scene(batch, None))
+        return self.network.call("action_logits", self.scene(batch, None))
 
     def sample_actions(
         self, batch: Batch, *, noise: np.ndarray | None = None, shape: BatchShape | None = None
@@ -49,8 +49,12 @@ class OpenVLAModel:
 
     def choose(self, batch: Batch, noise: np.ndarray | None, shape: BatchShape | None) -> tuple[Choices, np.ndarray]:
         """Draw the action tokens, and return them with the log-probability of each."""
-        scene, temperature = self._scene(batch, shape), self.blueprint.model.temperature
-        logits = self.network.call("action_logits", scene).astype(np.float64)
+        scene = self.scene(batch, shape)
+        return self.draw(scene, self.network.call("action_logits", scene), noise)
+
+    def draw(self, scene: Scene, logits: np.ndarray, noise: np.ndarray | None) -> tuple[Choices, np.ndarray]:
+        """`choose`, for a scene whose logits are known."""
+        logits, temperature = logits.astype(np.float64), self.blueprint.model.temperature
         if not np.isfinite(logits).all():
             raise DataError("The model's logits are not finite. Check the checkpoint.")
         if not temperature:
@@ -63,7 +67,7 @@ class OpenVLAModel:
         chosen = (np.exp(log_probs).cumsum(axis=-1)[..., :-1] < uniform[..., None]).sum(axis=-1)
         return Choices(scene, chosen), np.take_along_axis(log_probs, chosen[..., None], -1)[..., 0].astype(np.float32)
 
-    def _scene(self, batch: Batch, shape: BatchShape | None) -> Scene:
+    def scene(self, batch: Batch, shape: BatchShape | None) -> Scene:
         """The batch as a `Scene`. Padding is hidden and has no position, so leaving most of it out changes nothing."""
         tokens, valid = np.asarray(batch["tokenized_prompt"]), np.asarray(batch["tokenized_prompt_mask"], bool)
         length = (shape or BatchShape.covering(batch, 0)).prompt_length

@@ -136,7 +136,10 @@ class OpenVLA(nn.Module):
         return (logits.log_softmax(dim=-1) * is_chosen).sum(dim=-1)
 
     def action_logits(self, scene: Scene) -> Tensor:
-        """The logits of all action tokens.
+        return self.logits_and_features(scene)[0]
+
+    def logits_and_features(self, scene: Scene) -> tuple[Tensor, Tensor]:
+        """The logits of all action tokens, and for a critic the hidden state that predicts the first.
 
         The sequence is the first token, the patches, the rest of the prompt, and a zero vector for each number.
         """
@@ -154,4 +157,5 @@ class OpenVLA(nn.Module):
             x = layer(x, rotation, valid)
         # As in a causal model, a token is read one place early.
         x = rms_norm(x[:, -numbers - 1 : -1], self.norm, self.architecture.constants.norm_epsilon)
-        return self.head(x, slice(first, first + ACTION_TOKENS)).float().unflatten(1, (model.action_horizon, -1))
+        logits = self.head(x, slice(first, first + ACTION_TOKENS))
+        return logits.float().unflatten(1, (model.action_horizon, -1)), x[:, 0].float()

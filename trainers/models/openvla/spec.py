@@ -78,7 +78,7 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
 
     def check_surplus(self, start: Start) -> None:
         super().check_surplus(start)
-        if unused := start.unused(self.leaves):
+        if unused := [name for name in start.unused(self.leaves) if not name.startswith("value_head.")]:
             raise CheckpointError(
                 f"{start.path} has tensors that the model lacks: {abridged(unused)}. Give an OpenVLA-OFT with one "
                 "camera, discrete actions, and neither FiLM nor proprioception."
@@ -141,9 +141,16 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
     def predict(self, network: Network, batch: Batch, noise: np.ndarray | None, **_: Any) -> Batch:
         return {"actions": self.loaded(network).sample_actions(batch, noise=noise, shape=self.shape_for(batch))}
 
+    @property
+    def feature_width(self) -> int:
+        return self.architecture.size.llama.width
+
     def explore(
         self, network: Network, batch: Batch, generators: Sequence[np.random.Generator], settings: RobotGRPO
     ) -> Attempts:
         noise, used = np.stack([rng.standard_normal(self.noise_shape) for rng in generators]), settings.actions_per_call
-        (scene, chosen), log_probs = self.loaded(network).choose(batch, noise, self.shape)
-        return Attempts(actions_of(chosen), Choices(scene, chosen[:, :used]), log_probs[:, :used])
+        scene = (model := self.loaded(network)).scene(batch, self.shape)
+        logits, features = network.call("logits_and_features", scene)
+        (_, chosen), log_probs = model.draw(scene, logits, noise)
+        kept = features if settings.has_critic else None
+        return Attempts(actions_of(chosen), Choices(scene, chosen[:, :used]), log_probs[:, :used], kept)

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 import registry
+from registry.schema import for_robots
 from registry.schema.models.sizes import GEMMA_SIZES, PALIGEMMA_VOCAB_SIZE, VISION_SIZES
 from robots import SLOTS
 from robots.errors import UserError
@@ -42,7 +43,7 @@ class AsLeRobot(AsTorch):
                 f"{checkpoint.folder} does not say which robot it is for, which LeRobot's processors need. Only a "
                 "checkpoint of trainbook's or LeRobot's can be written for LeRobot."
             )
-        config = foreign.as_trained(checkpoint, config)
+        config = foreign.as_trained(checkpoint, for_robots(config))
         (sizes, _), model, tokenizer = architecture_of(checkpoint), config.model, checkpoint.tokenizer
         shown = [camera.slot for camera in config.data.robot.cameras]
         slots = [slot for slot in stored_shape(checkpoint, SLOTS, 0).cameras if slot in shown]

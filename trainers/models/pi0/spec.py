@@ -188,6 +188,10 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
     def collate(self, batch: Batch) -> inputs.FlowBatch:
         return inputs.flow_batch(batch, batch["noise"], batch["time"], self.shape, self.architecture)
 
+    @property
+    def feature_width(self) -> int:
+        return self.architecture.gemmas["" if self.architecture.pi05 else "_1"].width
+
     def explore(
         self, network: Network, batch: Batch, generators: Sequence[np.random.Generator], settings: RobotGRPO
     ) -> Attempts:
@@ -196,13 +200,16 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
         start, noise = np.stack([rng.standard_normal((2, *self.noise_shape), np.float32) for rng in generators], axis=1)
         observation = inputs.observe(batch, self.shape, self.architecture)
         times = inputs.embed_time(inputs.sampler_times(count), self.architecture)
-        path = network.call("trace", observation, start, times, flow.steps_with(noisy, noise, count, level))
+        trace = functools.partial(
+            network.call, "trace", observation, start, times, flow.steps_with(noisy, noise, count, level)
+        )
+        path, features = trace(features=True) if settings.has_critic else (trace(), None)
 
         rows, used = np.arange(len(noisy)), np.s_[:, : settings.actions_per_call, :width]
         keep, push, deviation = flow.noisy_coefficients(count, level)[:, noisy, None, None]
         point, following = path[noisy, rows], path[noisy + 1, rows]
         step = flow.NoisyStep(observation, point, times[noisy], (following - keep * point)[used], push, deviation)
-        return Attempts(path[-1], step, flow.log_density(noise[used], np.log(deviation)))
+        return Attempts(path[-1], step, flow.log_density(noise[used], np.log(deviation)), features)
 
 
 class FastSpec(PaliGemmaSpec):

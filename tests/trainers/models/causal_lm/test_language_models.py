@@ -36,7 +36,11 @@ class Ours:
         spec = CausalSpec(config=config, start=start, architecture=start.architecture, max_length=64)
         blueprint = spec.blueprint(backends.RunOptions(backend="torch", recompute=recompute))
         self.learner = backends.load("torch").learner(blueprint, registry.AdamW(), None, {"params": start.source()}, 0)
-        self.leaves, self.sampler, self.reference = spec.leaves, spec.sampler(self.learner), spec.reference(blueprint)
+        self.leaves, self.sampler, self.reference = (
+            spec.leaves,
+            spec.sampler(self.learner, None),
+            spec.reference(blueprint),
+        )
 
     def sample(self, keys, slots, temperature=0.7, prompts=PROMPTS, **more):
         settings = Sampling(temperature=temperature, max_tokens=20, end_ids=ENDS, slots=slots, **more)

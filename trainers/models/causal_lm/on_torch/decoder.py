@@ -32,6 +32,20 @@ class Layer(NamedTuple):
     down: Tensor
 
 
+def merged_weight(blueprint: Blueprint[Sized], whole: Callable[[Leaf], Tensor]) -> Callable[[str], Tensor]:
+    """A function from a leaf's name to its present values, with its adapter merged and in the compute type."""
+    leaves = {leaf.name: leaf for leaf in blueprint.leaves}
+
+    def merged(name: str) -> Tensor:
+        weight, module = whole(leaves[name]), name.removesuffix(".weight")
+        if f"{module}.lora_A.weight" in leaves:
+            down, up = (whole(leaves[f"{module}.lora_{factor}.weight"]) for factor in "AB")
+            weight = torch.addmm(weight.float(), up, down, alpha=blueprint.architecture.lora_scale)
+        return weight.to(getattr(torch, blueprint.dtype))
+
+    return merged
+
+
 class Decoder:
     """Runs a copy of the model for sampling. `whole` gives the present values of a leaf."""
 
@@ -39,12 +53,7 @@ class Decoder:
         leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture.size
         self.dtype = getattr(torch, blueprint.dtype)
 
-        def merged(name: str) -> Tensor:
-            weight, module = whole(leaves[name]), name.removesuffix(".weight")
-            if f"{module}.lora_A.weight" in leaves:
-                down, up = (whole(leaves[f"{module}.lora_{factor}.weight"]) for factor in "AB")
-                weight = torch.addmm(weight.float(), up, down, alpha=blueprint.architecture.lora_scale)
-            return weight.to(self.dtype)
+        merged = merged_weight(blueprint, whole)
 
         def fused(prefix: str, modules: Sequence[str], kind: str = "weight") -> Tensor:
             return torch.cat([merged(f"{prefix}{module}_proj.{kind}") for module in modules])

@@ -62,6 +62,9 @@ class TorchSampler:
             torch.cuda.empty_cache()
         return groups
 
+    def close(self) -> None:
+        pass
+
 
 def _run(
     slots: "_Slots", prompts: Sequence[np.ndarray], keys: np.ndarray, go_on: Callable[[], bool]
@@ -162,7 +165,8 @@ class _Slots:
     def _advance(self, rows: Tensor, logits: Tensor) -> None:
         drawn, active = self._drawn[rows], self._active[rows]
         per_row = logits, self._key[rows], drawn, drawn >= self._settings.min_tokens
-        token, log_prob = self._draw(*(varying(array, 0) for array in per_row), self._is_end, self._temperature)
+        shared = self._is_end, self._temperature, self._settings.top_k, self._settings.top_p
+        token, log_prob = self._draw(*(varying(array, 0) for array in per_row), *shared)
         self._token[rows], self._tokens[rows, drawn], self._log_probs[rows, drawn] = token, token, log_prob
         self._drawn[rows] = drawn = drawn + active
         self._active[rows] = active = active & ~self._is_end[token] & (drawn < self._settings.max_tokens)
@@ -170,19 +174,37 @@ class _Slots:
 
 
 def draw(
-    logits: Tensor, keys: Tensor, index: Tensor, may_end: Tensor, is_end: Tensor, temperature: Tensor
+    logits: Tensor,
+    keys: Tensor,
+    index: Tensor,
+    may_end: Tensor,
+    is_end: Tensor,
+    temperature: Tensor,
+    top_k: int | None = None,
+    top_p: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Draw a token for each row, by Gumbel noise that is a hash of the row's key, the `index` and the candidate.
 
-    So a response does not depend on its slot, its neighbours or its worker.
+    So a response does not depend on its slot, its neighbours or its worker. The log-probability that comes with a
+    token is that of the whole distribution, which the trainer computes too.
     """
     scaled = logits.float() / torch.where(temperature > 0, temperature, 1)
     candidates = torch.arange(logits.shape[1], device=logits.device)
     bits = _hash(_hash(_hash(keys) + index)[:, None] ^ candidates)
     exponential = -torch.log1p(-((bits >> 1) + 0.5).float().clamp(max=2.0**31 - 128) / 2**31)  # exact where it is small
     scores = scaled - exponential.log() * (temperature > 0)
-    token = scores.masked_fill(is_end & ~may_end[:, None], -torch.inf).argmax(dim=1)
+    barred = is_end & ~may_end[:, None]
+    if top_k or top_p:
+        barred = barred | (scaled < _least_kept(scaled.masked_fill(barred, -torch.inf), top_k, top_p))
+    token = scores.masked_fill(barred, -torch.inf).argmax(dim=1)
     return token, scaled.gather(1, token[:, None])[:, 0] - scaled.logsumexp(dim=1)
+
+
+def _least_kept(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """The smallest logit [rows, 1] among the `top_k`, and of those among the fewest whose probability is `top_p`."""
+    best = logits.topk(min(top_k or logits.shape[1], logits.shape[1])).values
+    shares = best.softmax(dim=1)
+    return best.masked_fill(shares.cumsum(dim=1) - shares >= (top_p or 2), torch.inf).amin(dim=1, keepdim=True)
 
 
 def fast_cached_attention(query: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:

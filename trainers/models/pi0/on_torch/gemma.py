@@ -96,15 +96,17 @@ class LanguageModel(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return (rows_of(self.embedding, tokens).float() * self.size.width**0.5).to(self.dtype)
 
-    def forward(self, x: Tensor, positions: Tensor, length: Tensor) -> list[KeyValue]:
-        """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid."""
+    def forward(self, x: Tensor, positions: Tensor, length: Tensor, whole: bool) -> tuple[Tensor, list[KeyValue]]:
+        """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid.
+
+        Before them comes the last layer's output, which is computed only if `whole`.
+        """
         rotation = rotation_at(positions, self.size.head_dim)
         mask, cache = prefix_mask(x, length), []
         for index in range(self.size.depth):
-            # Nobody reads the last layer's output.
-            x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1)
+            x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1 and not whole)
             cache.append(key_value)
-        return cache
+        return x, cache
 
 
 def read_on(

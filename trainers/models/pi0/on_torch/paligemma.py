@@ -26,6 +26,10 @@ class PaliGemma(nn.Module):
 
     def encode(self, prefix: Prefix, positions: Tensor | None = None) -> list[KeyValue]:
         """The keys and values of the pictures and the prompt. Without `positions`, only valid tokens count."""
+        return self.read(prefix, positions, whole=False)[1]
+
+    def read(self, prefix: Prefix, positions: Tensor | None, *, whole: bool) -> tuple[Tensor, list[KeyValue]]:
+        """`encode`, and before its result the language model's outputs, if it is run `whole`."""
         tokens = self.language.embed(prefix.tokens)
         size, cameras = prefix.images.shape[:2]
         if cameras:
@@ -33,4 +37,4 @@ class PaliGemma(nn.Module):
             tokens = torch.cat([seen.reshape(size, -1, seen.shape[-1]), tokens], dim=1)
         valid_first = tokens.gather(1, prefix.order.long()[:, :, None].expand_as(tokens))
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None] if positions is None else positions
-        return self.language(valid_first, positions, prefix.length)
+        return self.language(valid_first, positions, prefix.length, whole)

@@ -47,6 +47,11 @@ class Pi0(PaliGemma):
         self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]
     ) -> Tensor:
         """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
+        return self.action_out(self._outputs(observation, cache, actions, timing))
+
+    def _outputs(
+        self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]
+    ) -> Tensor:
         tokens = self.action_in(actions)
         if not self.pi05:
             timed = torch.cat([tokens, by_step(timing[0]).expand_as(tokens)], dim=-1)
@@ -54,7 +59,7 @@ class Pi0(PaliGemma):
             tokens = torch.cat([state, self.time_out(F.silu(self.time_in(timed)))], dim=1)
         start, modulations = observation.prefix.length, timing if self.pi05 else ()
         out = self.expert(tokens.to(self.dtype), cache, start, observation.suffix_mask, modulations)
-        return self.action_out(out[:, -actions.shape[1] :].float())
+        return out[:, -actions.shape[1] :].float()
 
     def loss(self, batch: FlowBatch) -> Tensor:
         cache, timing = self.encode(batch.observation.prefix), self.timing(batch.time_embedding)
@@ -96,11 +101,26 @@ class Pi0(PaliGemma):
             actions = clean.mixed(given, actions - velocity / len(time_embeddings))
         return actions
 
-    def trace(self, observation: Observation, noise: Tensor, time_embeddings: Tensor, steps: Steps) -> Tensor:
-        cache, path = self.encode(observation.prefix), [noise]
+    def trace(
+        self, observation: Observation, noise: Tensor, time_embeddings: Tensor, steps: Steps, features: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Every point of the sampler's path, and if asked the `features` for a critic.
+
+        Those are the mean output of pi0.5's language model, or of pi0's expert at the first step, as only that sees the
+        state. Neither depends on the step that explores.
+        """
+        (tokens, cache), path = self.read(observation.prefix, None, whole=features and self.pi05), [noise]
+        outputs = []
         for timing, keep, push, kick in zip(self._timings(time_embeddings), *steps, strict=True):
-            path.append(keep * path[-1] - push * self.velocity(observation, cache, path[-1], timing) + kick)
-        return torch.stack(path)
+            outputs.append(self._outputs(observation, cache, path[-1], timing))
+            path.append(keep * path[-1] - push * self.action_out(outputs[-1]) + kick)
+        if not features:
+            return torch.stack(path)
+        if not self.pi05:
+            return torch.stack(path), outputs[0].mean(dim=1)
+        length = observation.prefix.length[:, None]
+        is_valid = (torch.arange(tokens.shape[1], device=tokens.device) < length)[..., None]
+        return torch.stack(path), F.rms_norm(tokens.float(), tokens.shape[2:]).where(is_valid, 0).sum(dim=1) / length
 
     def log_probs(self, step: NoisyStep) -> Tensor:
         cache, timing = self.encode(step.observation.prefix), self.timing(step.time_embedding)
