@@ -43,6 +43,7 @@ class Learning(Protocol):
     def picture_shape(self, slot: str) -> tuple[int, int] | None: ...
     def chain(self, stats: NormStats) -> Chain: ...
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample: ...
+    def with_draws(self, sample: Sample, rng: np.random.Generator, count: int) -> Sample: ...
     def collate(self, batch: Batch) -> Arrays: ...
 
 
@@ -100,7 +101,7 @@ class Batches:
             self._sound(functools.partial(self._sample, at=(step, place)), row, self.training_rows, damage, step)
             for row, place in zip(self.rows(step, places), places, strict=True)
         ]
-        return self._batch(samples, generators, augmented=self._config.algorithm.augment), damage
+        return self._batch(samples, generators, is_trained_on=True), damage
 
     def validation(
         self, size: int, places: range | None = None, damage: Damage | None = None
@@ -115,7 +116,7 @@ class Batches:
         for rows, real in self.validation_rows_by(size, places):
             generators = [generator(self._config.seed, "validation", row) for row in rows]
             samples = [self._sound(self._sample, row, self.validation_rows, damage) for row in rows]
-            yield self._batch(samples, generators, augmented=False), real
+            yield self._batch(samples, generators, is_trained_on=False), real
 
     def validation_rows_by(self, size: int, places: range | None = None) -> Iterator[tuple[list[int], int]]:
         """The rows of `validation`'s batches, each with its count of real samples."""
@@ -149,11 +150,17 @@ class Batches:
     def _all_actions(self) -> np.ndarray:
         return np.concatenate([dataset.actions for dataset in self._data.datasets])
 
-    def _batch(self, plain: Sequence[Sample], generators: Sequence[np.random.Generator], *, augmented: bool) -> Arrays:
-        samples = []
+    def _batch(
+        self, plain: Sequence[Sample], generators: Sequence[np.random.Generator], *, is_trained_on: bool
+    ) -> Arrays:
+        samples, settings = [], self._config.algorithm
         for own, rng in zip(plain, generators, strict=True):
             sample = self._model.with_noise(own, rng)
-            samples.append({**sample, "image": augment(sample["image"], rng)} if augmented else sample)
+            if is_trained_on and settings.augment:
+                sample = {**sample, "image": augment(sample["image"], rng)}
+            if is_trained_on and (draws := settings.noise_draws or 1) > 1:  # last, so that the rest stays as it is
+                sample = self._model.with_draws(sample, rng, draws)
+            samples.append(sample)
         return self._model.collate(stack(samples))
 
     def _sound(self, read: Callable[[int], T], row: int, others: np.ndarray, damage: Damage, step: int = 0) -> T:

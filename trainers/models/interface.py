@@ -163,12 +163,18 @@ class PolicySpec(ModelSpec):
 class ImitatingSpec(PolicySpec):
     """The spec of a policy that can `imitate`. Its module has `loss(batch)`, with a value or several for each row."""
 
+    shares_prefix: ClassVar[bool] = False
+
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
         """The sample with the random numbers that its loss needs.
 
         They are drawn in NumPy, so that they are the same on any backend.
         """
         return sample
+
+    def with_draws(self, sample: Sample, rng: np.random.Generator, count: int) -> Sample:
+        """The sample with `count` draws of those numbers in place of one. Only a model that `shares_prefix` has it."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def collate(self, batch: Batch) -> Arrays:

@@ -21,6 +21,12 @@ class Supervised(AlgorithmConfig):
     on_torch = on_jax = "trainers.algorithms.supervised.objective:models_own_loss"
 
     augment: bool = setting(True, "Crop, rotate and recolour the training pictures at random.")
+    noise_draws: int | None = setting(
+        None,
+        "For pi0 and pi0.5, the draws of noise and time that share each sample's prefix. None is one.",
+        POSITIVE,
+        at_most(256),
+    )
     mask_padded_steps: bool = setting(False, "Leave the steps past an episode's end out of the loss.")
     mask_padded_dimensions: bool = setting(False, "Leave the dimensions that only pad an action out of the loss.")
     val_samples: int = operational(256, "Held-out frames, spread evenly, on which the policy is evaluated.", POSITIVE)

@@ -94,7 +94,9 @@ class Critic:
         estimates = np.stack([values, values + advantages, (advantages - mean) / (math.sqrt(variance) + 1e-5)])
         metrics = rollout.metrics | ({"explained_variance": 1 - variance / spread} if spread else {})
         by_episode = dict(zip(episodes, np.split(estimates, ends, axis=1), strict=False))
-        return ValuedRollout(**attrs.asdict(attrs.evolve(rollout, metrics=metrics), recurse=False), estimates=by_episode)
+        return ValuedRollout(
+            **attrs.asdict(attrs.evolve(rollout, metrics=metrics), recurse=False), estimates=by_episode
+        )
 
     def learn(self, rollout: ValuedRollout, shares: Iterable[tuple[list[list[int]], int]], step: int) -> Metrics:
         """Take the updates of a step, on the same `shares` of the chunks as the policy's."""

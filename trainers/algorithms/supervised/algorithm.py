@@ -77,6 +77,10 @@ class Imitation(Algorithm):
         model = checks.prepare_model(
             search, config, described, resumed, validates=validates, check=lambda own: _host_memory(own, data, setup)
         )
+        if model and (settings.noise_draws or 1) > 1 and not model.shares_prefix:
+            findings.add(
+                f"{config.model.title} takes one draw of noise for each sample. Leave out --algorithm.noise-draws."
+            )
         if not (data and stats and model and can_evaluate):
             return None
         return SupervisedIngredients(

@@ -60,7 +60,9 @@ class TorchLearner:
         self._has_gradients = True
         # Large ones first, which keep the device busy while the host queues the small ones.
         order = sorted((key for key in live if live[key].numel()), key=lambda key: -live[key].numel())
-        slices: list[dict[str, Tensor]] = [{group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order]
+        slices: list[dict[str, Tensor]] = [
+            {group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order
+        ]
         self._passes: dict[Objective, Replayed] = {}
         self._may_record = can_compile(blueprint.compile_mode) and not (
             blueprint.mesh or blueprint.options.deterministic

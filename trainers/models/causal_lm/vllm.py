@@ -78,7 +78,9 @@ class Client:
         choices = sorted(answer["choices"], key=lambda choice: choice["index"])
         if len(choices) != len(keys) or any(choice["finish_reason"] not in ("stop", "length") for choice in choices):
             raise ServerLostError(f"vLLM at {self.url} has broken off a response.")
-        log_probs = [np.array([token["logprob"] for token in own["logprobs"]["content"]], np.float32) for own in choices]
+        log_probs = [
+            np.array([token["logprob"] for token in own["logprobs"]["content"]], np.float32) for own in choices
+        ]
         return [*map(Completion, (np.array(own["token_ids"]) for own in choices), log_probs)]
 
     def load(self, folder: Path) -> None:

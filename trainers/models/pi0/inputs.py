@@ -7,12 +7,12 @@ Axes: B batch, C cameras, L prompt tokens, S prefix tokens (pictures, then promp
 U suffix tokens (T, and for pi0 one more, the state), E width of the action expert.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from trainers.core.batch import Array, Batch, BatchShape
+from trainers.core.batch import Array, Arrays, Batch, BatchShape, map_arrays
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.chunking import Clean
 
@@ -39,7 +39,10 @@ class Observation(NamedTuple):
 
 
 class FlowBatch(NamedTuple):
-    """An observation, a point on the path from actions to noise, and the velocity to predict there."""
+    """An observation, a point on the path from actions to noise, and the velocity to predict there.
+
+    With K draws for each sample, the fields that depend on the draw have an axis for them after B.
+    """
 
     observation: Observation
     noisy_actions: Array  # float32 [B, T, A]
@@ -47,6 +50,16 @@ class FlowBatch(NamedTuple):
     velocity: Array  # float32 [B, T, A]
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
     clean: Clean | tuple[()] = ()
+
+    def by_draw(self, cache: Arrays, repeat: Callable[[Array, int], Array]) -> tuple["FlowBatch", Arrays]:
+        """The batch and its prefix's `cache` with a row for each draw. `repeat` repeats each row of an array."""
+        if self.velocity.ndim == 3:
+            return self, cache
+        drawn = (array.reshape(-1, *array.shape[2:]) for array in self[1:4])
+        (prefix, state, mask), draws = self.observation, self.velocity.shape[1]
+        shared = prefix.length, state, mask, self.loss_weight, self.clean, tuple(cache)
+        length, state, mask, weight, clean, cache = map_arrays(lambda array: repeat(array, draws), shared)
+        return FlowBatch(Observation(prefix._replace(length=length), state, mask), *drawn, weight, clean), list(cache)  # type: ignore[call-arg]
 
 
 def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:
@@ -81,19 +94,20 @@ def flow_batch(
     """Mix the batch's actions with `noise` [B, T, A] at `time` [B]: 0 is the actions, 1 the noise.
 
     An `action_mask` [B, T, A] in the batch leaves values out of the loss. Every sample still counts the same.
-    With a `delay` [B], so many first steps are given as they are, and left out too.
+    With a `delay` [B], so many first steps are given as they are, and left out too. Several draws have `noise`
+    [B, K, T, A] and `time` [B, K].
     """
     actions, noise, time = (np.asarray(array, np.float32) for array in (batch["actions"], noise, time))
-    weight, clean = time[:, None, None], cast(Any, ())
+    weight, clean, shared = time[..., None, None], cast(Any, ()), np.s_[:, None] if time.ndim == 2 else np.s_[:]
     counts = np.asarray(batch.get("action_mask", np.ones_like(actions)), np.float32)
     if "delay" in batch:  # one step must be left to learn from
         clean = clean_steps(np.minimum(batch["delay"], counts.any(axis=2).sum(axis=1) - 1), shape, architecture)
-        weight, counts = weight * ~clean.steps, counts * ~clean.steps
+        weight, counts = weight * ~clean.steps[shared], counts * ~clean.steps
     return FlowBatch(
         observation=observe(batch, shape, architecture),
-        noisy_actions=weight * noise + (1 - weight) * actions,
+        noisy_actions=weight * noise + (1 - weight) * actions[shared],
         time_embedding=embed_time(time, architecture),
-        velocity=noise - actions,
+        velocity=noise - actions[shared],
         loss_weight=counts / counts.mean(axis=(1, 2), keepdims=True),
         clean=clean,
     )
@@ -109,12 +123,21 @@ def draw_noise_and_time(rng: np.random.Generator, action_shape: tuple[int, int])
     return rng.standard_normal(action_shape, np.float32), 0.001 + 0.999 * rng.beta(1.5, 1.0)
 
 
+def balanced_draws(
+    rng: np.random.Generator, action_shape: tuple[int, int], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Several draws that balance each other: pairs of opposite noise, and a time from each equally likely range."""
+    noise = rng.standard_normal(((count + 1) // 2, *action_shape), np.float32)
+    times = ((np.arange(count) + rng.random(count)) / count) ** (2 / 3)
+    return np.stack([noise, -noise], axis=1).reshape(-1, *action_shape)[:count], 0.001 + 0.999 * times
+
+
 def embed_time(time: np.ndarray, architecture: Architecture) -> np.ndarray:
     """Sines and cosines of `time` [N] at periods from 0.004 to 4: float32 [N, E]."""
     assert architecture.expert is not None
     periods = 0.004 * 1000 ** np.linspace(0, 1, architecture.expert.width // 2)
-    angles = 2 * np.pi * time.astype(np.float64)[:, None] / periods
-    return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+    angles = 2 * np.pi * time.astype(np.float64)[..., None] / periods
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=-1).astype(np.float32)
 
 
 def sampler_times(num_steps: int, *, exact: bool = False) -> np.ndarray:

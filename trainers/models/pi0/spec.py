@@ -121,17 +121,18 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
     def _towers(self) -> list[towers.Tower]:
         architecture = self.architecture
         prefix, suffix = architecture.prefix_length(self.shape), architecture.suffix_length(self.shape)
+        draws = getattr(self.config.algorithm, "noise_draws", None) or 1
         return [
             (architecture.vision, architecture.picture_tokens(self.shape), architecture.tokens_per_image),
             (architecture.language, prefix, prefix),
-            (architecture.expert or architecture.language, suffix, prefix + suffix),
+            (architecture.expert or architecture.language, draws * suffix, prefix + suffix),
         ]
 
 
 class FlowSpec(PaliGemmaSpec, ExploringSpec):
     """The spec of pi0 or pi0.5."""
 
-    follows_guides = True
+    follows_guides = shares_prefix = True
 
     def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
         with_state = self.model.pi05 and self.model.discrete_state_input
@@ -170,6 +171,10 @@ class FlowSpec(PaliGemmaSpec, ExploringSpec):
     def with_noise(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = super().with_noise(sample, rng)
         return {**sample, "delay": rng.integers(self.max_delay + 1)} if self.max_delay else sample
+
+    def with_draws(self, sample: Sample, rng: np.random.Generator, count: int) -> Sample:
+        noise, time = inputs.balanced_draws(rng, sample["actions"].shape, count)
+        return {**sample, "noise": noise, "time": time}
 
     def predict(
         self,

@@ -50,11 +50,13 @@ class Pi0(PaliGemma):
         return self.action_out(out[:, -actions.shape[1] :].astype(jnp.float32))
 
     def loss(self, batch: FlowBatch) -> jax.Array:
-        cache, timing = self.encode(batch.observation.prefix), self.timing(batch.time_embedding)
+        rows, cache = len(batch.velocity), self.encode(batch.observation.prefix)
+        batch, cache = batch.by_draw(cache, lambda own, count: own.repeat(count, axis=0))
+        timing = self.timing(batch.time_embedding)
         if batch.clean:
             timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
         predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
-        return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1)
+        return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1).reshape(rows, -1)
 
     def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
         cache = self.encode(observation.prefix)

@@ -62,11 +62,15 @@ class Pi0(PaliGemma):
         return out[:, -actions.shape[1] :].float()
 
     def loss(self, batch: FlowBatch) -> Tensor:
-        cache, timing = self.encode(batch.observation.prefix), self.timing(batch.time_embedding)
+        rows, cache = len(batch.velocity), self.encode(batch.observation.prefix)
+        batch, cache = batch.by_draw(
+            cache, lambda own, count: own[:, None].expand(-1, count, *own.shape[1:]).flatten(0, 1)
+        )
+        timing = self.timing(batch.time_embedding)
         if batch.clean:
             timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
         predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
-        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1)
+        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1).reshape(rows, -1)
 
     def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
         cache, actions = self.encode(observation.prefix), noise
