@@ -63,7 +63,7 @@ class Request:
     def config_to_train(self, more: Mapping[str, Any] | None = None) -> TrainConfig:
         """Return `config`, unless training it would run a file that only a stored config names."""
         config = self.config(more)
-        for path, file in config.algorithm.code_files.items():
+        for path, file in {**config.algorithm.code_files, **config.algorithm.programs}.items():
             if self.base_is_stored and path not in {**self.values, **(more or {})}:
                 raise ConfigError(
                     f"The stored config names the code in {file!r}, which is not run on its word alone. If you trust "

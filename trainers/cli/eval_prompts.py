@@ -39,7 +39,9 @@ def evaluate(options: PromptOptions, source: PolicyOptions, values: Mapping[str,
     with contextlib.redirect_stdout(sys.stderr), console.transcript():
         checkpoint, entry = source.found
         assert entry is not None
-        config: Any = registry.with_values(entry, {**values, **({"model.dtype": source.dtype} if source.dtype else {})})
+        own_sampler = {f"algorithm.{name}": None for name in ("sampler", "vllm_python", "vllm_url", "vllm_devices")}
+        dtype = {"model.dtype": source.dtype} if source.dtype else {}
+        config: Any = registry.with_values(entry, {**own_sampler, **values, **dtype})
         if not (files := (options.prompts,) if options.prompts else config.data.val_files):
             raise UserError(f"{config.name} has no validation files. Pass --prompts FILE.")
         if (

@@ -140,6 +140,10 @@ class GRPO(AlgorithmConfig):
         return {"algorithm.reward_file": self.reward_file} if self.reward_file else {}
 
     @property
+    def programs(self) -> Mapping[str, str]:
+        return {"algorithm.vllm_python": self.vllm_python} if self.vllm_python else {}
+
+    @property
     def code_functions(self) -> tuple[tuple[str, str], ...]:
         return ((self.reward_file, self.reward_function or "compute_score"),) if self.reward_file else ()
 

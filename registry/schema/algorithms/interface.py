@@ -49,6 +49,11 @@ class AlgorithmConfig(Kind, noun="algorithm"):
         return {}
 
     @property
+    def programs(self) -> Mapping[str, str]:
+        """The programs that training starts, by the dotted path of the field that names each."""
+        return {}
+
+    @property
     def code_functions(self) -> tuple[tuple[str, str], ...]:
         """The rewards that training calls in those files, each as its file and its name."""
         return ()

@@ -161,3 +161,10 @@ def test_eval_gives_pass_at_k_and_keeps_it_with_the_run(capsys):
     assert json.loads(next(Path("run").glob("*/1-prompts/results.json")).read_text())["value"] == one["value"]
     assert main(["eval", "run", "--algorithm.reward-file=score.py", "--samples=2"]) == 0
     assert "20 prompts, with 2 samples each" in capsys.readouterr().out
+
+
+def test_a_stored_config_starts_no_program_on_its_word(capsys):
+    config = registry.override(registry.get(QWEN3), ["--algorithm.sampler=vllm", "--algorithm.vllm-python=./theirs"])
+    Path("config.json").write_text(registry.to_json(config))
+    assert main(["train", "config.json", "--exp-name=x", "--dry-run"]) == 2
+    assert "pass it with --algorithm.vllm-python" in capsys.readouterr().err

@@ -45,7 +45,7 @@ class VLLMSampler:
     def __init__(self, learner: TorchLearner, placement: Placement, config: Any) -> None:
         self._learner, self._placement, self._settings = learner, placement, config.algorithm
         team, url = placement.team, self._settings.vllm_url
-        sharing = team.size if url or team.size == 1 else self._settings.vllm_devices or 1
+        self._sharing = sharing = team.size if url or team.size == 1 else self._settings.vllm_devices or 1
         if not url and team.local_size % sharing:
             raise RunFailedError(f"--algorithm.vllm-devices must divide the {team.local_size} workers of a node.")
         self._leader = team.rank - team.rank % sharing
@@ -64,15 +64,17 @@ class VLLMSampler:
         torch.cuda.empty_cache()
         for left in reversed(range(_ATTEMPTS)):
             try:
-                url = self._together(lambda: self._wake(go_on))[1][self._leader]
-                self._compare(url, settings.temperature or 1.0)
-                groups, _ = self._together(functools.partial(_generate, url, prompts, keys, settings, go_on))
+                urls = self._placement.gather_text(self._together(lambda: self._wake(go_on)))
+                if not all(urls[:: self._sharing]):
+                    return None
+                self._compare(url := urls[self._leader], settings.temperature or 1.0)
+                groups = self._together(functools.partial(_generate, url, prompts, keys, settings, go_on))
                 self._together(self._sleep)
                 return groups
             except ServerLostError as error:
                 if isinstance(self._client, Server):
                     log.warning("vLLM's log says:\n%s", self._client.last_words())
-                    self._client = self._client.close()  # type: ignore[func-returns-value]
+                    self._stop()
                 if not left:
                     raise NoBatchError(f"{error} That was attempt {_ATTEMPTS}. Mend it, and pass --resume.") from error
                 log.warning("%s The rollout is repeated.", error)
@@ -80,12 +82,16 @@ class VLLMSampler:
         raise AssertionError
 
     def close(self) -> None:
-        if isinstance(self._client, Server):
-            self._client.close()
+        self._stop()
         self._scratch.cleanup()
 
-    def _together(self, work: Callable[[], Any]) -> tuple[Any, list[str]]:
-        """This process's result, and every process's if that is a text. If one has lost its server, all raise."""
+    def _stop(self) -> None:
+        if isinstance(self._client, Server):
+            self._client.close()
+            self._client = None
+
+    def _together(self, work: Callable[[], Any]) -> Any:
+        """The result of this process's `work`. If one process has lost its server, all raise."""
         result, lost = None, ""
         try:
             result = work()
@@ -93,7 +99,7 @@ class VLLMSampler:
             lost = str(error)
         if cause := max(self._placement.gather_text(lost)):
             raise ServerLostError(cause)
-        return result, self._placement.gather_text(result if isinstance(result, str) else "")
+        return result
 
     def _write_weights(self) -> None:
         """Write the weights as transformers does. All processes gather them, and each leader writes."""
@@ -102,10 +108,8 @@ class VLLMSampler:
         if self._folder == earlier:
             return
         (earlier / TENSORS).unlink(missing_ok=True)
-        size, shapes = (
-            blueprint.architecture.size,
-            {leaf.name: leaf.shape for leaf in blueprint.leaves if not leaf.adapter},
-        )
+        size = blueprint.architecture.size
+        shapes = {leaf.name: leaf.shape for leaf in blueprint.leaves if not leaf.adapter}
         # The head is written apart, as vLLM on a CPU goes on with its old copy of a tied one.
         sources = {name: name for name in shapes} | ({HEAD: EMBEDDING} if size.tied else {})
         merged = merged_weight(blueprint, functools.partial(learner.whole, "params"))
@@ -125,7 +129,7 @@ class VLLMSampler:
             self._client = server = Server(self._python, self._folder, self._flags(), self._environment)
             while not server.is_ready():
                 if not go_on():
-                    self._client = server.close()  # type: ignore[func-returns-value]
+                    self._stop()
                     return ""
                 time.sleep(0.25)
         elif isinstance(self._client, Server):
@@ -140,17 +144,11 @@ class VLLMSampler:
     def _compare(self, url: str, temperature: float) -> None:
         """Check that vLLM computes what the trainer does. Checksums cannot see the copies that its kernels keep."""
         settings, prompt = Sampling(temperature=temperature, max_tokens=1, end_ids=(), slots=_PROBES), np.arange(1, 2)
-        theirs, urls = (
-            self._together(lambda: url and Client(url).generate(prompt, np.zeros(_PROBES), settings))[0],
-            self._placement.gather_text(url),
-        )
-        if not all(urls):
-            return
+        theirs = self._together(lambda: Client(url).generate(prompt, np.zeros(_PROBES), settings))
         packed = Packed.of([(prompt, own.tokens) for own in theirs])
         ours = self._learner.served.call("log_probs", packed, temperature=temperature)
-        if (gap := np.abs(ours - [own.log_probs[0] for own in theirs]).mean()) > _LARGEST_GAP[
-            self._learner.blueprint.dtype
-        ]:
+        gap = np.abs(ours - [own.log_probs[0] for own in theirs]).mean()
+        if not gap <= _LARGEST_GAP[self._learner.blueprint.dtype]:
             raise RunFailedError(
                 f"The log-probabilities of vLLM at {url} are {gap:.2g} from the trainer's. It must serve this model, "
                 f"and be started with {' '.join(FLAGS)}."
@@ -180,7 +178,7 @@ def _generate(
     """Ask for every prompt's group, with at most `settings.slots` responses under way."""
     asked: list[concurrent.futures.Future[list[Completion]]] = []
     waiting: set[concurrent.futures.Future[list[Completion]]] = set()
-    while url and go_on():
+    while go_on():
         while len(asked) < len(prompts) and len(waiting) * keys.shape[1] < settings.slots:
             asked.append(
                 in_background(functools.partial(Client(url).generate, prompts[len(asked)], keys[len(asked)], settings))
