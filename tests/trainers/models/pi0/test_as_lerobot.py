@@ -85,6 +85,8 @@ def test_an_export_opens_by_lerobots_files_alone_and_converts_back(few_words, na
     assert exported(name, *CASES[name]) == 0
     np.testing.assert_array_equal(actions_of(f"theirs/{name}"), wanted := actions_of(f"runs/{name}"))
     np.testing.assert_allclose(actions_of(theirs := without_our_files(f"theirs/{name}")), wanted, atol=1e-4)
+    assert main(["eval", theirs, "--data=data", "--backend=torch"]) == 0
+    assert exported("next", *CASES[name], f"--weight-loader.params-path={theirs}") == 0
     assert main(["convert", theirs, "ours", "--to=trainbook"]) == 0
     np.testing.assert_array_equal(actions_of("ours"), actions_of(theirs))
     assert np.array_equal(actions_of(theirs, task="take the_cloth"), actions_of(theirs)) == (name == "pi05")
