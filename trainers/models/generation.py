@@ -81,7 +81,10 @@ class Completion(NamedTuple):
 class Sampling:
     """The settings of a sampler.
 
-    A temperature of 0 is greedy. `slots` is the most responses in progress at once, and at least a group.
+    Attributes:
+        temperature: 0 is greedy.
+        slots: The most responses in progress at once, which is at least a group.
+        cache_tokens: The most tokens that the cache may hold. None lets every slot reach its full length.
     """
 
     temperature: float
@@ -91,6 +94,7 @@ class Sampling:
     min_tokens: int = 0
     end_ids: Sequence[int]
     slots: int
+    cache_tokens: int | None = None
 
 
 class Sampler(Protocol):
@@ -121,15 +125,11 @@ class Reference(Protocol):
 
 @attrs.frozen
 class Plan:
-    """How sampling and updating share a device. The sampler's cache has `cache_tokens` positions in all its slots."""
+    """How sampling and updating share a device. The sampler's cache holds at most `cache_tokens` tokens."""
 
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
-
-    def slots(self, algorithm: GRPO, length: int, group: int) -> int:
-        fitting = MOST_SLOTS if algorithm.sampler else min(MOST_SLOTS, self.cache_tokens // length)
-        return max(group, algorithm.responses_at_once or fitting)
 
 
 @attrs.frozen(kw_only=True, slots=False)

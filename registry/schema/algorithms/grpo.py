@@ -116,7 +116,7 @@ class GRPO(AlgorithmConfig):
         None, "Tokens on a device at once in an update. None picks what fits.", POSITIVE
     )
     responses_at_once: int | None = operational(
-        None, "Responses that a device samples side by side. None picks what fits.", POSITIVE
+        None, "The most responses that a device samples side by side. None is 1,024, as far as they fit.", POSITIVE
     )
 
     @property

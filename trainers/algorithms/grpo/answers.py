@@ -15,7 +15,7 @@ from trainers.algorithms.rl.scoring import Score, Scorer
 from trainers.backends.placement import Placement
 from trainers.core.batch import Metrics
 from trainers.errors import StepAbandoned
-from trainers.models.generation import Completion, Plan, Sampler, Sampling
+from trainers.models.generation import MOST_SLOTS, Completion, Plan, Sampler, Sampling
 from trainers.system import signals, watchdog
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,6 @@ class Answerer:
         )
         assert tokenizer is not None
         keys = rng.integers(0, 2**32, (len(prompts.tokens), group))
-        length = max(map(len, prompts.tokens)) + algorithm.max_response_tokens
         settings = Sampling(
             temperature=temperature,
             top_k=algorithm.top_k,
@@ -90,7 +89,8 @@ class Answerer:
             max_tokens=algorithm.max_response_tokens,
             min_tokens=algorithm.min_response_tokens,
             end_ids=tokenizer.end_ids,
-            slots=self.plan.slots(algorithm, length, group),
+            slots=max(group, algorithm.responses_at_once or MOST_SLOTS),
+            cache_tokens=self.plan.cache_tokens,
         )
 
         def go_on() -> bool:

@@ -22,6 +22,10 @@ class _Recording(NamedTuple):
     inputs: list[Tensor]
     output: Arrays
 
+    def replay(self) -> Arrays:
+        self.graph.replay()
+        return map_arrays(Tensor.clone, self.output)
+
 
 class Replayed:
     """Calls a function of tensors with NumPy arrays, and as a CUDA graph if it `records`.
@@ -34,27 +38,28 @@ class Replayed:
         self._recordings: dict[Any, _Recording] = {}
 
     def __call__(self, *arrays: Arrays) -> Arrays:
-        if not self._records:
-            return self._function(*to_device(arrays))
-        flat: list[np.ndarray] = pytree.tree_leaves(arrays)
+        return self.repeated(1, *arrays)[0]
+
+    def repeated(self, times: int, *arrays: Arrays) -> list[Arrays]:
+        """The results of so many calls. Each finds the arguments as the one before has left them."""
+        flat: list[np.ndarray] = pytree.tree_leaves(arrays) if self._records else []
         shapes = tuple((array.shape, array.dtype) for array in flat)
         if recording := self._recordings.get(shapes):
             for tensor, array in zip(recording.inputs, flat, strict=True):
                 tensor.copy_(pinned(array), non_blocking=True)
-            recording.graph.replay()
-            return map_arrays(Tensor.clone, recording.output)
+            return [recording.replay() for _ in range(times)]
 
         inputs = to_device(arrays)
-        if len(self._recordings) == _MOST_GRAPHS:
-            return self._function(*inputs)
+        if not self._records or len(self._recordings) == _MOST_GRAPHS:
+            return [self._function(*inputs) for _ in range(times)]
         # The graphs take turns, and each result is copied at once, so they can share their memory.
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
-        result, graph, output = run_and_record(lambda: self._function(*inputs), pool)
-        self._recordings[shapes] = _Recording(graph, pytree.tree_leaves(inputs), output)
-        return result
+        result, graph, output = _run_and_record(lambda: self._function(*inputs), pool)
+        recording = self._recordings[shapes] = _Recording(graph, pytree.tree_leaves(inputs), output)
+        return [result, *(recording.replay() for _ in range(times - 1))]
 
 
-def run_and_record(function: Callable[[], Any], pool: Any = None) -> tuple[Any, torch.cuda.CUDAGraph, Any]:
+def _run_and_record(function: Callable[[], Any], pool: Any) -> tuple[Any, torch.cuda.CUDAGraph, Any]:
     """Run a function once, which compiles what recording could not, and then record it as a CUDA graph.
 
     Returns that run's result, the graph, and the tensors in which the graph leaves its result.

@@ -19,7 +19,7 @@ from trainers.algorithms.grpo.targets import Targets
 from trainers.algorithms.rl.advantages import overlong_penalties, token_weights
 from trainers.cli import main
 from trainers.cli.eval_prompts import pass_at
-from trainers.models.causal_lm.on_torch.sampler import draw
+from trainers.models.causal_lm.on_torch.drawing import draw
 
 VERL = {name[5:]: own for name, own in np.load(ROOT / "tests/reference/rl/vectors.npz").items() if name[:5] == "verl/"}
 QWEN3, RUN = "qwen3_4b_grpo_gsm8k", trainers.Run("run")

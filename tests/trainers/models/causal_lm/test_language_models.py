@@ -1,5 +1,7 @@
 """The trained model and the sampler, against transformers."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import attrs
@@ -14,11 +16,13 @@ from tests.vectors import assert_matches, case
 from trainers.algorithms.grpo.on_torch import objective
 from trainers.algorithms.grpo.targets import Targets
 from trainers.backends import interface as backends
-from trainers.models.causal_lm import weights
+from trainers.backends.on_torch.replay import Replayed
+from trainers.models.causal_lm import rollout, weights
 from trainers.models.causal_lm.family import CausalSpec
+from trainers.models.causal_lm.on_torch import engine, paged_attention
 from trainers.models.causal_lm.on_torch import model as torch_model
+from trainers.models.causal_lm.on_torch.drawing import draw
 from trainers.models.causal_lm.on_torch.model import score_logits
-from trainers.models.causal_lm.on_torch.sampler import draw, fast_cached_attention, plain_cached_attention
 from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
 from trainers.models.generation import Packed, Sampling
 
@@ -33,7 +37,7 @@ class Ours:
     def __init__(self, *, recompute=False, **settings):
         config = attrs.evolve(registry.get("qwen_grpo"), model=registry.CausalLM(dtype="float32", **settings))
         start = weights.find(Path("model"), registry.WeightLoader(), config.model, seed=0)
-        spec = CausalSpec(config=config, start=start, architecture=start.architecture, max_length=64)
+        spec = CausalSpec(config=config, start=start, architecture=start.architecture, max_length=400)
         blueprint = spec.blueprint(backends.RunOptions(backend="torch", recompute=recompute))
         self.learner = backends.load("torch").learner(blueprint, registry.AdamW(), None, {"params": start.source()}, 0)
         self.leaves, self.sampler, self.reference = (
@@ -43,7 +47,7 @@ class Ours:
         )
 
     def sample(self, keys, slots, temperature=0.7, prompts=PROMPTS, **more):
-        settings = Sampling(temperature=temperature, max_tokens=20, end_ids=ENDS, slots=slots, **more)
+        settings = Sampling(temperature=temperature, slots=slots, **{"max_tokens": 20, "end_ids": ENDS} | more)
         return self.sampler.sample(prompts, np.asarray(keys), settings, lambda: True)
 
     def log_probs(self, batch):
@@ -99,6 +103,44 @@ def test_a_response_depends_on_its_key_and_not_on_its_slot_or_neighbours():
     responses = [tuple(tokens) for group in roomy for tokens in group]
     assert len(set(responses)) > 15
     assert all(not set(tokens[:-1]) & set(ENDS) and (tokens[-1] in ENDS or len(tokens) == 20) for tokens in responses)
+
+
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_long_responses_in_a_small_cache_are_those_of_a_large_one(as_on_a_gpu, monkeypatch):
+    model, ours, keys = save_model("model"), Ours(), np.arange(9).reshape(3, 3)
+    prompts = [np.random.default_rng(length).integers(2, 260, length) for length in (64, 150, 3)]
+    long = {"prompts": prompts, "max_tokens": 170, "end_ids": [7], "temperature": 3.0}
+    roomy = ours.sample(keys, 9, **long)
+
+    monkeypatch.setattr(rollout, "_HEAD_START", 1)
+    if as_on_a_gpu:  # with idle rows, and with steps past a response's end
+        monkeypatch.setattr(engine, "can_compile", bool)
+        monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=False))
+        monkeypatch.setattr(paged_attention, "kernel_for", lambda *_: paged_attention.plain)
+    read, rows_read = engine.TorchEngine.read, []
+    monkeypatch.setattr(engine.TorchEngine, "read", lambda *args: rows_read.extend(args[2].drawn) or read(*args))
+    tight = ours.sample(keys, 9, cache_tokens=1, **long)
+
+    assert max(rows_read) > 0  # a response was set aside, and read again
+    assert len({len(own.tokens) for group in tight for own in group}) > 2
+    for prompt, group, expected in zip(prompts, tight, roomy, strict=True):
+        for own, other in zip(group, expected, strict=True):
+            assert own.tokens.tolist() == other.tokens.tolist()
+            logits = model(torch.tensor(np.concatenate([prompt, own.tokens])[None])).logits[0, len(prompt) - 1 : -1]
+            theirs = (logits / 3).log_softmax(-1)[np.arange(len(own.tokens)), own.tokens]
+            np.testing.assert_allclose(own.log_probs, theirs.detach(), atol=2e-5)
+
+
+def test_the_cache_is_freed_when_sampling_ends_and_not_by_a_later_collection(monkeypatch):
+    save_model("model")
+    ours, caches, plain = Ours(), [], paged_attention.plain
+    monkeypatch.setattr(paged_attention, "plain", lambda *args: caches.append(weakref.ref(args[1])) or plain(*args))
+    gc.disable()
+    try:
+        ours.sample([[0]] * 6, slots=6)
+        assert {cache() for cache in caches} == {None}
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("varied", ["keys", "index"])
@@ -177,12 +219,3 @@ def test_a_start_token_that_the_config_asks_for_is_added_once_and_a_resume_keeps
     assert start_tokens("checkpoint", as_stored=True)[0] == counts
     # Release 0.1.0 stored the files as they were, and went by the post-processor alone.
     assert start_tokens("model", as_stored=True)[0] == [in_post_processor, 1, 1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="the kernel needs a GPU")
-def test_heads_too_wide_for_the_kernels_shared_memory_are_attended_plainly():
-    query, cache = torch.randn(2, 4, 1024, device="cuda"), torch.randn(2, 8, 2, 2, 1024, device="cuda")
-    lengths = torch.tensor([3, 8], device="cuda")
-    torch.testing.assert_close(
-        fast_cached_attention(query, cache, lengths), plain_cached_attention(query, cache, lengths)
-    )

@@ -1,0 +1,91 @@
+"""The device's part of sampling: reading texts into a paged cache, and decoding from it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.compiler import can_compile, compiled, varying
+from trainers.backends.on_torch.device import to_device, to_numpy, torch_device
+from trainers.backends.on_torch.replay import Replayed
+from trainers.core.batch import map_arrays
+from trainers.models.causal_lm.architecture import Sized
+from trainers.models.causal_lm.on_torch import paged_attention
+from trainers.models.causal_lm.on_torch.decoder import Decoder
+from trainers.models.causal_lm.on_torch.drawing import draw
+from trainers.models.causal_lm.on_torch.model import causal_attention
+from trainers.models.causal_lm.pages import PAGE, pages_for
+from trainers.models.causal_lm.rollout import Drawn, Reading, Rollout, Rows
+from trainers.models.generation import Sampling
+
+_STEPS_BETWEEN_LOOKS = 16
+_FEWEST_ROWS = 16  # of a graph, as a step of fewer takes as long
+
+
+class TorchEngine:
+    """Torch's `Engine`. Where attention has its kernel, a step is a CUDA graph for the next power of two of rows."""
+
+    def __init__(self, decoder: Decoder, blueprint: Blueprint[Sized], settings: Sampling, rollout: Rollout) -> None:
+        self._model, self._slots = _CachedModel(decoder, blueprint, settings, rollout), rollout.slots
+        self._has_graphs = self._model.kernel is not None
+        self._step = Replayed(self._model.step, records=self._has_graphs)
+        self.steps = _STEPS_BETWEEN_LOOKS if self._has_graphs else 1
+
+    def read(self, reading: Reading, rows: Rows) -> Drawn:
+        tokens, log_probs = self._model.read(*to_device((reading, rows)))
+        return to_numpy(tokens)[:, None], to_numpy(log_probs)[:, None]
+
+    def decode(self, rows: Rows, steps: int) -> Drawn:
+        count = len(rows.token)
+        if self._has_graphs:
+            idle = min(self._slots, max(_FEWEST_ROWS, 1 << (count - 1).bit_length())) - count
+            rows = map_arrays(lambda own: np.concatenate([own, np.zeros((idle, *own.shape[1:]), own.dtype)]), rows)
+        else:
+            rows = rows._replace(pages=rows.pages[:, : pages_for(rows.position.max() + steps)])
+        tokens, log_probs = zip(*self._step.repeated(steps, rows), strict=True)
+        return to_numpy(torch.stack(tokens, dim=1))[:count], to_numpy(torch.stack(log_probs, dim=1))[:count]
+
+
+class _CachedModel:
+    """A decoder with its cache. Both methods give a token for each row, and its log-probability."""
+
+    def __init__(self, decoder: Decoder, blueprint: Blueprint[Sized], settings: Sampling, rollout: Rollout) -> None:
+        size, self._decoder, self._settings, self._capacity = decoder.size, decoder, settings, rollout.capacity
+        with torch_device():
+            shape = 1 + rollout.page_count, PAGE, 2, size.kv_heads, size.head_dim
+            self._caches = [torch.zeros(shape, dtype=decoder.dtype) for _ in range(size.depth)]
+            self._is_end = torch.isin(torch.arange(size.vocab_size), torch.tensor(settings.end_ids, dtype=torch.long))
+            self._temperature = torch.tensor(float(settings.temperature))
+        self._draw, is_fast = compiled(draw, blueprint.compile_mode), can_compile(blueprint.compile_mode)
+        self.kernel = paged_attention.kernel_for(size.heads, self._caches[0]) if is_fast else None
+
+    def read(self, reading: Reading, rows: Rows) -> tuple[Tensor, Tensor]:
+        texts = reading.texts
+
+        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+            self._caches[layer].flatten(0, 1)[reading.places] = key_value[reading.sources]
+            return causal_attention(query, key_value[:, 0], key_value[:, 1], texts.places, texts.grid)
+
+        hidden = self._decoder.hidden(texts.tokens, texts.positions, attend)
+        return self._next(hidden[texts.predictors[reading.text_of_row]], rows)
+
+    def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Read each row's last token, and move `rows` on to the next in place."""
+        position, lengths = rows.position, rows.position + 1
+        places = PAGE * rows.pages.gather(1, position[:, None] // PAGE)[:, 0].long() + position % PAGE
+
+        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+            self._caches[layer].flatten(0, 1)[places] = key_value
+            return (self.kernel or paged_attention.plain)(query, self._caches[layer], rows.pages, lengths)
+
+        token, log_prob = self._next(self._decoder.hidden(rows.token, position, attend), rows)
+        rows.token.copy_(token)
+        rows.drawn.add_(1)
+        position.copy_(lengths.clamp(max=self._capacity - 1))
+        return token, log_prob
+
+    def _next(self, hidden: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        settings = self._settings
+        own = self._decoder.logits(hidden), rows.key, rows.drawn, rows.drawn >= settings.min_tokens
+        shared = self._is_end, self._temperature, settings.top_k, settings.top_p
+        return self._draw(*(varying(array, 0) for array in own), *shared)
