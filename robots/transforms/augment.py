@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 import attrs
 import numpy as np
-from PIL import Image
+
+from robots.errors import DataError
 
 _ZOOM = 212 / 224
+_LEVELS = np.linspace(0, 1, 256)
 
 
 @attrs.frozen
@@ -27,29 +29,12 @@ class Recolouring:
         return recolouring if applies else None
 
     def __call__(self, picture: np.ndarray) -> np.ndarray:
-        red, green, blue = np.moveaxis(picture, -1, 0).astype(np.float32, order="C")
-        value = np.maximum(np.maximum(red, green), blue)
-        chroma = value - np.minimum(np.minimum(red, green), blue)
-        divisor = np.maximum(chroma, 1)
-        sixths = np.where(
-            value == red,
-            (green - blue) / divisor,
-            np.where(value == green, (blue - red) / divisor + 2, (red - green) / divisor + 4),
-        )
-        sixths += 6 * self.hue
-        saturation = chroma / np.maximum(value, 1)
-        new_value = self._value_table()[value.astype(np.uint8)]
+        from robots.transforms import pixels  # importing Numba takes half a second
 
-        result = np.empty_like(picture)
-        for channel, own_hue in enumerate((0, 2, 4)):
-            distance = np.abs(sixths - own_hue)
-            distance = np.minimum(distance, np.abs(6 - distance))
-            result[..., channel] = new_value * (1 - saturation * np.clip(distance - 1, 0, 1)) + 0.5
-        return result
+        return pixels.recoloured(_as_compiled(picture), np.float32(6 * self.hue), self._value_table())
 
     def _value_table(self) -> np.ndarray:
-        value = np.linspace(0, 1, 256)
-        value = value * (1 - abs(self.brightness)) + max(0, self.brightness)
+        value = _LEVELS * (1 - abs(self.brightness)) + max(0, self.brightness)
         slope = math.tan((1 + self.contrast) * math.pi / 4)
         knee = slope / (2 + 2 * slope)
         value = np.interp(value, [0, knee, 1 - knee, 1], [0, knee / slope, 1 - knee / slope, 1])
@@ -58,12 +43,20 @@ class Recolouring:
 
 def crop_and_rotate(picture: np.ndarray, angle: float, offset: np.ndarray) -> np.ndarray:
     """Zoom in by 5%, turn by `angle` radians and shift by `offset` [x, y] pixels, in one resampling."""
-    height, width = picture.shape[:2]
+    from robots.transforms import pixels
+
     matrix = _ZOOM * np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-    centre = np.array([width, height]) / 2
-    to_source = np.column_stack([matrix, centre + offset - matrix @ centre]).ravel().tolist()
-    image = Image.fromarray(picture)
-    return np.asarray(image.transform(image.size, Image.Transform.AFFINE, to_source, Image.Resampling.BILINEAR))
+    centre = np.array(picture.shape[1::-1]) / 2
+    return pixels.resampled(_as_compiled(picture), np.column_stack([matrix, centre + offset - matrix @ centre]))
+
+
+def _as_compiled(picture: np.ndarray) -> np.ndarray:
+    """The picture as the one type of array for which the loops are compiled. They do not check their indices."""
+    if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
+        raise DataError(f"Augmentation takes uint8 pictures [H, W, 3], not {picture.dtype} {picture.shape}.")
+    view = np.ascontiguousarray(picture).view()
+    view.flags.writeable = False
+    return view
 
 
 def augment(images: Mapping[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:

@@ -3,7 +3,9 @@ import math
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from robots.errors import DataError
 from robots.randomness import generator
 from robots.transforms.augment import Recolouring, augment, crop_and_rotate
 
@@ -36,6 +38,25 @@ def test_geometry_samples_the_stated_source_point():
     np.testing.assert_allclose(
         crop_and_rotate(ramp, angle, offset)[20:-20, 20:-20, :2], expected[20:-20, 20:-20], atol=1.01
     )
+
+
+@pytest.mark.parametrize("size", [(224, 224), (1, 1), (7, 53), (96, 2)])
+def test_geometry_has_the_bits_of_pillows_transform_also_at_the_edges(size):
+    rng = np.random.default_rng(0)
+    usual = [(rng.normal(0, 0.1), rng.normal(0, 3, 2)) for _ in range(9)]
+    for angle, offset in [(0, np.zeros(2)), (3, np.array([1e4, 0])), *usual]:
+        picture = rng.integers(0, 256, (3, *size), np.uint8).transpose(1, 2, 0)
+        turn = 212 / 224 * np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+        centre = np.array(size[::-1]) / 2
+        to_source = np.column_stack([turn, centre + offset - turn @ centre]).ravel().tolist()
+        theirs = Image.fromarray(picture).transform(size[::-1], Image.AFFINE, to_source, Image.BILINEAR)
+        np.testing.assert_array_equal(crop_and_rotate(picture, angle, offset), theirs)
+
+
+@pytest.mark.parametrize("picture", [PICTURE / 255, PICTURE[..., :2], PICTURE[..., 0], PICTURE[:0]])
+def test_what_is_no_rgb_picture_is_refused(picture):
+    with pytest.raises(DataError, match="uint8 pictures"):
+        augment({"base_0_rgb": picture}, generator(0, "test"))
 
 
 def test_wrists_share_their_colours_and_keep_their_geometry():
