@@ -1,7 +1,7 @@
 """OpenVLA-OFT's sizes and constants, and the table of its weights under their published names."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -136,3 +136,8 @@ def _llama(size: LlamaSize) -> Iterator[Leaf]:
             yield _leaf(f"{layer}.{name}_layernorm.weight", size.width, init=_ONE)
     yield _leaf("language_model.model.norm.weight", size.width, init=_ONE)
     yield _leaf("language_model.lm_head.weight", size.vocab_size, size.width)
+
+
+def without_value_head(names: Iterable[str]) -> list[str]:
+    """RLinf's PPO saves its critic among the policy's tensors, where the policy has no use for it."""
+    return [name for name in names if not name.startswith("value_head.")]

@@ -14,7 +14,7 @@ from trainers.checkpoint.store import CheckpointError
 from trainers.core.batch import BatchShape, padded_length
 from trainers.models.layouts import Export, Layout, Wishes
 from trainers.models.openvla import files
-from trainers.models.openvla.architecture import EMBEDDING, leaf_table
+from trainers.models.openvla.architecture import EMBEDDING, leaf_table, without_value_head
 from trainers.models.openvla.spec import OpenVLASpec
 from trainers.models.plain_weights import PlainWeights
 from trainers.models.prompted import PromptedFamily, stored_shape
@@ -63,7 +63,7 @@ def _sized_like(checkpoint: Checkpoint, entry: OpenVLAOFTConfig | None) -> OpenV
             variant=min(OPENVLA_SIZES, key=lambda name: abs(OPENVLA_SIZES[name].llama.width - width))
         )
     leaves = leaf_table(own)
-    unused = sorted(checkpoint.shapes.keys() - {leaf.name for leaf in leaves})
+    unused = without_value_head(sorted(checkpoint.shapes.keys() - {leaf.name for leaf in leaves}))
     if misfits := checkpoint.misfits(leaves) + [f"{name} has no place in it" for name in unused]:
         raise CheckpointError(f"{checkpoint.folder} is not a whole OpenVLA-OFT as RLinf runs it: {abridged(misfits)}.")
     return attrs.evolve(entry or own, variant=own.variant, lora_rank=own.lora_rank, lora_alpha=own.lora_alpha)

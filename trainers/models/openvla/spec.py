@@ -27,7 +27,14 @@ from trainers.data.statistics import Statistics, checked
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec
 from trainers.models.openvla import files
-from trainers.models.openvla.architecture import ACTION_TOKENS, Architecture, Constants, leaf_table, patches
+from trainers.models.openvla.architecture import (
+    ACTION_TOKENS,
+    Architecture,
+    Constants,
+    leaf_table,
+    patches,
+    without_value_head,
+)
 from trainers.models.openvla.model import Choices, OpenVLAModel, actions_of
 from trainers.models.prompted import PromptedSpec
 from trainers.models.starting_weights import Start
@@ -78,7 +85,7 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
 
     def check_surplus(self, start: Start) -> None:
         super().check_surplus(start)
-        if unused := [name for name in start.unused(self.leaves) if not name.startswith("value_head.")]:
+        if unused := without_value_head(start.unused(self.leaves)):
             raise CheckpointError(
                 f"{start.path} has tensors that the model lacks: {abridged(unused)}. Give an OpenVLA-OFT with one "
                 "camera, discrete actions, and neither FiLM nor proprioception."

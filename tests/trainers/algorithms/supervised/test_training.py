@@ -30,7 +30,8 @@ def _entries():
 
 @pytest.mark.parametrize(("name", "backend"), list(_entries()))
 def test_every_entry_trains(name, backend):
-    run = trainers.train(tiny(name, "--backend", backend))
+    at_once = ["--algorithm.critic-warmup-steps=0"] * (registry.get(name).algorithm.type == "ppo")
+    run = trainers.train(tiny(name, "--backend", backend, *at_once))
     assert run.path == Path(f"checkpoints/{name}.tiny/x").absolute()
     assert (run.status["state"], run.steps) == ("finished", [2])
     assert np.isfinite(column(run, "loss")).tolist() == [True, True]

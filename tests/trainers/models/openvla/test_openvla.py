@@ -195,7 +195,7 @@ def test_sampled_tokens_follow_the_tempered_softmax(weights):
     ("change", "said"),
     [
         (lambda tensors: tensors.pop("projector.fc3.bias"), "projector.fc3.bias is missing"),
-        (lambda tensors: tensors.update({"value_head.weight": np.zeros(3, np.float32)}), "value_head.weight"),
+        (lambda tensors: tensors.update({"action_head.weight": np.zeros(3, np.float32)}), "action_head.weight"),
         (lambda tensors: tensors.update({f"{DINO}.reg_token": np.zeros((1, 2, 24), np.float32)}), "not [1, 4, 24]"),
     ],
 )
@@ -207,6 +207,18 @@ def test_every_tensor_must_fit_and_have_a_use(weights, capsys, change, said):
     assert said in capsys.readouterr().err
     with pytest.raises(UserError, match="not a whole OpenVLA-OFT"):
         trainers.load_model("published")
+
+
+def test_the_value_head_of_rlinfs_ppo_is_passed_over(weights):
+    def actions():
+        policy = trainers.load_policy("published", dtype="float32", config=ENTRY)
+        return policy.infer(request_for(LIBERO), noise=np.zeros((8, 7)))["actions"]
+
+    before, shard = actions(), "published/model-00001-of-00002.safetensors"
+    save_file(load_file(shard) | {"value_head.head_l1.weight": np.zeros((4, 3), np.float32)}, shard)
+    np.testing.assert_array_equal(actions(), before)
+    flags = "--weight-loader.params-path=published", "--data.assets.asset-id=mine", "--dry-run"
+    assert train(*flags, entry=ENTRY) == 0
 
 
 def test_lora_trains_only_adapters_and_converts_back_to_the_published_layout(weights):
