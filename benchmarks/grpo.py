@@ -1,6 +1,7 @@
 """Time the sampler beside transformers' `generate`, and a whole GRPO step beside TRL's, from random weights.
 
     python benchmarks/grpo.py trainbook transformers trl
+    python benchmarks/grpo.py trainbook --new-tokens 16000 --fewest-tokens 200 --steps 0 --repeats 1
 
 Sampling is 256 different prompts of 128 tokens, with exactly 256 new tokens each. A step is 32 such prompts with 8
 responses each, a seeded random reward, and one update. Each contender runs in a process of its own.
@@ -77,15 +78,19 @@ def trainbook(folder: Path, options):
     )
     training = GRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config, misfits))
     ids, new = prompt_ids(options), options.new_tokens
-    settings = Sampling(temperature=1.0, max_tokens=new, min_tokens=new, end_ids=[0], slots=len(ids))
+    ends = range(0, language_stand_ins.SHAPES[options.shape][1], max(2, new // 4))
+    room = {"slots": len(ids), "cache_tokens": training._plan.cache_tokens}
+    settings = Sampling(temperature=1.0, max_tokens=new, min_tokens=options.fewest_tokens or new, end_ids=ends, **room)
+    lengths = []
 
     def sample():
         groups = training.sampler.sample(list(ids), np.arange(len(ids))[:, None], settings, lambda: True)
-        assert all(len(group[0].tokens) == new for group in groups)
+        lengths[:] = [len(group[0].tokens) for group in groups]
 
-    yield "sampling", timed(sample, 3)
-    rows = []
-    yield "step", timed(lambda: rows.append(training.step(len(rows))), options.steps) | {"last": rows[-1]}
+    yield "sampling", timed(sample, options.repeats) | {"tokens": sum(lengths), "lengths": [min(lengths), max(lengths)]}
+    if options.steps:
+        rows = []
+        yield "step", timed(lambda: rows.append(training.step(len(rows))), options.steps) | {"last": rows[-1]}
     training.close()
 
 
@@ -161,6 +166,8 @@ def main() -> None:
     parser.add_argument("--shape", choices=language_stand_ins.SHAPES, default="qwen2.5-1.5b")
     for name, default in (("responses", 256), ("prompt-tokens", 128), ("new-tokens", 256), ("steps", 2)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--repeats", type=int, default=3, help="of trainbook's sampling")
+    parser.add_argument("--fewest-tokens", type=int, help="after which trainbook's answers may end, by chance")
     options = parser.parse_args()
     if len(options.contenders) > 1:
         for name in options.contenders:
@@ -169,7 +176,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         language_stand_ins.write(options.shape, Path(folder), options.prompt_tokens)
         for what, result in contenders[options.contenders[0]](Path(folder), options):
-            rate = round(options.responses * options.new_tokens / result.pop("median"))
+            rate = round(result.pop("tokens", options.responses * options.new_tokens) / result.pop("median"))
             print(json.dumps({options.contenders[0]: what, "new_tokens_per_second": rate, **result}), flush=True)
 
 

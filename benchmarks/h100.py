@@ -2,8 +2,8 @@
 
     python benchmarks/h100.py /scratch
 
-It takes about 13 minutes, most of them to compile. The folder gets openpi, installed by pip from its published wheel,
-13 GB of stand-ins, and each measurement's result. Those that are already there are not repeated.
+Most of its time goes to compiling. The folder gets openpi, installed by pip from its published wheel, 13 GB of
+stand-ins, and each measurement's result. Those that are already there are not repeated.
 """
 
 import argparse
@@ -72,7 +72,9 @@ def main() -> None:
     launch = measure.ours("launch", str(folder))
     lora = measure.ours("step", "--entry=pi05_lerobot_lora", "--card-gb=22", "--samples=192")
     aloha, latency = measure.ours("step", "--entry=pi05_aloha", "--samples=192"), measure.ours("latency")
-    gradients = measure.run("gradients")
+    gradients, draws = measure.run("gradients"), measure.ours("step", "--algorithm.noise-draws=8", "--samples=192")
+    alone, worker = (measure.ours("step", "--entry=libero_sft", *more) for more in ([], ["--cluster.workers=1"]))
+    wide, served = measure.ours("latency", "--entry=pi05_aloha", "--whole-prompt"), measure.ours("serving")
 
     shipped, trimmed, their_aloha = (cell(theirs, case, rate) for case in ("libero", "trimmed", "aloha"))
     print(f"| {libero['JAX'].get('device')} | {' | '.join(BACKENDS)} | openpi |\n| --- | --- | --- | --- |")
@@ -89,6 +91,14 @@ def main() -> None:
     print_row("Its peak memory, GB", lora, "peak_bytes", scale=1e-9)
     their_ms = cell(theirs, "latency", "seconds", "median", scale=1e3)
     print_row("One action chunk at batch 1, ms", latency, "seconds", "median", scale=1e3, peer=their_ms)
+    print_row("The same at flash-vla's shape", wide, "seconds", "median", scale=1e3)
+    print_row("Eight clients of a server, chunks/s", served, "8 clients", "chunks_per_second")
+    print_row("Their wait, 99th percentile, ms", served, "8 clients", "p99_ms")
+    print_row("A client's wait beside the model at 480x640, ms", served, "one client, 480x640", "beside_the_model_ms")
+    print_row("A chunk with guidance, ms", served, "one client, guided", "model_ms")
+    print_row("`pi05_libero` with 8 noise draws, samples/s", draws, "batches", "32", rate)
+    print_row("`libero_sft` at batch 32, samples/s", alone, "batches", "32", rate)
+    print_row("The same as a team of one", worker, "batches", "32", rate)
     errors = {title: gradients.get(name, {}) for title, name in BACKENDS.items()}
     print_row("The worst leaf's gradient error, over plain bfloat16's", errors, "worst_ratio")
     if measure.failed:

@@ -1,6 +1,7 @@
-"""The rates of GRPO on a full-size robot policy, and the host memory of a rollout.
+"""The rates of GRPO or PPO on a full-size robot policy, and the host memory of a rollout.
 
     python benchmarks/robot_grpo.py rates libero_spatial_grpo_pi05
+    python benchmarks/robot_grpo.py rates libero_spatial_ppo_pi05
     python benchmarks/robot_grpo.py rates libero_90_grpo_openvlaoft --model.lora-rank 32
     python benchmarks/robot_grpo.py memory libero_90_grpo_openvlaoft
 
@@ -22,8 +23,8 @@ from stand_ins import write_tokenizer
 
 import registry
 from registry.schema.models.sizes import OPENVLA_SIZES
+from trainers.algorithms.interface import algorithm_of
 from trainers.algorithms.robot_grpo.sizes import sizes
-from trainers.algorithms.robot_grpo.training import RobotGRPOTraining
 from trainers.backends.placement import Placement
 from trainers.inference.simulation.pool import Pool, Start
 from trainers.inference.simulation.setup import setup_of
@@ -42,12 +43,12 @@ def training_for(config: registry.TrainConfig, folder: Path, overrides: list[str
         "weight_loader": {"params_path": None, "allow_random": True},
         "algorithm.simulator": "reach_as_libero",
         "algorithm.reward_noise": 1.0,
-        "algorithm.min_group_reward": None,
-        "algorithm.max_group_reward": None,
     }
+    if config.algorithm.type == "robot_grpo":
+        values |= {"algorithm.min_group_reward": None, "algorithm.max_group_reward": None}
     config = registry.override(registry.with_values(config, values), overrides)
     ingredients = Preflight(config, fetch=True).ingredients
-    return contextlib.closing(RobotGRPOTraining(ingredients, Placement.of(config, misfits)))
+    return contextlib.closing(algorithm_of(config).start(ingredients, Placement.of(config, misfits)))
 
 
 def rates(entry: registry.TrainConfig, folder: Path, overrides: list[str]) -> dict:

@@ -21,20 +21,27 @@ from trainers.backends import interface as backends
 from trainers.backends.placement import Placement
 from trainers.backends.update import update
 from trainers.core.batch import split
+from trainers.core.sharding import Meeting, Team
 from trainers.launch.checks import misfits
+from trainers.launch.cluster.node import LOOPBACK, free_port
 from trainers.models import memory
 from trainers.models.pi0.inputs import FlowBatch
 
 
 class Training:
     def __init__(self, config: registry.TrainConfig, card_bytes: int | None = None) -> None:
-        self.config, self.rng, self.placement = config, np.random.default_rng(0), Placement.of(config, misfits)
+        self.config, self.rng, team = config, np.random.default_rng(0), None
+        if config.cluster.workers == 1:  # the path of a Ray worker, without Ray
+            meeting = Meeting(LOOPBACK, free_port(LOOPBACK), None)
+            backends.load(config.backend).join(meeting, team := Team())
+        self.placement = Placement.of(config, misfits, team)
         self.device = self.placement.device
         if card_bytes:
             self.device = limited(self.device, config.backend, card_bytes)
         model, _ = workload.random_batches(config, 1, self.rng)
         self.fit = memory.fit(model, self.device)
-        blueprint = model.blueprint(self.placement.options(config, recompute=self.fit.recompute))
+        options = self.placement.options(config, recompute=self.fit.recompute, mirrored=self.fit.mirrored)
+        blueprint = model.blueprint(options)
         state = {"params": workload.random_weights}
         self.learner = self.placement.backend.learner(blueprint, config.optimizer, config.ema_decay, state, 0)
         self.objective = backends.Objective(config.algorithm.code_on(config.backend), config.algorithm, replayable=True)

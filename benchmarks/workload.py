@@ -42,7 +42,9 @@ def random_batches(config: registry.TrainConfig, count: int, rng: np.random.Gene
     batches = []
     for _ in range(count):
         batch = random_batch(config, model.vocab_size, rng)
-        noise, times = rng.standard_normal(batch["actions"].shape), rng.uniform(size=config.batch_size)
+        draws = [several] if (several := config.algorithm.noise_draws or 1) > 1 else []
+        noise = rng.standard_normal((config.batch_size, *draws, *batch["actions"].shape[1:]))
+        times = rng.uniform(size=(config.batch_size, *draws))
         batches.append(batch | {"noise": noise, "time": times})
     return attrs.evolve(model, shape=BatchShape.covering(batches[0], config.model.action_horizon)), batches
 

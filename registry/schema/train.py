@@ -1,7 +1,7 @@
 """The config of one experiment."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -68,6 +68,11 @@ class TrainConfig:
     )
     fsdp_devices: int = operational(
         1, "Devices that share one copy of the state. Further ones hold further copies.", POSITIVE
+    )
+    fsdp_gather: Literal["step", "layer"] | None = operational(
+        None,
+        "When devices exchange weights and gradients: once a step, for which each holds a whole copy of both, or for "
+        "each layer of each micro-batch. None picks `step` where an estimate says that it fits.",
     )
     cluster: Cluster = operational(Cluster(), "Where the workers are.")
     num_workers: int = operational(

@@ -97,12 +97,13 @@ def test_two_workers_log_what_one_process_does_and_each_holds_half(runs):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_their_checkpoint_resumes_on_one_on_three_and_on_the_other_backend(runs):
+def test_their_checkpoint_resumes_on_one_on_three_by_layer_and_on_the_other_backend(runs):
     flags, _, two = runs
     other = "jax" if two.config.backend == "torch" else "torch"
     for name, more in (
         ("one", ()),
         ("other", (f"--backend={other}",)),
+        ("by_layer", (*TWO, "--fsdp-gather=layer")),
         ("three", ("--cluster.workers=3", "--fsdp-devices=3")),
     ):
         shutil.copytree(two.path, name, ignore=lambda folder, _: ["20"] * (Path(folder) == two.path))
@@ -285,6 +286,7 @@ def test_jax_uses_all_local_devices_without_ray():
     assert train(*flags, "--run-dir=one", "--backend=torch", "--micro-batch-size=None", entry="demo") == 0
     four, one = trainers.Run("four"), trainers.Run("one")
     assert_close(four, one, rtol=1e-3)
+    assert "exchanged once a step" in shown
     assert held_bytes(four) == pytest.approx([held_bytes(one)[0] / 2], rel=0.01)
     assert column(four, "success_rate") == column(one, "success_rate")
 

@@ -23,7 +23,7 @@ ON_EACH_BACKEND = {
     "pi05_bfloat16": ("pi05_libero", *IMITATE, "--model.dtype=bfloat16"),
     "pi05_lora": ("libero_sft_lora", *IMITATE),
     "pi0_fast": ("pi0_fast_libero", *IMITATE),
-    "pi05_two_workers": ("pi05_libero", *IMITATE, "--cluster.workers=2", "--fsdp-devices=2"),
+    "pi05_two_workers": ("pi05_libero", *IMITATE, "--cluster.workers=2", "--fsdp-devices=2", "--fsdp-gather=layer"),
 }
 CASES = {
     **{

@@ -55,23 +55,29 @@ class LearnerTraining(abc.ABC):
     def step(self, step: int) -> Metrics:
         """Take the step that follows `step` finished ones, and return its metrics. See `Training.step`."""
 
-    def load(self, *, recompute: bool = False, updates_per_step: int = 1, idle_steps: int = 0) -> None:
+    def load(
+        self, *, recompute: bool = False, mirrored: bool | None = None, updates_per_step: int = 1, idle_steps: int = 0
+    ) -> None:
         """Put the served model on the device, with its optimizer's state. If that fails, `resources` are closed.
 
         Args:
+            mirrored: Whether a mesh keeps whole copies of the weights. None leaves that to the config.
             idle_steps: The run's first steps, in which this model is not updated.
         """
         config, ingredients = self.config, self._ingredients
         with contextlib.ExitStack() as failing, watchdog.phase("loading the weights"):
             failing.callback(self.close)
             resolve(config.algorithm.code_on(config.backend))  # a wrong pointer is refused before the run has a folder
-            blueprint = ingredients.model.blueprint(self.placement.options(config, recompute=recompute))
+            options = self.placement.options(config, recompute=recompute, mirrored=mirrored)
+            blueprint = ingredients.model.blueprint(options)
             state, updates = (
                 ingredients.starting_state(),
                 max(0, ingredients.first_step - idle_steps) * updates_per_step,
             )
             self.learner = self.placement.backend.learner(blueprint, config.optimizer, config.ema_decay, state, updates)
             failing.pop_all()
+        if blueprint.mesh:
+            log.info("Weights and gradients are exchanged %s.", "once a step" if blueprint.is_mirrored else "by layer")
         log.debug("Holding %d bytes of weights.", self.learner.weight_bytes())
 
     def load_other(self, name: str, blueprint: Blueprint, fresh: Source, *, updates_per_step: int = 1) -> Learner:

@@ -33,6 +33,8 @@ class RunOptions:
         recompute: Keep only each layer's input, and run the layer again in the backward pass.
         deterministic: Use only kernels that give the same bits each time.
         mesh: The devices that the model is spread over. None is this process's first, alone.
+        mirrored: Whether each device of a mesh has whole copies of the weights and the gradient sum, and exchanges
+            them once a step. Otherwise each layer is gathered for each pass.
     """
 
     backend: str
@@ -40,6 +42,7 @@ class RunOptions:
     recompute: bool = False
     deterministic: bool = False
     mesh: Mesh | None = None
+    mirrored: bool = False
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -71,6 +74,16 @@ class Blueprint(Generic[Architecture]):
         return self.options.mesh
 
     @property
+    def is_mirrored(self) -> bool:
+        """Whether the model is on a mesh, with whole copies. JAX shows a plain module the whole batch instead."""
+        return bool(self.mesh and self.options.mirrored) and not (self.plain and self.options.backend == "jax")
+
+    @property
+    def passes_are_local(self) -> bool:
+        """Whether a device computes a pass without the others."""
+        return self.mesh is None or self.is_mirrored
+
+    @property
     def trained(self) -> list[Leaf]:
         """The leaves that are trained."""
         return [leaf for leaf in self.leaves if leaf.trained]
@@ -86,7 +99,7 @@ class Blueprint(Generic[Architecture]):
         One half is the nearest bfloat16, which the model reads without a cast. The other is the weight's low bits, with
         which the optimizer and checkpoints make it whole again. No bit is lost, and no copy is held.
         """
-        narrow = self.dtype == "bfloat16" and self.mesh is None
+        narrow = self.dtype == "bfloat16" and self.passes_are_local
         return frozenset(leaf.name for leaf in self.trained if narrow and leaf.halved)
 
 
@@ -195,7 +208,7 @@ class Learner(Protocol):
         """A function that copies one slice of the state to the host. Any thread may call it, before the next step."""
 
     def weight_bytes(self) -> int:
-        """The bytes of live weights that one device holds."""
+        """The bytes of one device's share of the live weights."""
 
     def peak_memory_bytes(self) -> int | None:
         """The most memory that the accelerator has held, once queued work has finished. None on a CPU."""

@@ -11,7 +11,7 @@ from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers.backends import interface as backends
 from trainers.backends.interface import Backend, Device, RunOptions
-from trainers.core.sharding import Mesh, Team
+from trainers.core.sharding import Mesh, Team, is_mirrored
 from trainers.errors import NoBatchError, StepAbandoned, TeamWithoutBatchError
 
 log = logging.getLogger(__name__)
@@ -90,9 +90,14 @@ class Placement:
         if any(self.gather([0])):
             raise StepAbandoned
 
-    def options(self, config: TrainConfig, *, recompute: bool) -> RunOptions:
+    def options(self, config: TrainConfig, *, recompute: bool, mirrored: bool | None = None) -> RunOptions:
+        """How to run a model here. Without `mirrored`, the config says whether it is."""
         return RunOptions(
-            backend=config.backend, recompute=recompute, deterministic=config.deterministic, mesh=self.mesh
+            backend=config.backend,
+            recompute=recompute,
+            deterministic=config.deterministic,
+            mesh=self.mesh,
+            mirrored=is_mirrored(config) if mirrored is None else mirrored,
         )
 
     def describe(self) -> str:

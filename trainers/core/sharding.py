@@ -45,6 +45,11 @@ class Mesh:
         return self.replicas * self.shards
 
 
+def is_mirrored(config: TrainConfig) -> bool:
+    """Whether a mesh keeps whole copies, unless an estimate picks otherwise. Without shards they take no memory."""
+    return config.fsdp_gather == "step" if config.fsdp_gather else config.fsdp_devices == 1
+
+
 def shard_axis(leaf: Leaf, shards: int) -> int | None:
     """The axis along which a leaf's slices are sharded: the first that `shards` divides.
 

@@ -1,5 +1,8 @@
 """How much device memory a model's state takes, and the fastest micro-batch that the rest allows."""
 
+import contextlib
+import functools
+
 import attrs
 import numpy as np
 
@@ -7,13 +10,14 @@ from registry.schema import TrainConfig
 from robots.errors import UserError
 from trainers.backends.interface import Device
 from trainers.core import cluster
-from trainers.core.sharding import shard_axis
+from trainers.core.leaves import Leaf
+from trainers.core.sharding import is_mirrored, shard_axis
 from trainers.models.interface import ModelSpec, PolicySpec
 
 GIB = 2**30
 _HEADROOM = 0.97  # for the libraries' workspaces
 _BUSY_TOKENS = 2048  # in a smaller micro-batch, its fixed costs exceed those of recomputing
-_BUSY_TOKENS_ON_A_MESH = 8192  # where each also exchanges all weights and gradients
+_BUSY_TOKENS_WITH_GATHERS = 8192  # where each also exchanges all weights and gradients
 
 
 @attrs.frozen
@@ -23,6 +27,7 @@ class Fit:
     micro_batch_size: int
     recompute: bool
     estimated_bytes: int | None
+    mirrored: bool
 
 
 def value_bytes(dtype: str) -> int:
@@ -34,9 +39,28 @@ def is_spread(config: TrainConfig) -> bool:
     return config.fsdp_devices > 1 or bool(config.cluster.workers)
 
 
+def gathers_layers(config: TrainConfig) -> bool:
+    """Whether each pass gathers each layer's weights from a mesh."""
+    return is_spread(config) and not is_mirrored(config)
+
+
 def state_bytes(spec: ModelSpec) -> int:
     """The bytes of state on one device: its part of the weights, the gradient sum, Adam's moments and the EMA."""
-    return _bytes(spec, spec.config.fsdp_devices, copies=4)
+    return _bytes(spec, spec.config.fsdp_devices, copies=4) + mirror_bytes(spec)
+
+
+def mirror_bytes(spec: ModelSpec) -> int:
+    """The bytes that whole copies of the weights and the gradient sum add to a device's shards."""
+    config = spec.config
+    if config.fsdp_devices == 1 or not is_mirrored(config):
+        return 0
+
+    def of_a_value(leaf: Leaf) -> float:
+        if not leaf.trained:
+            return value_bytes(leaf.held_type(config.model.dtype)) * (1 - 1 / config.fsdp_devices)
+        return 4 + (value_bytes(config.model.dtype) if leaf.halved else 4)
+
+    return round(sum(leaf.size * of_a_value(leaf) for leaf in spec.leaves))
 
 
 def checkpoint_bytes(spec: ModelSpec) -> int:
@@ -56,7 +80,8 @@ def fit(
 
     The fastest is the largest whose activations can be kept, unless it is too small to keep the device busy. Then it
     is the largest for which they can be recomputed. A model without an estimate takes a device's whole share at once,
-    also in a resumed run, as splitting it would change what BatchNorm sees.
+    also in a resumed run, as splitting it would change what BatchNorm sees. A mesh keeps whole copies of the weights
+    where they leave room for a micro-batch that keeps the device busy.
 
     Args:
         earlier: The micro-batch of the run that is being resumed, which is kept if it still fits.
@@ -64,28 +89,42 @@ def fit(
     config = spec.config
     if not is_spread(config) and (devices > 1 or cluster.is_wanted(config)):  # the estimate reads only the config
         config = attrs.evolve(config, cluster=attrs.evolve(config.cluster, workers=devices))
-        spec = attrs.evolve(spec, config=config)
+    best = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier)
+    if best.estimated_bytes and not (best.mirrored or config.fsdp_gather):
+        with contextlib.suppress(UserError):
+            config = attrs.evolve(config, fsdp_gather="step")
+            other = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier)
+            is_busy = other.micro_batch_size >= min(best.micro_batch_size, _BUSY_TOKENS / spec.longest_sequence)
+            return other if is_busy and _has_room(device, other.estimated_bytes) else best
+    return best
+
+
+def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, earlier: int | None) -> Fit:
+    config, way = spec.config, functools.partial(Fit, mirrored=is_mirrored(spec.config))
     share = max(1, config.batch_size // devices)
     sizes = micro_batch_sizes(share, earlier or at_most)
     sizes = [config.micro_batch_size] if config.micro_batch_size else sizes
     needs = {(size, again): spec.step_bytes(size, device, recompute=again) for size in sizes for again in (False, True)}
     if (needed := needs[sizes[-1], True]) is None:
-        return Fit(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
-    if fits := [Fit(*way, need) for way, need in needs.items() if need and need <= device.memory_bytes * _HEADROOM]:
-        fewest = (_BUSY_TOKENS_ON_A_MESH if is_spread(config) else _BUSY_TOKENS) / spec.longest_sequence
+        return way(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
+    if fits := [way(*how, need) for how, need in needs.items() if _has_room(device, need)]:
+        fewest = (_BUSY_TOKENS_WITH_GATHERS if gathers_layers(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)
         return fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])
     if config.micro_batch_size and state_bytes(spec) < device.memory_bytes:
-        return Fit(config.micro_batch_size, True, needed)  # only an estimate speaks against what was asked for
+        return way(config.micro_batch_size, True, needed)  # only an estimate speaks against what was asked for
 
-    fixes = ["more --fsdp-devices", spec.smaller_model, "--tiny"] + ["--ema-decay None"] * (
-        config.ema_decay is not None
-    )
+    fixes = ["--fsdp-gather layer" if mirror_bytes(spec) else "more --fsdp-devices", spec.smaller_model, "--tiny"]
+    fixes += ["--ema-decay None"] * (config.ema_decay is not None)
     raise UserError(
         f"Training {config.name} needs about {needed / GIB:.0f} GiB, {state_bytes(spec) / GIB:.0f} of them for "
         f"weights and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a "
         f"larger device, or {', or '.join(fixes)}."
     )
+
+
+def _has_room(device: Device, needed: int | None) -> bool:
+    return needed is not None and needed <= device.memory_bytes * _HEADROOM
 
 
 def _bytes(spec: ModelSpec, shards: int, *, copies: int) -> int:

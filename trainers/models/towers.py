@@ -33,11 +33,11 @@ def step_bytes(
         values * memory.value_bytes(spec.config.model.dtype) + 3 * 4 * logits
     )  # with their softmax and its gradient
 
-    # On a mesh, the largest weight is also held gathered, and its gradient once more on the way to the other devices.
-    # On one device, an embedding that is not also the head has a gradient only for the rows that were read.
-    is_spread = memory.is_spread(spec.config)
-    dense = [leaf for leaf in spec.leaves if leaf.trained and (is_spread or logits or leaf.num_layers)]
-    in_flight = max((4 * leaf.size // len(leaf.layers) for leaf in dense), default=0) * (3 if is_spread else 1)
+    # Where layers are gathered, so is the largest weight, and its gradient is held once more on its way to the others.
+    # Elsewhere, an embedding that is not also the head has a gradient only for the rows that were read.
+    gathers = memory.gathers_layers(spec.config)
+    dense = [leaf for leaf in spec.leaves if leaf.trained and (gathers or logits or leaf.num_layers)]
+    in_flight = max((4 * leaf.size // len(leaf.layers) for leaf in dense), default=0) * (3 if gathers else 1)
     return memory.state_bytes(spec) + in_flight + round(gaps * rows * activations)
 
 

@@ -21,7 +21,8 @@ def test_the_micro_batch_is_the_fastest_that_fits():
 
     assert [fit(gib) for gib in (68, 75, 139)] == [(8, True), (8, False), (32, False)]
     assert fit(75, backend="torch", has_compiler=False) == (32, True)
-    assert [fit(gib, devices=8) for gib in (75, 80)] == [(16, True), (32, True)]
+    assert fit(75, devices=8) == fit(75)
+    assert [fit(gib, devices=8, fsdp_gather="layer") for gib in (75, 80)] == [(16, True), (32, True)]
     assert fit(75, earlier=32) == (32, True)
     assert fit(75, micro_batch_size=64) == (64, True)
     with pytest.raises(UserError, match=r"62 of them for weights.*LoRA"):
@@ -31,10 +32,25 @@ def test_the_micro_batch_is_the_fastest_that_fits():
 @pytest.mark.parametrize(("devices", "address"), [(8, ""), (1, "auto")])
 def test_a_team_that_the_config_does_not_name_needs_as_much_as_one_that_it_does(monkeypatch, devices, address):
     def needed(*flags, devices):
-        config = registry.override(registry.get("libero_sft"), ["micro_batch_size=8", *flags])
+        config = registry.override(registry.get("libero_sft"), ["micro_batch_size=8", "fsdp_gather=layer", *flags])
         card = backends.Device("card", 200 * memory.GIB, is_accelerator=True)
         return memory.fit(attrs.evolve(outline(config), shape=LIBERO_SHAPE), card, devices=devices).estimated_bytes
 
     alone, named = needed(devices=1), needed(f"cluster.workers={devices}", devices=devices)
     monkeypatch.setenv("RAY_ADDRESS", address)
     assert needed(devices=devices) == named > alone
+
+
+def test_shards_are_mirrored_where_that_leaves_room_for_a_busy_micro_batch():
+    def fit(gib, *flags, earlier=None):
+        config = registry.override(registry.get("libero_sft"), ["fsdp_devices=8", *flags])
+        card, model = backends.Device("card", gib * memory.GIB, True), attrs.evolve(outline(config), shape=LIBERO_SHAPE)
+        return memory.fit(model, card, devices=8, earlier=earlier)
+
+    assert [fit(gib).mirrored for gib in (79, 40, 24)] == [True, True, False]
+    assert not fit(79, "fsdp_gather=layer").mirrored
+    assert not fit(24, "micro_batch_size=8").mirrored
+    for gib in (24, 28, 30, 32, 40, 79):  # so a resume rounds as the run did
+        assert fit(gib, earlier=fit(gib).micro_batch_size) == fit(gib)
+    with pytest.raises(UserError, match="--fsdp-gather layer"):
+        fit(24, "fsdp_gather=step")

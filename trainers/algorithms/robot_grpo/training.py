@@ -47,7 +47,7 @@ class RobotGRPOTraining(LearnerTraining):
             log.info("Seeded noise of deviation %g is added to the returns.", settings.reward_noise)
 
         updates, idle_steps = sizes.sizes(config)["updates_per_step"], getattr(settings, "critic_warmup_steps", 0)
-        self.load(recompute=fit.recompute, updates_per_step=updates, idle_steps=idle_steps)
+        self.load(recompute=fit.recompute, mirrored=fit.mirrored, updates_per_step=updates, idle_steps=idle_steps)
         network = self.learner.served  # without a moving average it has the live weights, and so stays valid
         policy = Policy.of(model, network, ingredients.statistics.values)
         explorer = functools.partial(model.explore, network, settings=settings)

@@ -56,7 +56,7 @@ class SupervisedTraining(LearnerTraining):
         if ingredients.setup:
             arena = self.resources.enter_context(contextlib.closing(Arena(ingredients.setup, team, placement.total)))
             self._evaluation = RunEvaluation(arena, config, self._policy, placement.total)
-        self.load(recompute=self._fit.recompute)
+        self.load(recompute=self._fit.recompute, mirrored=self._fit.mirrored)
 
     def step(self, step: int) -> Metrics:
         start, damage = time.perf_counter(), Damage()

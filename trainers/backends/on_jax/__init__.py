@@ -3,7 +3,7 @@
 from jax import local_device_count
 
 from trainers.backends.on_jax.device import device, staged
-from trainers.backends.on_jax.learner import JaxLearner as learner  # noqa: N813
+from trainers.backends.on_jax.mirrored import learner_for as learner
 from trainers.backends.on_jax.network import load_network as network
 from trainers.backends.on_jax.sharded import gather, join
 

@@ -23,7 +23,7 @@ from trainers.core.leaves import Leaf, SliceKey, Source
 from trainers.core.pointers import resolve
 
 _LAYERS_IN_A_RUN = 3
-_compiled = functools.cache(compile_for)
+compiled = functools.cache(compile_for)
 
 
 class JaxLearner:
@@ -49,15 +49,16 @@ class JaxLearner:
 
     @property
     def served(self) -> JaxNetwork:
-        return JaxNetwork(self.blueprint, self._frozen | self._group("params") | self._group("ema"))
+        has_average = any("ema" in parts for parts in self._state.values())
+        return JaxNetwork(self.blueprint, self._frozen | self._readable("ema" if has_average else "params"))
 
     def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
         blueprint, self._micro_step = self.blueprint, self._micro_step + 1
         weights, seed = (
-            self._frozen | self._buffers | self._group("params"),
+            self._frozen | self._buffers | self._readable("params"),
             plain.seed_for(blueprint, self._step, self._micro_step),
         )
-        accumulate = _compiled(blueprint, _accumulate, static_argnums=0, donate_argnums=1)
+        accumulate = self._pass()
         totals, self._buffers, results = accumulate(
             objective, self._group("gradient"), weights, spread(batch, blueprint.mesh), np.float32(weight), seed
         )
@@ -78,45 +79,60 @@ class JaxLearner:
         return math.sqrt(squares)
 
     def apply(self, learning_rate: float, gradient_scale: float | jax.Array) -> None:
+        self._reduce()
         scalars = np.int32(self._step), np.float32(learning_rate), jnp.float32(gradient_scale)
         scalars = scalars if self.blueprint.mesh else jax.device_put(scalars)  # once, not for each program
-        step = _compiled(self.blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
-        for keys in _in_runs(self._state):
+        step = compiled(self.blueprint, adamw.step, static_argnums=(0, 1), donate_argnums=2)
+        for keys in in_runs(self._state):
             new = step(self._optimizer, self._ema_decay, {at: self._state[key] for at, key in keys.items()}, *scalars)
             self._state |= {key: new[at] for at, key in keys.items()}
         if self._buffers:
             kept = {key: self._frozen[key] for key in self._buffers}
-            self._frozen |= _compiled(self.blueprint, _if_finite)(scalars[-1], self._buffers, kept)
+            self._frozen |= compiled(self.blueprint, _if_finite)(scalars[-1], self._buffers, kept)
         self._step, self._micro_step, self._buffers = self._step + 1, 0, {}
 
     def discard(self) -> None:
         self.apply(0, math.nan)
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
+        self._reduce()
         parts = self._state.get((leaf.name, layer)) or {group: self._frozen[leaf.name, layer]}
         held = parts[group]
         if group == "params" and "low_bits" in parts:
             held = jax.tree.map(adamw.joined, held, parts["low_bits"])
-        return functools.partial(copy_to_host, whole(jnp.asarray(held), self.blueprint.mesh))
+        held = jax.tree.map(lambda array: whole(array, self.blueprint.mesh), held)
+        return functools.partial(copy_to_host, jnp.asarray(held))
 
     def weight_bytes(self) -> int:
         arrays = jax.tree.leaves([self._frozen, self._group("params"), self._group("low_bits")])
         return sum(array.addressable_data(0).nbytes for array in arrays)
 
     def peak_memory_bytes(self) -> int | None:
-        jax.block_until_ready([self._state[run.popitem()[1]] for run in _in_runs(self._state)])
+        jax.block_until_ready([self._state[run.popitem()[1]] for run in in_runs(self._state)])
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+    def _pass(self) -> Callable[..., Any]:
+        """The compiled `accumulated`, for which the gradient sum is then ready."""
+        return compiled(self.blueprint, accumulated, static_argnums=0, donate_argnums=1)
+
+    def _reduce(self) -> None:
+        """Make the gradient sum the team's, if a pass leaves that undone."""
+
+    def _readable(self, group: str) -> HeldSlices:
+        """The arrays from which a pass reads the live or the averaged weights."""
+        return self._group(group)
 
     def _group(self, group: str) -> HeldSlices:
         return {key: parts[group] for key, parts in self._state.items() if group in parts}
 
     def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
-        held, add_squares = self._frozen | self._group(group), _compiled(self.blueprint, adamw.add_squares)
-        runs = ([held[key] for key in run.values()] for run in _in_runs(keys))
+        self._reduce()
+        held, add_squares = self._frozen | self._group(group), compiled(self.blueprint, adamw.add_squares)
+        runs = ([held[key] for key in run.values()] for run in in_runs(keys))
         return functools.reduce(add_squares, runs, jnp.float32(0))
 
 
-def _in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
+def in_runs(keys: Iterable[SliceKey]) -> list[dict[SliceKey, SliceKey]]:
     """Group the keys into runs of a few layers. Each run has its keys by their place in the run.
 
     One program then serves many runs, and compiles in a fraction of the time that one for all would. With a run for
@@ -141,7 +157,7 @@ def _if_finite(_: Blueprint, scale: jax.Array, new: HeldSlices, old: HeldSlices)
     return {key: gathered(jnp.where(jnp.isfinite(scale), new[key], old[key])) for key in new}
 
 
-def _accumulate(
+def accumulated(
     blueprint: Blueprint,
     objective: Objective,
     totals: HeldSlices,

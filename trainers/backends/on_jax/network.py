@@ -11,7 +11,7 @@ import numpy as np
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, keep_compiled_code
-from trainers.backends.on_jax.sharded import OwnRows, by_rows, sharding_of, spread
+from trainers.backends.on_jax.sharded import OwnRows, by_rows, is_paired, shardings, spread
 from trainers.backends.on_jax.weights import Held, Weight
 from trainers.core.batch import Arrays
 from trainers.core.leaves import Leaf, SliceKey, Source
@@ -25,9 +25,10 @@ def load_slices(blueprint: Blueprint, leaves: Iterable[Leaf], source: Source) ->
     if blueprint.plain:
         plain.binder(blueprint)
     for leaf in leaves:
-        dtype, sharding = jnp.dtype(leaf.held_type(blueprint.dtype)), sharding_of(leaf, blueprint.mesh)
+        dtype = jnp.dtype(leaf.held_type(blueprint.dtype))
+        sharding = shardings(blueprint)[leaf.name] if blueprint.mesh else None
         for key, piece in zip(leaf.keys, source(leaf), strict=True):
-            held = list(piece) if sharding is None and leaf.paired else piece
+            held = list(piece) if is_paired(leaf, blueprint) else piece
             yield key, jax.tree.map(functools.partial(_on_device, sharding, dtype), held)
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -14,7 +15,7 @@ from trainers.backends.interface import Blueprint
 from trainers.core.leaves import Leaf
 from trainers.core.sharding import Meeting, Mesh, Team, shard_axis
 
-_ROWS = PartitionSpec(("replica", "shard"))
+ROWS = PartitionSpec(("replica", "shard"))
 
 
 def join(meeting: Meeting, team: Team) -> None:
@@ -37,12 +38,24 @@ def device_mesh(mesh: Mesh) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.reshape(np.array(devices), (mesh.replicas, mesh.shards)), ("replica", "shard"))
 
 
-def sharding_of(leaf: Leaf, mesh: Mesh | None) -> NamedSharding | None:
-    """The sharding of each of a leaf's slices. None without a mesh."""
-    if mesh is None:
-        return None
-    axis = shard_axis(leaf, mesh.shards)
-    return NamedSharding(device_mesh(mesh), PartitionSpec(*() if axis is None else (*[None] * axis, "shard")))
+@functools.cache
+def shardings(blueprint: Blueprint) -> dict[str, NamedSharding]:
+    """For each leaf on a mesh, the sharding of the arrays in which its slices are held."""
+    mesh = blueprint.mesh
+    assert mesh is not None
+
+    def spec(leaf: Leaf) -> PartitionSpec:
+        held = attrs.evolve(leaf, slice_shape=leaf.slice_shape[1:]) if is_paired(leaf, blueprint) else leaf
+        is_whole = blueprint.is_mirrored and (mesh.shards == 1 or not leaf.trained)
+        axis = None if is_whole else shard_axis(held, mesh.shards)
+        return PartitionSpec(*() if axis is None else (*[None] * axis, "shard"))
+
+    return {leaf.name: NamedSharding(device_mesh(mesh), spec(leaf)) for leaf in blueprint.leaves}
+
+
+def is_paired(leaf: Leaf, blueprint: Blueprint) -> bool:
+    """Whether a leaf's slices are held as lists of their two members."""
+    return leaf.paired and blueprint.passes_are_local
 
 
 def whole(array: jax.Array, mesh: Mesh | None) -> jax.Array:
@@ -57,7 +70,7 @@ def spread(rows: Any, mesh: Mesh | None) -> Any:
     """
     if mesh is None:
         return rows
-    sharding = NamedSharding(device_mesh(mesh), _ROWS)
+    sharding = NamedSharding(device_mesh(mesh), ROWS)
 
     def place(array: np.ndarray) -> jax.Array:
         if missing := -len(array) % len(sharding.addressable_devices):
@@ -86,11 +99,12 @@ class OwnRows:
 
 
 def is_spread() -> bool:
-    return not jax.sharding.get_abstract_mesh().empty
+    """Whether the compiler spreads the code that is being traced. Code that is written for each device is not."""
+    return bool(jax.sharding.get_abstract_mesh().auto_axes)
 
 
 def by_rows(arrays: Any) -> Any:
-    return jax.lax.with_sharding_constraint(arrays, _ROWS) if is_spread() else arrays
+    return jax.lax.with_sharding_constraint(arrays, ROWS) if is_spread() else arrays
 
 
 def gathered(weight: jax.Array) -> jax.Array:
@@ -99,12 +113,7 @@ def gathered(weight: jax.Array) -> jax.Array:
 
 def by_shards(slices: Any, name: str, blueprint: Blueprint) -> Any:
     """Constrain slices of the leaf called `name` to that leaf's sharding."""
-    return slices if blueprint.mesh is None else jax.lax.with_sharding_constraint(slices, _shardings(blueprint)[name])
-
-
-@functools.cache
-def _shardings(blueprint: Blueprint) -> dict[str, NamedSharding | None]:
-    return {leaf.name: sharding_of(leaf, blueprint.mesh) for leaf in blueprint.leaves}
+    return jax.lax.with_sharding_constraint(slices, shardings(blueprint)[name]) if is_spread() else slices
 
 
 @functools.cache

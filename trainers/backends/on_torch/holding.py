@@ -1,4 +1,4 @@
-"""Holds a model's weights whole in one process. `sharded` spreads them over several."""
+"""Holds a model's weights whole in one process. `mirrored` and `sharded` spread them over several."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -30,6 +30,10 @@ class Holding:
         self._blueprint = blueprint
         self._parameters: Parameters = {}
 
+    def is_whole(self, leaf: Leaf) -> bool:
+        """Whether every process of a team holds all of a leaf's state."""
+        return leaf.is_replicated
+
     def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
         """This process's shard of a slice."""
         return whole
@@ -39,7 +43,7 @@ class Holding:
         return own
 
     def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
-        """Build the model. Returns it with the tensors whose memory its parameters use."""
+        """Build the model. Returns it with the tensors that an update has to change."""
         self._parameters = as_parameters(weights, self._blueprint)
         return Runner(self._parameters, self._blueprint), weights
 
@@ -52,6 +56,16 @@ class Holding:
                 parameter.grad = gradient
             if is_halved:
                 parameter.total = gradient  # see `weights`
+
+    def readable(self, weights: Tensors) -> Tensors:
+        """The tensors from which a pass reads a group of the state, such as the live weights."""
+        return weights
+
+    def outdate(self) -> None:
+        """Take note that the weights have been updated."""
+
+    def reduce(self, gradients: Tensors) -> None:
+        """Make the gradient sum the team's, after passes that have added to it."""
 
     def norm_of_all(self, sharded: Tensor, replicated: Tensor) -> Tensor:
         """The norm over the team, from this process's norms of its shards and of the leaves that all hold whole."""

@@ -18,6 +18,7 @@ from trainers.backends.on_torch.buffers import Buffers
 from trainers.backends.on_torch.compiler import can_compile
 from trainers.backends.on_torch.device import Arriving, copy_to_host, precision_for, torch_device
 from trainers.backends.on_torch.holding import Holding, Tensors
+from trainers.backends.on_torch.mirrored import MirroredHolding
 from trainers.backends.on_torch.network import TorchNetwork, frozen_network, load_tensors
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.runner import Runner
@@ -57,16 +58,15 @@ class TorchLearner:
         # The model works on the tensors of `_state`, and does not copy them. A gradient that is always there also
         # makes weights that the loss never reaches decay, as in JAX.
         self._holding.attach(self._state["gradient"])
-        self._has_gradients = True
+        self._has_gradients = self._is_reduced = True
         # Large ones first, which keep the device busy while the host queues the small ones.
         order = sorted((key for key in live if live[key].numel()), key=lambda key: -live[key].numel())
         slices: list[dict[str, Tensor]] = [
             {group: tensors[key] for group, tensors in self._state.items() if key in tensors} for key in order
         ]
         self._passes: dict[Objective, Replayed] = {}
-        self._may_record = can_compile(blueprint.compile_mode) and not (
-            blueprint.mesh or blueprint.options.deterministic
-        )
+        is_recordable = blueprint.passes_are_local and not blueprint.options.deterministic
+        self._may_record = is_recordable and can_compile(blueprint.compile_mode)
         self._new_update = functools.partial(update_of, slices, optimizer, ema_decay, blueprint.compile_mode)
         self._update = self._new_update(records=self._may_record)
         plain.compile_loss(self._runner.module, blueprint, records=self._may_record)
@@ -86,6 +86,8 @@ class TorchLearner:
 
     def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
         self._claim_gradients()
+        self._holding.readable(self._state["params"])
+        self._is_reduced = False
         if objective not in self._passes:
             run = functools.partial(_forward_and_backward, self._runner, self.blueprint, objective)
             records = (
@@ -98,31 +100,29 @@ class TorchLearner:
         return map_arrays(Arriving, pending) if torch.cuda.is_available() else pending
 
     def descend(self, learning_rate: float, max_norm: float) -> float:
-        scalars = [leaf for leaf in self.blueprint.trained if leaf.is_replicated]
-        self._holding.average(self._tensor("gradient", leaf, None) for leaf in scalars)
         norm = self.norm("gradient", self.blueprint.trained)
         self.apply(learning_rate, max_norm / max(norm, max_norm)) if math.isfinite(norm) else self.discard()
         return norm
 
     def apply(self, learning_rate: float, gradient_scale: float) -> None:
-        self._claim_gradients()
+        self._reduce()
         self._step, self._micro_step = self._step + 1, 0
         self._update(self._step, learning_rate, gradient_scale)
+        self._holding.outdate()
         self._buffers.commit()
 
     def discard(self) -> None:
-        self._claim_gradients()
+        self._reduce()
         torch._foreach_zero_(list(self._state["gradient"].values()))
         self._step, self._micro_step = self._step + 1, 0
         self._buffers.restore()
 
     def norm(self, group: Group, leaves: Sequence[Leaf]) -> float:
         if group == "gradient":
-            self._claim_gradients()
+            self._reduce()
+        is_whole = self._holding.is_whole
         sharded, replicated = (
-            _norm(
-                [self._tensor(group, leaf, at) for leaf in leaves if leaf.is_replicated == whole for at in leaf.layers]
-            )
+            _norm([self._tensor(group, leaf, at) for leaf in leaves if is_whole(leaf) == whole for at in leaf.layers])
             for whole in (False, True)
         )
         return float(self._holding.norm_of_all(sharded, replicated))
@@ -132,6 +132,8 @@ class TorchLearner:
 
     def whole(self, group: Group, leaf: Leaf, layer: int | None = None) -> Tensor:
         """One slice of the state on the device, gathered from the team. All of a team call it together."""
+        if group == "gradient":
+            self._reduce()
         own = self._tensor(group, leaf, layer)
         if group == "params" and (low_bits := self._state["low_bits"].get((leaf.name, layer))) is not None:
             own = joined(own, low_bits)
@@ -155,10 +157,11 @@ class TorchLearner:
 
     @functools.cached_property
     def _served(self) -> TorchNetwork:
-        if self.blueprint.mesh:
+        if not self.blueprint.passes_are_local:
             return TorchNetwork(self.blueprint, self._runner, self._serving)
-        averaged = self._state.get("ema", self._state["params"])
-        return frozen_network(self.blueprint, self._frozen | self._served_buffers | averaged)
+        averaged = functools.partial(self._holding.readable, self._state.get("ema", self._state["params"]))
+        weights = self._frozen | self._served_buffers | averaged()
+        return frozen_network(self.blueprint, weights, ready=lambda: contextlib.nullcontext(averaged()))
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[None]:
@@ -179,6 +182,12 @@ class TorchLearner:
             target.copy_(average)
             average.copy_(live)
 
+    def _reduce(self) -> None:
+        self._claim_gradients()
+        if not self._is_reduced:
+            self._holding.reduce(self._state["gradient"])
+            self._is_reduced = True
+
     def _claim_gradients(self) -> None:
         if not self._has_gradients:
             claim_memory(gradients := list(self._state["gradient"].values()))
@@ -192,6 +201,8 @@ class TorchLearner:
 def _holding_for(blueprint: Blueprint) -> Holding:
     if blueprint.mesh is None:
         return Holding(blueprint)
+    if blueprint.is_mirrored:
+        return MirroredHolding(blueprint)
     from trainers.backends.on_torch.sharded import ShardedHolding  # importing FSDP takes seconds
 
     return ShardedHolding(blueprint)

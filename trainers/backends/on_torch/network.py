@@ -1,7 +1,7 @@
 """A model with its weights on the device, for evaluation and serving."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -58,12 +58,12 @@ class TorchNetwork:
         records: bool = False,
     ) -> None:
         self._blueprint, self._runner, self._ready = blueprint, runner, ready
-        replayable = getattr(runner.module, "replayable", ()) if records else ()
-        self._recorded = {method: Replayed(functools.partial(self._run, method), records=True) for method in replayable}
+        self._replayable = getattr(runner.module, "replayable", ()) if records else ()
+        self._recorded: dict[Hashable, Replayed] = {}
 
     def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
         arrays = {name: value for name, value in shared.items() if isinstance(value, np.ndarray)}
-        blueprint = self._blueprint
+        blueprint, constants = self._blueprint, {name: value for name, value in shared.items() if name not in arrays}
         with (
             torch.no_grad(),
             precision_for(blueprint),
@@ -71,19 +71,23 @@ class TorchNetwork:
             plain.seeded(blueprint, seed),
             plain.mixed_precision(blueprint),
         ):
-            if method in self._recorded and len(arrays) == len(shared):
-                return to_numpy(self._recorded[method](rows, arrays))
-            return map_arrays(to_numpy, self._run(method, to_device(rows), shared | to_device(arrays)))
+            run = functools.partial(_run, self._runner, method, constants)
+            if method not in self._replayable:
+                return map_arrays(to_numpy, run(*to_device((rows, arrays))))
+            recorded = self._recorded.setdefault((method, *constants.items()), Replayed(run, records=True))
+            return to_numpy(recorded(rows, arrays))
 
-    def _run(self, method: str, rows: Sequence[Arrays], shared: Mapping[str, Any]) -> Tensor:
-        return self._runner(lambda module: getattr(module, method)(*rows, **shared))
+
+def _run(
+    runner: Runner, method: str, constants: Mapping[str, Any], rows: Sequence[Arrays], arrays: Mapping[str, Tensor]
+) -> Tensor:
+    return runner(lambda module: getattr(module, method)(*rows, **arrays, **constants))
 
 
-def frozen_network(blueprint: Blueprint, weights: Tensors, *, records: bool = False) -> TorchNetwork:
-    """A network that works on the given tensors, and does not copy them."""
-    return TorchNetwork(
-        blueprint, Runner(as_parameters(weights, blueprint, trained=False), blueprint).eval(), records=records
-    )
+def frozen_network(blueprint: Blueprint, weights: Tensors, **options: Any) -> TorchNetwork:
+    """A network that works on the given tensors, and does not copy them. The `options` are `TorchNetwork`'s."""
+    runner = Runner(as_parameters(weights, blueprint, trained=False), blueprint)
+    return TorchNetwork(blueprint, runner.eval(), **options)
 
 
 def load_network(blueprint: Blueprint, weights: Source) -> TorchNetwork:

@@ -1,39 +1,30 @@
-"""Spreads a model's weights over several processes with FSDP2. Each updates its own shards as one device would."""
+"""Spreads a model's weights over several processes with FSDP2, which gathers each layer for each pass."""
 
-import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.device import torch_device
-from trainers.backends.on_torch.holding import Holding, Tensors, as_parameters
+from trainers.backends.on_torch.holding import Tensors, as_parameters
 from trainers.backends.on_torch.runner import Runner
+from trainers.backends.on_torch.spread import SpreadHolding
 from trainers.backends.on_torch.stack import Stage
 from trainers.core.leaves import Leaf
-from trainers.core.sharding import Mesh, shard_axis
+from trainers.core.sharding import shard_axis
 
 
-class ShardedHolding(Holding):
+class ShardedHolding(SpreadHolding):
     """Holds this process's shard of each weight. FSDP leaves buffers and scalars alone, so all hold those whole."""
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        self._mesh, self._leaves = _device_mesh(blueprint.mesh), {leaf.name: leaf for leaf in blueprint.leaves}
-        self._group = self._mesh["shard"]
 
     def own_part(self, leaf: Leaf, whole: Tensor) -> Tensor:
         if leaf.is_replicated:
             return whole
         axis = self._axis(leaf)
         length = -(-whole.shape[axis] // self._group.size())
-        start = min(whole.shape[axis], length * self._group.get_local_rank())
+        start = min(whole.shape[axis], length * self._group.rank())
         return whole.narrow(axis, start, min(length, whole.shape[axis] - start))
 
     def whole(self, leaf: Leaf, own: Tensor) -> Tensor:
@@ -77,18 +68,8 @@ class ShardedHolding(Holding):
             leaf = self._leaves[key[0]]
             self._parameters[key].grad = gradients[key] if leaf.is_replicated else self._spread(leaf, gradients[key])
 
-    def norm_of_all(self, sharded: Tensor, replicated: Tensor) -> Tensor:
-        dist.all_reduce(squares := sharded.square(), group=self._group.get_group())
-        return (squares + replicated.square()).sqrt()
-
-    def average(self, tensors: Iterable[Tensor]) -> None:
-        """Average tensors over the team. Whole numbers, such as a count of batches, take the first process's value."""
-        for tensor in tensors:
-            if tensor.is_floating_point():
-                dist.all_reduce(wide := tensor.to(torch.float64, copy=True))
-                tensor.copy_(wide / dist.get_world_size())
-            else:
-                dist.broadcast(tensor, 0)
+    def reduce(self, gradients: Tensors) -> None:
+        self.average(own for (name, _), own in gradients.items() if self.is_whole(self._leaves[name]))
 
     def release(self) -> None:
         self._model.reshard()
@@ -104,8 +85,3 @@ class ShardedHolding(Holding):
 def _local(parameter: Tensor) -> Tensor:
     assert isinstance(parameter, DTensor)
     return parameter.to_local().detach()
-
-
-@functools.cache
-def _device_mesh(mesh: Mesh) -> DeviceMesh:
-    return init_device_mesh(torch_device().type, (mesh.replicas, mesh.shards), mesh_dim_names=("replica", "shard"))

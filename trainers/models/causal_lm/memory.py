@@ -6,7 +6,7 @@ from trainers.backends.interface import Device
 from trainers.core.sharding import Mesh
 from trainers.models.causal_lm.architecture import Architecture
 from trainers.models.generation import MOST_SLOTS, GeneratingSpec, Plan
-from trainers.models.memory import GIB, checkpoint_bytes, value_bytes
+from trainers.models.memory import GIB, checkpoint_bytes, mirror_bytes, value_bytes
 
 HEAD_TOKENS = 2048  # whose logits are held at once
 PREFILL_TOKENS = 16_384
@@ -18,7 +18,7 @@ _HEADROOM = 0.94
 def plan(spec: GeneratingSpec, size: Architecture, algorithm: GRPO, device: Device, mesh: Mesh | None) -> Plan:
     leaves, value = spec.leaves, value_bytes(spec.config.model.dtype)
     shards = mesh.shards if mesh else 1
-    state = checkpoint_bytes(spec) // shards
+    state = checkpoint_bytes(spec) // shards + mirror_bytes(spec)
     room = int(device.memory_bytes * _HEADROOM) - state
 
     embedding = size.vocab_size * size.width

@@ -22,7 +22,7 @@ from trainers.models.pi0.on_torch.paligemma import PaliGemma
 class Pi0(PaliGemma):
     """pi0 or pi0.5: PaliGemma with an action expert that predicts the velocity of a flow."""
 
-    replayable = ("sample", "continued")
+    replayable = ("sample", "continued", "guided")
 
     def __init__(self, parameters: Parameters, blueprint: Blueprint[Architecture]) -> None:
         super().__init__(parameters, blueprint)
