@@ -53,7 +53,10 @@ class Transcript(logging.Handler):
             terminal.print(f"Warning: {record.getMessage()}", style="yellow")
         if self._keep:
             self._unwritten.append(self.format(record) + "\n")
-        if self._file:
+        self.flush()
+
+    def flush(self) -> None:
+        if self._file and self._unwritten:
             # A full disk is reported by whatever else then fails to write.
             with (
                 contextlib.suppress(OSError),
@@ -64,6 +67,7 @@ class Transcript(logging.Handler):
 
     def write_to(self, file: Path) -> None:
         self._file = file
+        self.flush()
 
 
 @contextlib.contextmanager

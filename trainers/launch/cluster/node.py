@@ -4,7 +4,6 @@ import os
 import secrets
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from registry.schema import TrainConfig
 from robots.errors import UserError
+from trainers.system.processes import start_kept
 
 LOOPBACK = "127.0.0.1"
 REAL_HOME = "TRAINBOOK_HOME"
@@ -27,8 +27,6 @@ _SWITCHES = {
     "RAY_worker_register_timeout_seconds": "600",
     "TPU_SKIP_MDS_QUERY": "1",
 }
-_PYTHON = (sys.executable, "-P")
-_KEEPER = Path(__file__).with_name("keeper.py")
 _START_SECONDS = 300
 
 
@@ -90,14 +88,8 @@ class Node:
         ]
         self._log = self.folder / "start.log"
         with self._log.open("w") as output:
-            self._process = subprocess.Popen(
-                [*_PYTHON, _KEEPER, *_PYTHON, "-u", "-m", "ray.scripts.scripts", "start", "--block", *options],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+            command = [sys.executable, "-P", "-u", "-m", "ray.scripts.scripts", "start", "--block", *options]
+            self._process = start_kept(command, environment, output)
 
     def __enter__(self) -> "Node":
         try:

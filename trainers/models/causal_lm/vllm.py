@@ -4,9 +4,7 @@ import contextlib
 import hashlib
 import logging
 import os
-import signal
 import socket
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +17,7 @@ from trainers.checkpoint.folder import TENSORS
 from trainers.checkpoint.tensor_file import TensorFile
 from trainers.errors import RunFailedError
 from trainers.models.generation import Completion, Sampling
-from trainers.system.processes import start_bound
+from trainers.system.processes import start_kept
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +136,7 @@ class Server(Client):
         log.info("Starting vLLM at %s.", self.url)
         self._log = folder / "vllm.log"
         with self._log.open("w") as output:
-            self.process: subprocess.Popen = start_bound(
+            self.process = start_kept(
                 [*command, *FLAGS, *flags], inherited | _ENVIRONMENT | dict(environment), output, folder
             )
         self._deadline = time.monotonic() + _START_SECONDS
@@ -159,6 +157,4 @@ class Server(Client):
         return "\n".join(([line for line in lines if "Error: " in line] or lines)[-10:])
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.communicate()

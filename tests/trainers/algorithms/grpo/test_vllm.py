@@ -56,7 +56,7 @@ def test_a_server_that_dies_is_restarted_and_adapters_reach_it(monkeypatch, caps
     def dying(server, folder):
         check(server, folder)
         checks.append(folder)
-        server.process.kill() if len(checks) == 3 else None
+        psutil.Process(server.process.pid).children()[0].kill() if len(checks) == 3 else None
 
     monkeypatch.setattr(Server, "check_holds", dying)
     assert helpers.train(*FLAGS, OWN, "--model.lora-rank=2", "--lr-schedule.peak-lr=1e-2", entry=QWEN3) == 0

@@ -1,7 +1,7 @@
 """Runs a command until its own input ends, and then kills it with all that it has started.
 
-The input ends when the parent does, however that happens. Ray's own shutdown takes a minute, and after SIGKILL leaves
-processes behind.
+The input ends when the parent does, however that happens. After SIGKILL, Ray and vLLM would leave processes behind,
+and Ray's own shutdown takes a minute.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    # Some schedulers send their early warning to every process. Ray inherits this, and lives until the run has saved.
+    # Some schedulers send their early warning to every process. The command inherits this, and outlives the save.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, and so are found
