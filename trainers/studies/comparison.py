@@ -173,13 +173,17 @@ def _grouped(summaries: Sequence[Summary], warnings: list[str]) -> list[Group]:
 
 
 def _labels(parts: Sequence[Sequence[Summary]], paths: Sequence[str]) -> list[str]:
-    """Each group's differing values. Where those are many, an entry's name stands for its own differences."""
+    """Each group's differing values. Where those are many, the name of an entry or a kind stands for its own."""
     firsts = [runs[0] for runs in parts]
     if not (with_name := not 0 < len(paths) <= _IN_A_LABEL):
         shown_paths = list(paths)
     else:
         within = {path for own in _by(firsts, ["name"]) for path in Runs(own).differing_paths}
         shown_paths = [path for path in paths if path in within]
+        kinds = [path for path in shown_paths if path.endswith(".type")]
+        if len(_by(firsts, ["name", *kinds])) == len(firsts):
+            sections = tuple(path.removesuffix("type") for path in kinds)
+            shown_paths = [path for path in shown_paths if path in kinds or not path.startswith(sections)]
     labels = [
         ", ".join([own.values["name"]] * with_name + [f"{path}={shown(own.values.get(path))}" for path in shown_paths])
         for own in firsts

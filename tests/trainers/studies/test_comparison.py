@@ -161,3 +161,17 @@ def test_the_report_works_in_a_browser_without_a_network(book):
         page.mouse.move(box["x"] + 120, box["y"] + 90, steps=4), page.mouse.up()
         page.wait_for_function("document.getElementById('chart-0').layout.xaxis.range[1] < 2")
         assert (trouble, page.evaluate("window.hacked")) == ([], None)
+
+
+def test_a_kinds_name_stands_for_its_own_fields_in_a_label_until_two_groups_share_it(book):
+    def labels():
+        return sorted(own["label"] for own in book.json("compare", "--metric=val_loss")["groups"])
+
+    write_run("a", 1, entry="smollm_grpo")
+    write_run("b", 1, "--algorithm.type=dapo", "--optimizer.b1=0.5", entry="smollm_grpo")
+    assert labels() == [
+        "smollm_grpo, algorithm.type=dapo, optimizer.b1=0.5",
+        "smollm_grpo, algorithm.type=grpo, optimizer.b1=0.9",
+    ]
+    write_run("c", 1, "--algorithm.clip-high=0.3", entry="smollm_grpo")
+    assert all("algorithm.clip_high=" in label for label in labels())
