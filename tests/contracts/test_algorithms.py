@@ -28,7 +28,8 @@ def straight_and_resumed(config, stop, steps):
 @pytest.mark.parametrize("tag", ALGORITHMS)
 def test_it_trains_and_resumes_to_the_bit(tag):
     config = tiny_with("algorithm", tag)
-    straight, resumed = straight_and_resumed(config, 1, 2)
+    warmup = getattr(config.algorithm, "critic_warmup_steps", 0)  # in which the model has no loss
+    straight, resumed = straight_and_resumed(config, warmup + 1, warmup + 2)
     assert outcome(resumed) == outcome(straight)
     assert manifest(resumed).get("progress") == manifest(straight).get("progress")
     assert np.isfinite(column(straight, "loss")).sum() == 2
