@@ -38,7 +38,7 @@ class PPOTraining(RobotGRPOTraining):
     """PPO on a robot policy in progress. The value head is a second learner."""
 
     def __init__(self, ingredients: RobotGRPOIngredients, placement: Placement) -> None:
-        super().__init__(ingredients, placement)
+        super().__init__(ingredients, placement, idle_steps=ingredients.config.algorithm.critic_warmup_steps)
         self._collector = attrs.evolve(self._collector, credit=lambda returns, _: 1.0 * np.isfinite(returns))
         self._critic = Critic(self, ingredients.model.feature_width or 0)
 

@@ -28,7 +28,7 @@ _PADDED_MICRO_BATCH = 32  # an update's last one is filled up, so larger ones wo
 class RobotGRPOTraining(LearnerTraining):
     """GRPO on a robot policy in progress. Rollouts and evaluations share its simulators."""
 
-    def __init__(self, ingredients: RobotGRPOIngredients, placement: Placement) -> None:
+    def __init__(self, ingredients: RobotGRPOIngredients, placement: Placement, idle_steps: int = 0) -> None:
         config, model, setup, team = ingredients.config, ingredients.model, ingredients.setup, placement.team
         settings = config.algorithm
         if team.size > 1 and (problems := list(sizes.host_memory(config, model, setup, team.local_size / team.size))):
@@ -46,7 +46,7 @@ class RobotGRPOTraining(LearnerTraining):
         if settings.reward_noise:
             log.info("Seeded noise of deviation %g is added to the returns.", settings.reward_noise)
 
-        updates, idle_steps = sizes.sizes(config)["updates_per_step"], getattr(settings, "critic_warmup_steps", 0)
+        updates = sizes.sizes(config)["updates_per_step"]
         self.load(recompute=fit.recompute, mirrored=fit.mirrored, updates_per_step=updates, idle_steps=idle_steps)
         network = self.learner.served  # without a moving average it has the live weights, and so stays valid
         policy = Policy.of(model, network, ingredients.statistics.values)
