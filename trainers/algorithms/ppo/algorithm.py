@@ -1,10 +1,11 @@
 """PPO on a robot policy: its checks, and its step."""
 
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
 
+from registry.schema import PPO
 from trainers.algorithms.ppo.critic import METRICS, Critic
 from trainers.algorithms.robot_grpo.algorithm import SimulatedGRPO
 from trainers.algorithms.robot_grpo.ingredients import RobotGRPOIngredients
@@ -38,7 +39,8 @@ class PPOTraining(RobotGRPOTraining):
     """PPO on a robot policy in progress. The value head is a second learner."""
 
     def __init__(self, ingredients: RobotGRPOIngredients, placement: Placement) -> None:
-        super().__init__(ingredients, placement, idle_steps=ingredients.config.algorithm.critic_warmup_steps)
+        settings = cast(PPO, ingredients.config.algorithm)
+        super().__init__(ingredients, placement, idle_steps=settings.critic_warmup_steps)
         self._collector = attrs.evolve(self._collector, credit=lambda returns, _: 1.0 * np.isfinite(returns))
         self._critic = Critic(self, ingredients.model.feature_width or 0)
 
