@@ -1,15 +1,19 @@
 """Time the sampler beside transformers' `generate`, and a whole GRPO step beside TRL's, from random weights.
 
     python benchmarks/grpo.py trainbook transformers trl
-    python benchmarks/grpo.py trainbook --new-tokens 16000 --fewest-tokens 200 --steps 0 --repeats 1
+    python benchmarks/grpo.py trainbook --steps 0 --long 128x4096 8x8192 256x200-16000
 
 Sampling is 256 different prompts of 128 tokens, with exactly 256 new tokens each. A step is 32 such prompts with 8
 responses each, a seeded random reward, and one update. Each contender runs in a process of its own.
+`--long` times trainbook's sampler once more for each given number and length of answers. In a range, they end by chance.
 """
 
 import argparse
+import itertools
 import json
+import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -58,10 +62,11 @@ def trainbook(folder: Path, options):
     from trainers.launch.preflight import Preflight
     from trainers.models.generation import Sampling
 
+    cases = [[int(number) for number in re.split("[x-]", case)] for case in options.long]
     algorithm = registry.GRPO(
         prompts_per_step=options.responses // GROUP,
         responses_per_prompt=GROUP,
-        max_response_tokens=options.new_tokens,
+        max_response_tokens=max([options.new_tokens, *(case[-1] for case in cases)]),
         min_response_tokens=options.new_tokens,
         reward_noise=1.0,
     )
@@ -77,17 +82,27 @@ def trainbook(folder: Path, options):
         ema_decay=None,
     )
     training = GRPOTraining(Preflight(config, fetch=True).ingredients, Placement.of(config, misfits))
-    ids, new = prompt_ids(options), options.new_tokens
-    ends = range(0, language_stand_ins.SHAPES[options.shape][1], max(2, new // 4))
-    room = {"slots": len(ids), "cache_tokens": training._plan.cache_tokens}
-    settings = Sampling(temperature=1.0, max_tokens=new, min_tokens=options.fewest_tokens or new, end_ids=ends, **room)
-    lengths = []
+    ids = prompt_ids(options)
 
-    def sample():
-        groups = training.sampler.sample(list(ids), np.arange(len(ids))[:, None], settings, lambda: True)
-        lengths[:] = [len(group[0].tokens) for group in groups]
+    def sample(count, *span, looks=math.inf):
+        """The lengths of answers within the span."""
+        ends = range(0, language_stand_ins.SHAPES[options.shape][1], max(2, span[-1] // 4))
+        room, looked = {"slots": count, "cache_tokens": training._plan.cache_tokens}, itertools.count()
+        settings = Sampling(temperature=1.0, min_tokens=span[0], max_tokens=span[-1], end_ids=ends, **room)
+        groups = training.sampler.sample(
+            list(ids[:count]), np.arange(count)[:, None], settings, lambda: next(looked) < looks
+        )
+        return [len(group[0].tokens) for group in groups or ()]
 
-    yield "sampling", timed(sample, options.repeats) | {"tokens": sum(lengths), "lengths": [min(lengths), max(lengths)]}
+    yield "sampling", timed(lambda: sample(len(ids), options.new_tokens), 3)
+    for name, (count, *span) in zip(options.long, cases, strict=True):
+        for halvings in range(5 if len(span) > 1 else 1):  # compiles for the rows that will be left
+            sample(max(1, count >> halvings), *span, looks=1)
+        start, lengths = time.perf_counter(), sample(count, *span)
+        yield (
+            name,
+            {"median": time.perf_counter() - start, "tokens": sum(lengths), "lengths": [min(lengths), max(lengths)]},
+        )
     if options.steps:
         rows = []
         yield "step", timed(lambda: rows.append(training.step(len(rows))), options.steps) | {"last": rows[-1]}
@@ -166,9 +181,10 @@ def main() -> None:
     parser.add_argument("--shape", choices=language_stand_ins.SHAPES, default="qwen2.5-1.5b")
     for name, default in (("responses", 256), ("prompt-tokens", 128), ("new-tokens", 256), ("steps", 2)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--repeats", type=int, default=3, help="of trainbook's sampling")
-    parser.add_argument("--fewest-tokens", type=int, help="after which trainbook's answers may end, by chance")
+    parser.add_argument("--long", nargs="+", default=[], metavar="ANSWERSxTOKENS")
     options = parser.parse_args()
+    if options.long and options.steps:
+        parser.error("--long needs --steps 0")
     if len(options.contenders) > 1:
         for name in options.contenders:
             subprocess.run([sys.executable, __file__, name, *(word for word in sys.argv[1:] if word not in contenders)])

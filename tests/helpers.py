@@ -196,6 +196,10 @@ def serving(*args, **variables):
 
 
 needs_gpu = pytest.mark.skipif(not host.nvidia_driver(), reason="needs a GPU")
+needs_hopper = pytest.mark.skipif(
+    "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)", reason="needs an H100 or H200"
+)
+needs_triton = pytest.mark.skipif(not (host.nvidia_driver() or "TRITON_INTERPRET" in os.environ), reason="needs Triton")
 needs_lerobot = pytest.mark.skipif("LEROBOT_PYTHON" not in os.environ, reason="LEROBOT_PYTHON is not set")
 
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import attrs
@@ -49,6 +50,8 @@ def resize_with_pad(picture: np.ndarray, height: int, width: int, *, antialias: 
         return np.asarray(image.transform(size, Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR))
 
     canvas = np.full((height, width, 3), 0 if picture.dtype == np.uint8 else -1, picture.dtype)
+    if picture.dtype == np.uint8 and not picture.max():  # as for a camera that the robot lacks
+        return canvas
     top, left = (height - rows) // 2, (width - columns) // 2
     if antialias and picture.dtype == np.uint8:
         inner = resized(picture)
@@ -67,7 +70,11 @@ class Resize(Transform):
 
     def forward(self, sample: Sample) -> Sample:
         resize = functools.partial(resize_with_pad, height=self.size, width=self.size, antialias=self.antialias)
-        return {**sample, "image": {slot: resize(picture) for slot, picture in sample["image"].items()}}
+        pictures = sample["image"]
+        if all(picture.shape[:2] == (self.size, self.size) for picture in pictures.values()):
+            return sample
+        with ThreadPoolExecutor() as threads:  # a robot may be waiting
+            return {**sample, "image": dict(zip(pictures, threads.map(resize, pictures.values()), strict=True))}
 
 
 @attrs.define

@@ -40,7 +40,7 @@ class ReadRequest(Transform):
         pictures = {
             camera.slot: as_picture(request[camera.key], camera.key) for camera in cameras if camera.key in request
         }
-        black = np.zeros_like(next(iter(pictures.values()), np.zeros((1, 1, 3), np.uint8)))
+        black = np.zeros(next((picture.shape for picture in pictures.values()), (1, 1, 3)), np.uint8)
         slots = in_slot_order((*SLOTS, *self.slots))
         return {
             "state": self._state(request),

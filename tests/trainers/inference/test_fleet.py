@@ -46,17 +46,17 @@ def held(policy, monkeypatch):
 
 def test_waiting_requests_are_answered_together_and_each_as_if_alone(monkeypatch):
     policy = trainers.load_policy(trainers.train(tiny()), "torch")
-    requests = [request_for(catalog.LIBERO) | {"prompt": f"task {number}"} for number in range(7)]
-    requests[3]["prompt"], requests[6]["observation/state"] = "a long one " * 30, np.full(8, 1e3)
-    alone = [policy.infer(request, noise=np.ones((10, 32)))["actions"] for request in requests[:6]]
+    requests = [request_for(catalog.LIBERO) | {"prompt": f"task {number}"} for number in range(8)]
+    requests[3]["prompt"], requests[7]["observation/state"] = "a long one " * 30, np.full(8, 1e3)
+    alone = [policy.infer(request, noise=np.ones((10, 32)))["actions"] for request in requests[:7]]
     with contextlib.closing(Batcher(policy, Metrics(), max_batch=4, guided=False)) as batcher:
         with held(policy, monkeypatch) as sizes:
             futures = [batcher.submit(policy.prepare(requests[0]))]
             wait_until(lambda: sizes)
             futures += [batcher.submit(policy.prepare(request)) for request in requests[1:]]
-        np.testing.assert_allclose([policy.actions_from(own.result()[0]) for own in futures[:6]], alone, atol=1e-5)
-        assert isinstance(futures[6].exception(), DataError)
-    assert sizes == [1, 4, 1, 2, 1, 1]  # the first; three and a filler; the long one; two that fail, and each again
+        np.testing.assert_allclose([policy.actions_from(own.result()[0]) for own in futures[:7]], alone, atol=1e-5)
+        assert isinstance(futures[7].exception(), DataError)
+    assert sizes == [1, 4, 1, 2, 1, 1]  # the first; four of the usual; the long one; two that fail, and each again
 
 
 def test_a_request_past_the_queues_limit_is_refused_at_once(monkeypatch):

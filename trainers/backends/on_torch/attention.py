@@ -42,7 +42,7 @@ def prefix_mask(x: Tensor, length: Tensor) -> Tensor:
     two sequences, its valid tokens and its padding, and the mask is their bounds: int32 [2 * B + 1].
     """
     size, tokens, _ = x.shape
-    if not (x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 0)):
+    if not has_flash(x):
         return torch.arange(tokens, device=x.device) < length[:, None, None]
     starts = tokens * torch.arange(size, device=x.device, dtype=torch.int32)
     return F.pad(torch.stack([starts + length, starts + tokens], dim=1).flatten(), (1, 0))
@@ -51,7 +51,21 @@ def prefix_mask(x: Tensor, length: Tensor) -> Tensor:
 def prefix_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return attention(query, key, value, mask)
-    packed, tokens = [x.flatten(0, 1) for x in (query, key, value)], query.shape[1]
+    suits_kernel = key.shape[2:] == (1, 256) and not (query.requires_grad or key.requires_grad or value.requires_grad)
+    if suits_kernel and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0):
+        from trainers.backends.on_torch.attention_kernel import attend
+
+        return attend(query, key, value, mask)
+    packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
+    return packed_attention(*packed, mask, query.shape[1], causal=False).view_as(query)
+
+
+def has_flash(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def packed_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, most: int, *, causal: bool) -> Tensor:
+    """FlashAttention within sequences of at `most` tokens, which lie end to end in [tokens, heads, H]."""
     # `varlen_attn` calls this too, but how it takes shared keys depends on Torch's version.
-    heads, *_ = torch.ops.aten._flash_attention_forward.default(*packed, mask, mask, tokens, tokens, 0.0, False, False)
-    return heads.view_as(query)
+    flash = torch.ops.aten._flash_attention_forward.default
+    return flash(query, key, value, bounds, bounds, most, most, 0.0, causal, False)[0]

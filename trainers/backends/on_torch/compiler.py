@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainers.backends.interface import Blueprint
 from trainers.system import compile_cache
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,12 @@ def can_compile(compile_mode: str | None) -> bool:
         return False
     _configure()
     return True
+
+
+def has_hopper_kernels(blueprint: Blueprint) -> bool:
+    """Whether a model may use the kernels that are cut to fit an H100 or H200."""
+    is_suitable = blueprint.dtype == "bfloat16" and blueprint.passes_are_local
+    return is_suitable and can_compile(blueprint.compile_mode) and torch.cuda.get_device_capability() == (9, 0)
 
 
 @functools.cache

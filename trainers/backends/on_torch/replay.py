@@ -37,6 +37,10 @@ class Replayed:
         self._function, self._records = function, records
         self._recordings: dict[Any, _Recording] = {}
 
+    @property
+    def has_recorded(self) -> bool:
+        return bool(self._recordings)
+
     def __call__(self, *arrays: Arrays) -> Arrays:
         return self.repeated(1, *arrays)[0]
 
@@ -68,8 +72,16 @@ def _run_and_record(function: Callable[[], Any], pool: Any) -> tuple[Any, torch.
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         result = function()
-    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):  # first frees what that run cached
-        output = function()
+    torch.cuda.current_stream().wait_stream(stream)
+    # A graph cannot use the memory that this run has left in Torch's cache. Returning that is slow.
+    if torch.cuda.mem_get_info()[0] < 2 * (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()):
+        torch.cuda.empty_cache()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            output = function()
+        finally:
+            graph.capture_end()
     return result, graph, output
 
 

@@ -20,7 +20,9 @@ _Waiting = tuple[Prepared, Future[Result]]
 
 
 class Batcher:
-    """Owns the model's thread. A batch is filled up to a power of two or to `max_batch`, which are compiled first.
+    """Owns the model's thread. A batch's size is a power of two or `max_batch`, which are compiled first.
+
+    Requests past the largest size that they fill go first in the next batch. A filler would cost as much as one of them.
 
     Attributes:
         ready: Is done when the model has been warmed up.
@@ -29,17 +31,18 @@ class Batcher:
     def __init__(self, policy: Policy, metrics: Metrics, *, max_batch: int, guided: bool) -> None:
         self._policy, self._metrics, self._guided = policy, metrics, guided
         self._sizes = sorted({max_batch, *(2**power for power in range(max_batch.bit_length()))})
-        self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
         self.ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
 
     def submit(self, request: Prepared) -> Future[Result]:
-        self._waiting.put((request, future := Future[Result]()))
+        self._arrivals.put((request, future := Future[Result]()))
         return future
 
     def close(self) -> None:
-        self._waiting.put(None)
+        """Stop after the present batch. Requests that still wait get no answer."""
+        self._arrivals.put(None)
         self._thread.join()
 
     def _run(self) -> None:
@@ -48,26 +51,25 @@ class Batcher:
             self.ready.set_result(None)
         except BaseException as error:
             return self.ready.set_exception(error)
+        waiting: list[_Waiting] = []
         while True:
-            taken = [self._waiting.get()]
-            while len(taken) < self._sizes[-1] and not self._waiting.empty():
-                taken.append(self._waiting.get())
-            wanted = [own for own in taken if own and own[1].set_running_or_notify_cancel()]
-            fits = self._policy.spec.has_usual_shape
-            self._compute([own for own in wanted if fits(own[0].sample)])
-            for own in (own for own in wanted if not fits(own[0].sample)):
-                self._compute([own])
-            if None in taken:
-                return None
+            while not (waiting and self._arrivals.empty()):
+                if (own := self._arrivals.get()) is None:
+                    return None
+                if own[1].set_running_or_notify_cancel():
+                    waiting.append(own)
+            usual = [own for own in waiting if self._policy.spec.has_usual_shape(own[0].sample)]
+            if usual and usual[0] is waiting[0]:
+                self._compute(usual[: max(size for size in self._sizes if size <= len(usual))])
+            else:
+                self._compute(waiting[:1])
+            waiting = [own for own in waiting if not own[1].done()]
 
     def _compute(self, batch: Sequence[_Waiting]) -> None:
-        if not batch:
-            return None
-        start, requests = time.perf_counter(), [request for request, _ in batch]
-        size = next(size for size in self._sizes if size >= len(batch))
+        start = time.perf_counter()
         try:
             with np.errstate(all="ignore"):
-                outputs = self._policy.outputs_for(requests + requests[:1] * (size - len(batch)))
+                outputs = self._policy.outputs_for([request for request, _ in batch])
         except Exception as error:
             if len(batch) == 1:
                 return batch[0][1].set_exception(error)
@@ -77,6 +79,6 @@ class Batcher:
         took = milliseconds_since(start)
         self._metrics.batch_size.observe(len(batch))
         self._metrics.model_seconds.observe(took / 1000)
-        for (_, future), output in zip(batch, outputs, strict=False):
+        for (_, future), output in zip(batch, outputs, strict=True):
             future.set_result((output, took))
         return None

@@ -8,7 +8,7 @@ import logging
 import signal
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any
 
@@ -19,9 +19,9 @@ from websockets.http11 import Request, Response
 
 from robots import wire
 from robots.errors import UserError
-from trainers.inference.policy import Policy
+from trainers.inference.policy import Policy, Prepared
 from trainers.inference.serving.answer import milliseconds_since, read, reply
-from trainers.inference.serving.batcher import Batcher
+from trainers.inference.serving.batcher import Batcher, Result
 from trainers.inference.serving.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -173,10 +173,14 @@ class Server:
     async def _answer(self, message: bytes | str) -> dict[str, Any]:
         self._room -= 1
         try:
-            request = await asyncio.wrap_future(self._transforms.submit(read, self._policy, message))
-            if request.guide and not self._real_time:
-                raise UserError(f"This server takes no {wire.REMAINING}. Start it with --real-time.")
-            output, took = await asyncio.wrap_future(self._batcher.submit(request))
+            request, result = await asyncio.wrap_future(self._transforms.submit(self._hand_over, message))
+            output, took = await asyncio.wrap_future(result)
             return await asyncio.wrap_future(self._transforms.submit(reply, self._policy, request, output, took))
         finally:
             self._room += 1
+
+    def _hand_over(self, message: bytes | str) -> tuple[Prepared, Future[Result]]:
+        request = read(self._policy, message)
+        if request.guide and not self._real_time:
+            raise UserError(f"This server takes no {wire.REMAINING}. Start it with --real-time.")
+        return request, self._batcher.submit(request)

@@ -16,6 +16,7 @@ from trainers.models.causal_lm.pages import Pages, pages_for
 from trainers.models.generation import Completion, Packed, Sampling
 
 _REFILL_SHARE = 8  # prompts are read once one slot in so many is free, as reading few is slow
+_LONG = 512  # for each so many tokens that all responses have, the host waits longer before it looks
 _HEAD_START = 512  # a response begins with room for so many tokens, so that it is not set aside at once
 
 Drawn = tuple[np.ndarray, np.ndarray]
@@ -42,12 +43,12 @@ class Reading(NamedTuple):
 
 
 class Engine(Protocol):
-    """A model with a paged cache. It is looked at after every `steps` tokens."""
+    """A model with a paged cache. It is looked at after every `steps` tokens, or a few times as many."""
 
     steps: int
 
-    def read(self, reading: Reading, rows: Rows) -> Drawn:
-        """Fill the cache, and draw the token that follows each row's text."""
+    def read(self, reading: Reading, rows: Rows) -> Callable[[], Drawn]:
+        """Start to fill the cache, and to draw the token after each row's text. The function waits for those."""
 
     def decode(self, rows: Rows, steps: int) -> Drawn:
         """Draw so many tokens for each row, even past its end."""
@@ -85,16 +86,23 @@ class Rollout:
                 return None
             free = self.slots - len(self._live)
             if free >= min(self.slots // _REFILL_SHARE, self._group * len(self._waiting)):
-                while groups := self._admit():
-                    self._read(engine, groups)
+                self._refill(engine, free)
             if len(self._live):
                 self._decode(engine)
         return [[self._completion(response) for response in group] for group in self._groups]
 
-    def _admit(self) -> list[np.ndarray]:
+    def _refill(self, engine: Engine, free: int) -> None:
+        """The host prepares each reading while the device works on the one before."""
+        started = []
+        while groups := self._admit(free):
+            started.append((responses := np.concatenate(groups), self._read(engine, groups)))
+            free -= len(responses)
+        self._live = np.concatenate([self._live, *(self._keep(responses, drawn()) for responses, drawn in started)])
+
+    def _admit(self, free: int) -> list[np.ndarray]:
         """Take as many waiting groups as can be read together, and have slots and pages."""
         groups: list[np.ndarray] = []
-        free, longest = self.slots - len(self._live), 0
+        longest = 0
         while self._waiting and len(group := self._waiting[0]) <= free:
             longest = max(longest, length := len(self._text(group[0])))
             is_full = groups and (len(groups) + 1) * longest > PREFILL_TOKENS
@@ -104,7 +112,7 @@ class Rollout:
             free -= len(group)
         return groups
 
-    def _read(self, engine: Engine, groups: Sequence[np.ndarray]) -> None:
+    def _read(self, engine: Engine, groups: Sequence[np.ndarray]) -> Callable[[], Drawn]:
         texts, responses = [self._text(group[0]) for group in groups], np.concatenate(groups)
         sources, places, start = [], [], 0
         for group, text in zip(groups, texts, strict=True):
@@ -118,10 +126,11 @@ class Rollout:
             places=np.concatenate(places),
             text_of_row=np.repeat(np.arange(len(groups)), [len(group) for group in groups]),
         )
-        self._live = np.concatenate([self._live, self._keep(responses, engine.read(reading, self._rows(responses)))])
+        return engine.read(reading, self._rows(responses))
 
     def _decode(self, engine: Engine) -> None:
-        steps = min(engine.steps, self._settings.max_tokens - int(self._drawn[self._live].min()))
+        fewest = int(self._drawn[self._live].min())
+        steps = min(engine.steps * min(4, 1 + fewest // _LONG), self._settings.max_tokens - fewest)
         while not self._pages.take(self._live, self._length_after(self._live, steps)):
             shortest = self._live[[(self._starts + self._drawn)[self._live].argmin()]]
             self._pages.release(shortest)

@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import registry
-from tests.helpers import edit_json
+from tests.helpers import edit_json, needs_triton
 from tests.language import save_model, save_tokenizer
 from tests.vectors import assert_matches, case
 from trainers.algorithms.grpo.on_torch import objective
 from trainers.algorithms.grpo.targets import Targets
 from trainers.backends import interface as backends
+from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.replay import Replayed
 from trainers.models.causal_lm import rollout, weights
 from trainers.models.causal_lm.family import CausalSpec
@@ -66,6 +67,28 @@ def test_greedy_responses_are_those_of_transformers(family):
         model.generate(torch.tensor(prompt[None]), **settings)[0, len(prompt) :].tolist() for prompt in PROMPTS
     ]
     assert len(set(map(len, ours))) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@needs_triton
+@pytest.mark.parametrize(("family", "few"), [("qwen2", 64), ("qwen3", 64), ("llama", 0)])
+def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, few, monkeypatch):
+    from trainers.models.causal_lm.on_torch import decoder_kernels
+
+    monkeypatch.setattr(decoder_kernels, "_FEW", few)
+    sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
+    model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
+    monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))
+    for name in ("can_compile", "has_hopper_kernels"):
+        monkeypatch.setattr(engine, name, lambda _: True)
+    monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=torch.cuda.is_available()))
+    ours = Ours(pytorch_compile_mode=None).sample([[0]] * 3, 3, 0, PROMPTS[1:4], max_tokens=5, end_ids=[])
+    assert steps
+    for prompt, (own,) in zip(PROMPTS[1:4], ours, strict=True):
+        logits = model(torch.tensor(np.concatenate([prompt, own.tokens])[None])).logits[0, len(prompt) - 1 : -1]
+        assert own.tokens.tolist() == logits.argmax(-1).tolist()
+        np.testing.assert_allclose(own.log_probs, logits.log_softmax(-1).amax(-1).detach(), atol=1e-4)
 
 
 @each_family
@@ -141,6 +164,25 @@ def test_the_cache_is_freed_when_sampling_ends_and_not_by_a_later_collection(mon
         assert {cache() for cache in caches} == {None}
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@needs_triton
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_the_kernel_draws_the_same_tokens(temperature):
+    from trainers.models.causal_lm.on_torch import drawing_kernel
+
+    torch.manual_seed(0)
+    with torch_device():
+        rows = (
+            3 * torch.randn(40, 9001),
+            torch.randint(2**32, (40,)),
+            torch.randint(20_000, (40,)),
+            torch.rand(40) < 0.5,
+        )
+        arrays = *rows, torch.rand(9001) < 0.3, torch.tensor(temperature)
+    torch.testing.assert_close(drawing_kernel.draw(*arrays), draw(*arrays))
 
 
 @pytest.mark.parametrize("varied", ["keys", "index"])

@@ -1,12 +1,10 @@
 """The sampler's pages, and attention over them. Without a GPU, run `tests/with-triton pytest -m kernel`."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
 
-from tests.helpers import needs_gpu
+from tests.helpers import needs_gpu, needs_triton
 from trainers.backends.on_torch.device import torch_device
 from trainers.models.causal_lm.on_torch import paged_attention
 from trainers.models.causal_lm.pages import PAGE, Pages, pages_for
@@ -52,7 +50,7 @@ def test_plain_attention_reads_each_rows_pages_in_parts(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.kernel
-@pytest.mark.skipif(not (torch.cuda.is_available() or "TRITON_INTERPRET" in os.environ), reason="needs Triton")
+@needs_triton
 @pytest.mark.parametrize(
     ("lengths", "heads", "kv_heads", "width"),
     [([1, 64, 65, 384], 12, 2, 128), ([1, 511, 512, 513, 1500], 9, 3, 64), ([8300, 3], 2, 2, 16), ([600], 20, 1, 32)],

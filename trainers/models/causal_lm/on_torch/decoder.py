@@ -75,24 +75,31 @@ class Decoder:
                 down=merged(f"{prefix}mlp.down_proj.weight"),
             )
 
-        self._layers = [layer(f"model.layers.{index}.") for index in range(self.size.depth)]
-        self._embedding, self._norm = merged(EMBEDDING), scale("model.norm")
+        self.layers = [layer(f"model.layers.{index}.") for index in range(self.size.depth)]
+        self._embedding, self.norm = merged(EMBEDDING), scale("model.norm")
         self._head = self._embedding if self.size.tied else merged(HEAD)
         self._rotations = rotations(blueprint)
         self._before, self._after, self._logits = (
             compiled(function, blueprint.compile_mode) for function in (_before_attention, _after_attention, _logits)
         )
 
-    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = F.embedding(tokens, self._embedding)
-        cos, sin = (varying(table[positions], 0) for table in self._rotations)
-        for number, layer in enumerate(self._layers):
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The first layer's input, and RoPE's cosines and sines."""
+        return F.embedding(tokens, self._embedding), [varying(table[positions], 0) for table in self._rotations]
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+        """The last layer's output at the `wanted` tokens, or at all."""
+        x, (cos, sin) = self.embed(tokens, positions)
+        for number, layer in enumerate(self.layers):
             query, key_value = self._before(varying(x, 0), layer, cos, sin, self.size.kv_heads, self.size.norm_epsilon)
-            x = self._after(x, varying(attend(number, query, key_value), 0), layer, self.size.norm_epsilon)
+            seen = attend(number, query, key_value)
+            if wanted is not None and layer is self.layers[-1]:
+                x, seen = varying(x[wanted], 0), seen[wanted]
+            x = self._after(x, varying(seen, 0), layer, self.size.norm_epsilon)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._logits(varying(x, 0), self._norm, self._head, self.size.norm_epsilon)
+        return self._logits(varying(x, 0), self.norm, self._head, self.size.norm_epsilon)
 
 
 def _before_attention(

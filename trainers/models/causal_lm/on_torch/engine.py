@@ -1,11 +1,16 @@
 """The device's part of sampling: reading texts into a paged cache, and decoding from it."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_torch.compiler import can_compile, compiled, varying
+from trainers.backends.on_torch.attention import has_flash, packed_attention
+from trainers.backends.on_torch.compiler import can_compile, compiled, has_hopper_kernels, varying
 from trainers.backends.on_torch.device import to_device, to_numpy, torch_device
 from trainers.backends.on_torch.replay import Replayed
 from trainers.core.batch import map_arrays
@@ -31,19 +36,25 @@ class TorchEngine:
         self._step = Replayed(self._model.step, records=self._has_graphs)
         self.steps = _STEPS_BETWEEN_LOOKS if self._has_graphs else 1
 
-    def read(self, reading: Reading, rows: Rows) -> Drawn:
+    def read(self, reading: Reading, rows: Rows) -> Callable[[], Drawn]:
         tokens, log_probs = self._model.read(*to_device((reading, rows)))
-        return to_numpy(tokens)[:, None], to_numpy(log_probs)[:, None]
+        if self._has_graphs and not self._step.has_recorded:  # while the card reads
+            self._step(_filled_up(map_arrays(lambda own: own[:0], rows), self._slots))
+        return lambda: (to_numpy(tokens)[:, None], to_numpy(log_probs)[:, None])
 
     def decode(self, rows: Rows, steps: int) -> Drawn:
         count = len(rows.token)
         if self._has_graphs:
-            idle = min(self._slots, max(_FEWEST_ROWS, 1 << (count - 1).bit_length())) - count
-            rows = map_arrays(lambda own: np.concatenate([own, np.zeros((idle, *own.shape[1:]), own.dtype)]), rows)
+            rows = _filled_up(rows, min(self._slots, max(_FEWEST_ROWS, 1 << (count - 1).bit_length())))
         else:
             rows = rows._replace(pages=rows.pages[:, : pages_for(rows.position.max() + steps)])
         tokens, log_probs = zip(*self._step.repeated(steps, rows), strict=True)
         return to_numpy(torch.stack(tokens, dim=1))[:count], to_numpy(torch.stack(log_probs, dim=1))[:count]
+
+
+def _filled_up(rows: Rows, count: int) -> Rows:
+    """With idle rows, which write to page 0."""
+    return map_arrays(lambda own: np.concatenate([own, np.zeros((count - len(own), *own.shape[1:]), own.dtype)]), rows)
 
 
 class _CachedModel:
@@ -58,27 +69,43 @@ class _CachedModel:
             self._temperature = torch.tensor(float(settings.temperature))
         self._draw, is_fast = compiled(draw, blueprint.compile_mode), can_compile(blueprint.compile_mode)
         self.kernel = paged_attention.kernel_for(size.heads, self._caches[0]) if is_fast else None
+        fits_tiles = (
+            math.gcd(size.width, size.mlp_width, size.head_dim * math.gcd(size.heads, 2 * size.kv_heads)) % 128 == 0
+        )
+        self._is_fused = bool(self.kernel) and fits_tiles and has_hopper_kernels(blueprint)
 
     def read(self, reading: Reading, rows: Rows) -> tuple[Tensor, Tensor]:
         texts = reading.texts
+        bounds = F.pad(texts.grid.sum(dim=1).cumsum(dim=0), (1, 0)).int()
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             self._caches[layer].flatten(0, 1)[reading.places] = key_value[reading.sources]
-            return causal_attention(query, key_value[:, 0], key_value[:, 1], texts.places, texts.grid)
+            if has_flash(query):
+                return packed_attention(query, *key_value.unbind(1), bounds, texts.grid.shape[1], causal=True)
+            return causal_attention(query, *key_value.unbind(1), texts.places, texts.grid)
 
-        hidden = self._decoder.hidden(texts.tokens, texts.positions, attend)
-        return self._next(hidden[texts.predictors[reading.text_of_row]], rows)
+        hidden = self._decoder.hidden(texts.tokens, texts.positions, attend, texts.predictors)
+        return self._next(hidden[reading.text_of_row], rows)
 
     def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Read each row's last token, and move `rows` on to the next in place."""
         position, lengths = rows.position, rows.position + 1
         places = PAGE * rows.pages.gather(1, position[:, None] // PAGE)[:, 0].long() + position % PAGE
 
+        def seen(query: Tensor, cache: Tensor) -> Tensor:
+            return (self.kernel or paged_attention.plain)(query, cache, rows.pages, lengths)
+
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             self._caches[layer].flatten(0, 1)[places] = key_value
-            return (self.kernel or paged_attention.plain)(query, self._caches[layer], rows.pages, lengths)
+            return seen(query, self._caches[layer])
 
-        token, log_prob = self._next(self._decoder.hidden(rows.token, position, attend), rows)
+        if self._is_fused:
+            from trainers.models.causal_lm.on_torch import decoder_kernels
+
+            hidden = decoder_kernels.hidden(self._decoder, rows.token, position, self._caches, places, seen)
+        else:
+            hidden = self._decoder.hidden(rows.token, position, attend)
+        token, log_prob = self._next(hidden, rows)
         rows.token.copy_(token)
         rows.drawn.add_(1)
         position.copy_(lengths.clamp(max=self._capacity - 1))
@@ -87,5 +114,9 @@ class _CachedModel:
     def _next(self, hidden: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         settings = self._settings
         own = self._decoder.logits(hidden), rows.key, rows.drawn, rows.drawn >= settings.min_tokens
+        if self._is_fused and not (settings.top_k or settings.top_p):
+            from trainers.models.causal_lm.on_torch import drawing_kernel
+
+            return drawing_kernel.draw(*own, self._is_end, self._temperature)
         shared = self._is_end, self._temperature, settings.top_k, settings.top_p
         return self._draw(*(varying(array, 0) for array in own), *shared)

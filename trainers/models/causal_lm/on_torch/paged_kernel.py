@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trainers.backends.on_torch.few_rows import EARLY, wait
+
 _RANGE = 8  # pages
 _MERGED = 16  # ranges at once
 
@@ -21,10 +23,13 @@ def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tens
     log_totals = query.new_empty(rows, heads, ranges, dtype=torch.float32)
     _attend_to_range[rows, kv_heads, ranges](
         query, cache, pages, lengths, parts, log_totals, pages.shape[1], ranges, width**-0.5,
-        kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, num_stages=2,
+        kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, page // 2,
+        num_stages=5, num_warps=2, **EARLY,
     )  # fmt: skip
     if ranges > 1:
-        _merge[rows, heads](parts, log_totals, lengths, out, ranges, heads, width, _RANGE * page, _MERGED)
+        _merge[rows, heads](
+            parts, log_totals, lengths, out, ranges, heads, width, _RANGE * page, _MERGED, num_warps=1, **EARLY
+        )
     return out
 
 
@@ -32,12 +37,13 @@ def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tens
 def _attend_to_range(  # type: ignore[no-untyped-def]
     query, cache, pages, lengths, parts, log_totals, pages_of_row, ranges, scale,
     kv_heads: tl.constexpr, group: tl.constexpr, padded_group: tl.constexpr, width: tl.constexpr, page: tl.constexpr,
-    span: tl.constexpr,
+    span: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    wait()
     first, end = part * span, tl.minimum(tl.load(lengths + row).to(tl.int32), (part + 1) * span)
     if first < end:
-        members, dims, offsets = tl.arange(0, padded_group), tl.arange(0, width)[None, :], tl.arange(0, page)
+        members, dims, offsets = tl.arange(0, padded_group), tl.arange(0, width)[None, :], tl.arange(0, block)
         own, is_member = (row * kv_heads + head) * group + members, members < group
         queries = tl.load(query + own[:, None] * width + dims, mask=is_member[:, None], other=0.0)
         within_page = offsets[:, None] * (2 * kv_heads * width) + head * width + dims
@@ -45,9 +51,12 @@ def _attend_to_range(  # type: ignore[no-untyped-def]
         largest = tl.full([padded_group], float("-inf"), tl.float32)
         total = tl.zeros([padded_group], tl.float32)
         seen = tl.zeros([padded_group, width], tl.float32)
-        for start in range(first, end, page):
+        for start in range(first, end, block):
             number = tl.load(pages + row * pages_of_row + start // page).to(tl.int64)
-            at, filled = cache + number * (page * 2 * kv_heads * width) + within_page, start + offsets < end
+            at, filled = (
+                cache + (number * page + start % page) * (2 * kv_heads * width) + within_page,
+                start + offsets < end,
+            )
             keys = tl.load(at, mask=filled[:, None], other=0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
             scores = tl.where(filled[None, :], scores, float("-inf"))
@@ -69,6 +78,7 @@ def _merge(  # type: ignore[no-untyped-def]
     heads: tl.constexpr, width: tl.constexpr, span: tl.constexpr, merged: tl.constexpr,
 ):  # fmt: skip
     row, dims = tl.program_id(0), tl.arange(0, width)
+    wait()
     own, used = (row * heads + tl.program_id(1)).to(tl.int64), tl.cdiv(tl.load(lengths + row).to(tl.int32), span)
     largest = tl.full([1], float("-inf"), tl.float32)
     total = tl.zeros([1], tl.float32)

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from registry.schema.models.sizes import GemmaSize
+from registry.schema.models.sizes import GEMMA_SIZES, GemmaSize
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
+from trainers.backends.on_torch.compiler import has_hopper_kernels
 from trainers.backends.on_torch.device import to_device
 from trainers.backends.on_torch.layers import Dense, Rotation, rotate
 from trainers.backends.on_torch.stack import Stack
@@ -24,6 +25,7 @@ from trainers.models.pi0.on_torch.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
 KeyValue = tuple[Tensor, Tensor]
+_MOST_FUSED_ROWS = 512  # the kernels are cut for few
 
 
 def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
@@ -137,11 +139,16 @@ class ActionExpert(nn.Module):
         self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint, selective=True)
         self.norm = RMSNorm(weights / "final_norm_1")
         self.modulators = nn.ModuleList(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
+        self.is_fused = self.size == GEMMA_SIZES["gemma_300m"] and has_hopper_kernels(blueprint)
 
     def forward(
         self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, modulations: Sequence[Tensor]
     ) -> Tensor:
         """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
         positions = start[:, None] + torch.arange(x.shape[1], device=x.device)
+        if self.is_fused and not self.training and positions.numel() <= _MOST_FUSED_ROWS:
+            from trainers.models.pi0.on_torch.fused.expert import transform
+
+            return transform(self, x, cache, rotation_at(positions, self.size.head_dim), mask, modulations)
         x, _ = read_on(self.layers, self.size, x, cache, positions, mask, modulations)
         return self.norm(x, modulations[-1] if modulations else None)[0]

@@ -7,6 +7,8 @@ from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
 
+EPSILON = 1e-6
+
 
 class Einsum(nn.Module):
     """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
@@ -39,7 +41,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor | None]:
         wide = x.float()
-        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + 1e-6)
+        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + EPSILON)
         if self.scale is not None:
             return (normed * (1 + like(wide, self.scale))).to(x.dtype), None
         assert modulation is not None

@@ -136,7 +136,8 @@ class Pi0(PaliGemma):
 
 
 def _pulled_back(output: Tensor, point: Tensor, error: Tensor) -> Tensor:
-    return torch.autograd.grad(output, point, error)[0]
+    with torch.autograd.set_multithreading_enabled(False):  # cuBLAS would warn that the other thread has no context
+        return torch.autograd.grad(output, point, error)[0]
 
 
 def step_log_probs(step: NoisyStep, velocity: Tensor) -> Tensor:

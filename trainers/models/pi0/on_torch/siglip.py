@@ -11,19 +11,22 @@ from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.layers import Dense, LayerNorm
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.core.leaves import Scope
 from trainers.models.pi0.architecture import Architecture
 
 
 class EncoderBlock(nn.Module):
     """One transformer block of SigLIP."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, served: bool) -> None:
         super().__init__()
         heads = weights / "MultiHeadDotProductAttention_0"
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
-        self.query = Dense(heads / "query")
-        self.key = Dense(heads / "key")
-        self.value = Dense(heads / "value")
+        inputs = [heads / name for name in ("query", "key", "value")]
+        if served:  # the weights stay as they are, so one product can stand for three
+            joined = {leaf: torch.cat([own[leaf] for own in inputs], dim=-2) for leaf in ("kernel", "bias")}
+            inputs = [Scope({leaf: nn.Parameter(own, requires_grad=False) for leaf, own in joined.items()}, "")]
+        self.inputs = nn.ModuleList(map(Dense, inputs))
         self.output = Dense(heads / "out", axes=2)
         self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
         self.up = Dense(weights / "MlpBlock_0/Dense_0")
@@ -31,7 +34,8 @@ class EncoderBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.attention_norm(x)
-        x = x + self.output(attention(self.query(y), self.key(y), self.value(y)))
+        heads = [project(y) for project in self.inputs]
+        x = x + self.output(attention(*(heads if len(heads) == 3 else heads[0].chunk(3, dim=-2))))
         # The compiler pads these rows, and cuBLAS would then need the bias copied into each. GELU's kernel adds it.
         y = product(self.mlp_norm(x), self.up.kernel, 1) + like(x, self.up.bias)
         return x + self.down(F.gelu(y, approximate="tanh"))
@@ -46,7 +50,9 @@ class SigLIP(nn.Module):
         self.dtype = getattr(torch, blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)
         self.position_embedding = weights["pos_embedding"]
-        self.blocks = Stack(map(EncoderBlock, layers), blueprint, selective=True)
+        self.blocks = Stack(
+            (EncoderBlock(layer, blueprint.options.served) for layer in layers), blueprint, selective=True
+        )
         self.norm = LayerNorm(weights / "Transformer/encoder_norm")
         self.head = Dense(weights / "head")
 
