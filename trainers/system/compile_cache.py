@@ -48,15 +48,18 @@ class CompileCache:
             write_json(self.folder / _CHECKSUMS, self._checksums())
 
     def _claim(self) -> bool:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
         self._lock = self.folder.with_name(f"{self.folder.name}.lock").open("a+")
         is_alone = False  # filelock cannot turn an exclusive lock into a shared one, so this uses flock itself
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             is_alone = True
-        if is_alone:
-            self._repair()
-        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        try:
+            if is_alone:
+                self._repair()
+        finally:  # the others wait for this
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self.folder.mkdir(exist_ok=True)
         return is_alone or self._whole_files() is not None
 
     def _repair(self) -> None:
@@ -64,9 +67,8 @@ class CompileCache:
         if whole and sum(file.stat().st_size for file in whole) <= _MOST_BYTES:
             for file in self._files() - whole:  # from a launch that died before it sealed them
                 file.unlink()
-        else:
+        elif self.folder.exists():
             shutil.rmtree(self.folder)
-            self.folder.mkdir()
 
     def _whole_files(self) -> set[Path] | None:
         """Return the files whose checksums were recorded, or None if any of them has changed or gone."""

@@ -1,4 +1,6 @@
+import fcntl
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -59,3 +61,17 @@ def test_a_folder_that_cannot_be_made_only_costs_time(tmp_path, caplog):
     (tmp_path / "file").touch()
     assert launch(tmp_path / "file/torch").is_dir()
     assert "XDG_CACHE_HOME" in caplog.text
+
+
+def test_ranks_that_start_together_share_a_new_folder(tmp_path):
+    with ThreadPoolExecutor(8) as ranks:
+        for folder in (tmp_path / str(number) for number in range(50)):
+            assert list(ranks.map(launch, [folder] * 8)) == [folder] * 8
+
+
+def test_a_launch_that_cannot_repair_the_folder_keeps_no_other_waiting(tmp_path):
+    (folder := tmp_path / "torch").symlink_to(tmp_path)  # which cannot be removed as a tree
+    running = CompileCache(folder)
+    assert running.folder != folder
+    with (tmp_path / "torch.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
