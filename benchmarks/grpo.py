@@ -5,7 +5,7 @@
 
 Sampling is 256 different prompts of 128 tokens, with exactly 256 new tokens each. A step is 32 such prompts with 8
 responses each, a seeded random reward, and one update. Each contender runs in a process of its own.
-`--long` times trainbook's sampler once more for each given number and length of answers. In a range, they end by chance.
+`--long` times trainbook's sampler once for each given number and length of answers. In a range, they end by chance.
 """
 
 import argparse

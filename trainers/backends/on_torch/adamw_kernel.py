@@ -39,7 +39,7 @@ def update(
 
 
 @triton.jit
-def _update(  # type: ignore[no-untyped-def]
+def _update(
     weights,
     low_bits,
     gradients,
@@ -53,7 +53,7 @@ def _update(  # type: ignore[no-untyped-def]
     nu_share,
     eps,
     ema_share,
-    BLOCK: tl.constexpr,  # noqa: N803
+    BLOCK: tl.constexpr,
 ):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size

@@ -34,7 +34,7 @@ def launch_next():
 
 
 class Tile(NamedTuple):
-    """A product's block: its columns, how much of the summed axis it reads at once, and how many reads are under way."""
+    """A product's block: its columns, how much of the summed axis it reads at once, and how many reads overlap."""
 
     columns: int
     depth: int

@@ -22,7 +22,7 @@ _Waiting = tuple[Prepared, Future[Result]]
 class Batcher:
     """Owns the model's thread. A batch's size is a power of two or `max_batch`, which are compiled first.
 
-    Requests past the largest size that they fill go first in the next batch. A filler would cost as much as one of them.
+    Requests past the largest size that they fill go first in the next batch. A filler would cost as much as they do.
 
     Attributes:
         ready: Is done when the model has been warmed up.

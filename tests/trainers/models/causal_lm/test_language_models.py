@@ -4,58 +4,25 @@ import gc
 import weakref
 from pathlib import Path
 
-import attrs
 import numpy as np
 import pytest
 import torch
 
-import registry
-from tests.helpers import edit_json, needs_triton
+from tests.helpers import edit_json
 from tests.language import save_model, save_tokenizer
+from tests.trainers.models.causal_lm.ours import ENDS, PROMPTS, Ours
 from tests.vectors import assert_matches, case
-from trainers.algorithms.grpo.on_torch import objective
 from trainers.algorithms.grpo.targets import Targets
-from trainers.backends import interface as backends
-from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.replay import Replayed
-from trainers.models.causal_lm import rollout, weights
-from trainers.models.causal_lm.family import CausalSpec
+from trainers.models.causal_lm import rollout
 from trainers.models.causal_lm.on_torch import engine, paged_attention
 from trainers.models.causal_lm.on_torch import model as torch_model
 from trainers.models.causal_lm.on_torch.drawing import draw
 from trainers.models.causal_lm.on_torch.model import score_logits
 from trainers.models.causal_lm.tokenizer import PretrainedTokenizer
-from trainers.models.generation import Packed, Sampling
+from trainers.models.generation import Packed
 
-PROMPTS = [np.random.default_rng(length).integers(2, 260, length) for length in (1, 9, 4, 17, 9, 30)]
-ENDS = list(range(1, 260, 12))  # so many that responses end at all sorts of lengths
 each_family = pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama"])
-
-
-class Ours:
-    """The model in the folder `model` as GRPO holds it, at a temperature of 0.7."""
-
-    def __init__(self, *, recompute=False, **settings):
-        config = attrs.evolve(registry.get("qwen_grpo"), model=registry.CausalLM(dtype="float32", **settings))
-        start = weights.find(Path("model"), registry.WeightLoader(), config.model, seed=0)
-        spec = CausalSpec(config=config, start=start, architecture=start.architecture, max_length=400)
-        blueprint = spec.blueprint(backends.RunOptions(backend="torch", recompute=recompute))
-        self.learner = backends.load("torch").learner(blueprint, registry.AdamW(), None, {"params": start.source()}, 0)
-        self.leaves, self.sampler, self.reference = (
-            spec.leaves,
-            spec.sampler(self.learner, None),
-            spec.reference(blueprint),
-        )
-
-    def sample(self, keys, slots, temperature=0.7, prompts=PROMPTS, **more):
-        settings = Sampling(temperature=temperature, slots=slots, **{"max_tokens": 20, "end_ids": ENDS} | more)
-        return self.sampler.sample(prompts, np.asarray(keys), settings, lambda: True)
-
-    def log_probs(self, batch):
-        return self.learner.served.call("log_probs", batch, temperature=0.7)
-
-    def accumulate(self, batch, targets):
-        self.learner.accumulate(backends.Objective(objective, registry.GRPO(temperature=0.7)), (batch, targets), 1)
 
 
 @each_family
@@ -67,28 +34,6 @@ def test_greedy_responses_are_those_of_transformers(family):
         model.generate(torch.tensor(prompt[None]), **settings)[0, len(prompt) :].tolist() for prompt in PROMPTS
     ]
     assert len(set(map(len, ours))) > 2
-
-
-@pytest.mark.slow
-@pytest.mark.kernel
-@needs_triton
-@pytest.mark.parametrize(("family", "few"), [("qwen2", 64), ("qwen3", 64), ("llama", 0)])
-def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, few, monkeypatch):
-    from trainers.models.causal_lm.on_torch import decoder_kernels
-
-    monkeypatch.setattr(decoder_kernels, "_FEW", few)
-    sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
-    model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
-    monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))
-    for name in ("can_compile", "has_hopper_kernels"):
-        monkeypatch.setattr(engine, name, lambda _: True)
-    monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=torch.cuda.is_available()))
-    ours = Ours(pytorch_compile_mode=None).sample([[0]] * 3, 3, 0, PROMPTS[1:4], max_tokens=5, end_ids=[])
-    assert steps
-    for prompt, (own,) in zip(PROMPTS[1:4], ours, strict=True):
-        logits = model(torch.tensor(np.concatenate([prompt, own.tokens])[None])).logits[0, len(prompt) - 1 : -1]
-        assert own.tokens.tolist() == logits.argmax(-1).tolist()
-        np.testing.assert_allclose(own.log_probs, logits.log_softmax(-1).amax(-1).detach(), atol=1e-4)
 
 
 @each_family
@@ -164,25 +109,6 @@ def test_the_cache_is_freed_when_sampling_ends_and_not_by_a_later_collection(mon
         assert {cache() for cache in caches} == {None}
     finally:
         gc.enable()
-
-
-@pytest.mark.slow
-@pytest.mark.kernel
-@needs_triton
-@pytest.mark.parametrize("temperature", [0.0, 0.7])
-def test_the_kernel_draws_the_same_tokens(temperature):
-    from trainers.models.causal_lm.on_torch import drawing_kernel
-
-    torch.manual_seed(0)
-    with torch_device():
-        rows = (
-            3 * torch.randn(40, 9001),
-            torch.randint(2**32, (40,)),
-            torch.randint(20_000, (40,)),
-            torch.rand(40) < 0.5,
-        )
-        arrays = *rows, torch.rand(9001) < 0.3, torch.tensor(temperature)
-    torch.testing.assert_close(drawing_kernel.draw(*arrays), draw(*arrays))
 
 
 @pytest.mark.parametrize("varied", ["keys", "index"])

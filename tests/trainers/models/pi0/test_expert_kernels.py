@@ -11,16 +11,22 @@ from tests.trainers.learners import pi0_blueprint
 from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.network import frozen_network, load_network, load_tensors
-from trainers.core.batch import BatchShape
+from trainers.core.batch import BatchShape, map_arrays
 from trainers.core.guidance import Guidance
 from trainers.core.leaves import fresh_weights
+from trainers.models.pi0.inputs import flow_batch
 from trainers.models.pi0.model import Model
 
 pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 
 CASES = pytest.mark.parametrize(
     ("entry", "horizon", "method", "served"),
-    [("pi05_libero", 5, "guided", True), ("pi05_libero", 9, "continued", False), ("pi0_libero", 65, "guided", False)],
+    [
+        ("pi05_libero", 5, "guided", True),
+        ("pi05_libero", 9, "continued", False),
+        ("pi05_libero", 3, "draws", False),
+        ("pi0_libero", 65, "guided", False),
+    ],
 )
 
 
@@ -51,6 +57,9 @@ def sampled(entry, horizon, method, served, dtype, *, fused):
     batch["guide"] = {"actions": given, "delay": np.array([2, 0]), "remaining": np.array([horizon, 3])}
     model = Model(network, architecture, horizon)
     shape, guidance = BatchShape((), 72, horizon), Guidance() if method == "guided" else None
+    if method == "draws":  # of one sample
+        first = map_arrays(lambda array: array[:1], batch | {"actions": given})
+        return network.call("loss", flow_batch(first, noise[None], np.array([[0.2, 0.9]]), shape, architecture))
     return model.sample_actions(batch, noise=noise, num_steps=1, shape=shape, guidance=guidance)
 
 

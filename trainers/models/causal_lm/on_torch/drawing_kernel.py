@@ -1,4 +1,4 @@
-"""`drawing.draw` without top-k and top-p, in Triton. It takes one pass over the logits, and the card's quick logarithm."""
+"""`drawing.draw` without top-k and top-p, in Triton: one pass over the logits, with the card's quick logarithm."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ def draw(
     logits: Tensor, keys: Tensor, index: Tensor, may_end: Tensor, is_end: Tensor, temperature: Tensor
 ) -> tuple[Tensor, Tensor]:
     tokens, log_probs = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float32)
-    arrays = logits, keys, index, may_end, is_end, temperature, tokens, log_probs
+    arrays = logits.contiguous(), keys, index, may_end, is_end, temperature, tokens, log_probs
     _draw[(len(logits),)](*arrays, logits.shape[1], 4096, num_warps=16)
     return tokens, log_probs
 

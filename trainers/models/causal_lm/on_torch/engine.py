@@ -80,9 +80,10 @@ class _CachedModel:
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             self._caches[layer].flatten(0, 1)[reading.places] = key_value[reading.sources]
+            key, value = key_value.unbind(1)
             if has_flash(query):
-                return packed_attention(query, *key_value.unbind(1), bounds, texts.grid.shape[1], causal=True)
-            return causal_attention(query, *key_value.unbind(1), texts.places, texts.grid)
+                return packed_attention(query, key, value, bounds, texts.grid.shape[1], causal=True)
+            return causal_attention(query, key, value, texts.places, texts.grid)
 
         hidden = self._decoder.hidden(texts.tokens, texts.positions, attend, texts.predictors)
         return self._next(hidden[reading.text_of_row], rows)

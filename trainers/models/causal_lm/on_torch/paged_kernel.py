@@ -34,7 +34,7 @@ def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tens
 
 
 @triton.jit
-def _attend_to_range(  # type: ignore[no-untyped-def]
+def _attend_to_range(
     query, cache, pages, lengths, parts, log_totals, pages_of_row, ranges, scale,
     kv_heads: tl.constexpr, group: tl.constexpr, padded_group: tl.constexpr, width: tl.constexpr, page: tl.constexpr,
     span: tl.constexpr, block: tl.constexpr,
@@ -73,7 +73,7 @@ def _attend_to_range(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _merge(  # type: ignore[no-untyped-def]
+def _merge(
     parts, log_totals, lengths, out, ranges,
     heads: tl.constexpr, width: tl.constexpr, span: tl.constexpr, merged: tl.constexpr,
 ):  # fmt: skip

@@ -20,19 +20,9 @@ _SPAN = tl.constexpr(64)  # keys in a range
 def heads_of(x: Tensor, query: Tensor, key_value: Tensor, rotation: Rotation) -> Tensor:
     """Project rows by the weights [N, width, H] and [2, width, H]."""
     (heads, depth, width), options = query.shape, Tile(32 if len(x) <= 16 else 16, 128, 5).options(len(x))
-    own = x.new_empty(len(x), heads + 2, width)
+    own, strides = x.new_empty(len(x), heads + 2, width), (*query.stride()[:2], *key_value.stride()[:2])
     _rotated_products[triton.cdiv(len(x), options["ROWS"]), width // 2 // options["COLUMNS"], heads + 2](
-        x,
-        query,
-        key_value,
-        *rotation,
-        own,
-        *query.stride()[:2],
-        *key_value.stride()[:2],
-        heads,
-        depth,
-        width,
-        **options,
+        x, query, key_value, *rotation, own, *strides, heads, depth, width, **options
     )
     return own
 
@@ -102,7 +92,7 @@ class Attention(NamedTuple):
 
 @triton.jit
 def _block(own, keys, values, mask, prefix, length, heads: tl.constexpr, width: tl.constexpr, QUERIES: tl.constexpr):
-    """This block's queries, keys, values and scores. Before them come the queries' numbers, and which of those exist."""
+    """This block's queries, keys, values and scores. First come the queries' numbers, and which of those exist."""
     index, part, sample = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1), tl.program_id(2)
     row, is_query, dims = sample * length + index // heads, index < length * heads, tl.arange(0, width)[None, :]
     if part * _SPAN < prefix:
@@ -126,18 +116,9 @@ def _block(own, keys, values, mask, prefix, length, heads: tl.constexpr, width: 
 
 @triton.jit(do_not_specialize=["prefix", "length"])
 def _attend_to_range(
-    own,
-    keys,
-    values,
-    mask,
-    parts,
-    logs,
-    prefix,
-    length,
-    heads: tl.constexpr,
-    width: tl.constexpr,
-    QUERIES: tl.constexpr,
-):
+    own, keys, values, mask, parts, logs, prefix, length,
+    heads: tl.constexpr, width: tl.constexpr, QUERIES: tl.constexpr,
+):  # fmt: skip
     number, is_query, _, _, value, scores = _block(own, keys, values, mask, prefix, length, heads, width, QUERIES)
     largest = tl.max(scores, 1)
     weights = tl.exp(scores - largest[:, None])
@@ -163,7 +144,7 @@ def _pull_back_range(
     own, keys, values, mask, errors, seen, log_totals, by_range, by_queries, prefix, length,
     heads: tl.constexpr, width: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
-    """This block's share in the gradients of its queries, and in those of its keys and values if they are the suffix's."""
+    """This block's share in the gradients of its queries, and of its keys and values if they are the suffix's."""
     number, is_query, query, key, value, scores = _block(own, keys, values, mask, prefix, length, heads, width, QUERIES)
     rows, dims = tl.num_programs(2) * length, tl.arange(0, width)[None, :]
     at = number[:, None] * width + dims

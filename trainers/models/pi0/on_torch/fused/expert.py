@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainers.backends.on_torch.few_rows import EARLY, Norm, Tile, add_and_norm, gated, split_product, sum_of, wait
 from trainers.backends.on_torch.layers import Rotation
+from trainers.core.batch import map_arrays
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.on_torch.fused.attention import Attention, heads_of
 from trainers.models.pi0.on_torch.layers import EPSILON
@@ -57,6 +58,7 @@ def transform(
     modules = [*(norm for own in plain for norm in (own.attention_norm, own.mlp_norm)), expert.norm]
     factors = [by_step(own).chunk(3, dim=-1) for own in modulations] or [(own.scale, None, None) for own in modules]
     norms, gates = [Norm(EPSILON, scale, 1.0, shift) for scale, shift, _ in factors], [gate for *_, gate in factors]
+    x, cache, mask = map_arrays(Tensor.contiguous, (x, tuple(cache), mask))  # a sample's noise draws share theirs
     return _Transform.apply(x, Suffix(layers, norms, gates, cache, rotation, mask))
 
 
@@ -79,9 +81,8 @@ class _Transform(torch.autograd.Function):
             seen, log_totals = attention.seen()
             y = normed(split_product(seen.flatten(1), layer.output, _NARROWING, _SPLITS))
             slopes = y.new_empty(2, len(y), len(layer.down)) if ctx.needs_input_grad[0] else None
-            y = normed(
-                split_product(gated(y, layer.gate_up, "gelu", _WIDENING, slopes), layer.down, _NARROWING, _SPLITS)
-            )
+            opened = gated(y, layer.gate_up, "gelu", _WIDENING, slopes)
+            y = normed(split_product(opened, layer.down, _NARROWING, _SPLITS))
             ctx.kept.append((attention, seen, log_totals, slopes))
         return y.view_as(x)
 

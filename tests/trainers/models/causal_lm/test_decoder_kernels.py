@@ -1,0 +1,64 @@
+"""The decoder's kernels. Without a GPU, run `tests/with-triton pytest -m kernel`."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import needs_hopper, needs_triton
+from tests.language import save_model
+from tests.trainers.models.causal_lm.ours import PROMPTS, Ours
+from trainers.backends.on_torch.device import torch_device
+from trainers.backends.on_torch.replay import Replayed
+from trainers.models.causal_lm.on_torch import engine
+from trainers.models.causal_lm.on_torch.drawing import draw
+
+pytestmark = [pytest.mark.slow, pytest.mark.kernel]
+
+
+@needs_triton
+@pytest.mark.parametrize(("family", "few"), [("qwen2", 64), ("qwen3", 64), ("llama", 0)])
+def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, few, monkeypatch):
+    from trainers.models.causal_lm.on_torch import decoder_kernels
+
+    monkeypatch.setattr(decoder_kernels, "_FEW", few)
+    sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
+    model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
+    monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))
+    for name in ("can_compile", "has_hopper_kernels"):
+        monkeypatch.setattr(engine, name, lambda _: True)
+    monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=torch.cuda.is_available()))
+    ours = Ours(pytorch_compile_mode=None).sample([[0]] * 3, 3, 0, PROMPTS[1:4], max_tokens=5, end_ids=[])
+    assert steps
+    for prompt, (own,) in zip(PROMPTS[1:4], ours, strict=True):
+        logits = model(torch.tensor(np.concatenate([prompt, own.tokens])[None])).logits[0, len(prompt) - 1 : -1]
+        assert own.tokens.tolist() == logits.argmax(-1).tolist()
+        np.testing.assert_allclose(own.log_probs, logits.log_softmax(-1).amax(-1).detach(), atol=1e-4)
+
+
+@needs_triton
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_the_kernel_draws_the_same_tokens(temperature):
+    from trainers.models.causal_lm.on_torch import drawing_kernel
+
+    torch.manual_seed(0)
+    with torch_device():
+        rows = (
+            3 * torch.randn(40, 9001),
+            torch.randint(2**32, (40,)),
+            torch.randint(20_000, (40,)),
+            torch.rand(40) < 0.5,
+        )
+        arrays = *rows, torch.rand(9001) < 0.3, torch.tensor(temperature)
+    torch.testing.assert_close(drawing_kernel.draw(*arrays), draw(*arrays))
+
+
+@needs_hopper
+def test_a_response_keeps_its_bits_when_its_neighbours_end_and_its_graph_shrinks():
+    save_model("model", hidden_size=512, intermediate_size=1536)
+    ours, prompts, keys = Ours(dtype="bfloat16"), [PROMPTS[1]], [np.arange(200)]
+    (ending,), (endless,) = (
+        ours.sample(keys, 200, 30.0, prompts, max_tokens=200, end_ids=ends) for ends in (range(6), [])
+    )
+    assert sum(len(own.tokens) > 128 for own in ending) in range(1, 17)
+    for own, other in zip(ending, endless, strict=True):
+        np.testing.assert_array_equal(own.log_probs, other.log_probs[: len(own.tokens)])
