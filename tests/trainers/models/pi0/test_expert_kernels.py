@@ -1,5 +1,7 @@
 """The action expert's kernels beside its plain layers. Without a GPU, run `tests/with-triton pytest -m kernel`."""
 
+from unittest import mock
+
 import attrs
 import numpy as np
 import pytest
@@ -66,10 +68,13 @@ def sampled(entry, horizon, method, served, dtype, *, fused):
 @CASES
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tiles are too large for a card in float32")
-def test_the_kernels_compute_what_the_layers_do(entry, horizon, method, served):
+def test_the_kernels_compute_what_the_layers_do(entry, horizon, method, served, monkeypatch):
+    from trainers.models.pi0.on_torch.fused import expert
+
+    monkeypatch.setattr(expert, "transform", transform := mock.Mock(wraps=expert.transform))
     fused, plain = (sampled(entry, horizon, method, served, "float32", fused=fused) for fused in (True, False))
     np.testing.assert_allclose(fused, plain, atol=2e-5)
-    assert not np.array_equal(fused, plain)
+    transform.assert_called_once()
 
 
 @CASES
