@@ -92,6 +92,7 @@ def main() -> None:
     their_ms = cell(theirs, "latency", "seconds", "median", scale=1e3)
     print_row("One action chunk at batch 1, ms", latency, "seconds", "median", scale=1e3, peer=their_ms)
     print_row("The same at flash-vla's shape", wide, "seconds", "median", scale=1e3)
+    print(f"| The same by its clock | | {cell(wide['Torch'], 'on_device', 'min', scale=1e3)} | |")
     print_row("Eight clients of a server, chunks/s", served, "8 clients", "chunks_per_second")
     print_row("Their wait, 99th percentile, ms", served, "8 clients", "p99_ms")
     print_row("A client's wait beside the model at 480x640, ms", served, "one client, 480x640", "beside_the_model_ms")

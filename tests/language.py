@@ -29,7 +29,11 @@ def save_model(folder, family="qwen2", dtype=torch.float32, **settings):
     }
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=260, num_key_value_heads=2, bos_token_id=0, eos_token_id=1, **sizes | own[family] | settings
+        family,
+        num_key_value_heads=2,
+        bos_token_id=0,
+        eos_token_id=1,
+        **{"vocab_size": 260} | sizes | own[family] | settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()

@@ -54,10 +54,12 @@ def test_the_kernel_draws_the_same_tokens(temperature):
 
 @needs_hopper
 def test_a_response_keeps_its_bits_when_its_neighbours_end_and_its_graph_shrinks():
-    save_model("model", hidden_size=512, intermediate_size=1536)
+    """At Qwen2.5-1.5B's widths. cuBLAS sums a tiny model's products in an order that depends on the rows."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "vocab_size": 151_936}
+    save_model("model", **sizes, tie_word_embeddings=True)
     ours, prompts, keys = Ours(dtype="bfloat16"), [PROMPTS[1]], [np.arange(200)]
     (ending,), (endless,) = (
-        ours.sample(keys, 200, 30.0, prompts, max_tokens=200, end_ids=ends) for ends in (range(6), [])
+        ours.sample(keys, 200, 30.0, prompts, max_tokens=200, end_ids=ends) for ends in (range(3500), [])
     )
     assert sum(len(own.tokens) > 128 for own in ending) in range(1, 17)
     for own, other in zip(ending, endless, strict=True):
