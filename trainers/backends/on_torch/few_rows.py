@@ -14,7 +14,7 @@ from torch import Tensor
 ON_A_CARD = tl.constexpr(not triton.knobs.runtime.interpret)
 """False in Triton's interpreter, which lacks the card's own instructions."""
 
-_OVERLAPS = tl.constexpr(ON_A_CARD.value and torch.cuda.get_device_capability() >= (9, 0))
+_OVERLAPS = tl.constexpr(ON_A_CARD.value and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0))
 
 EARLY = {"launch_pdl": _OVERLAPS.value}
 """How a kernel is launched that calls `wait` before it touches memory."""
