@@ -99,10 +99,8 @@ def trainbook(folder: Path, options):
         for halvings in range(5 if len(span) > 1 else 1):  # compiles for the rows that will be left
             sample(max(1, count >> halvings), *span, looks=1)
         start, lengths = time.perf_counter(), sample(count, *span)
-        yield (
-            name,
-            {"median": time.perf_counter() - start, "tokens": sum(lengths), "lengths": [min(lengths), max(lengths)]},
-        )
+        seconds = time.perf_counter() - start
+        yield name, {"median": seconds, "tokens": sum(lengths), "lengths": [min(lengths), max(lengths)]}
     if options.steps:
         rows = []
         yield "step", timed(lambda: rows.append(training.step(len(rows))), options.steps) | {"last": rows[-1]}

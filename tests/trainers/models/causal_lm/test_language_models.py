@@ -62,6 +62,16 @@ def test_log_probs_and_gradients_without_padding_are_those_of_transformers(famil
         )
 
 
+def test_in_bfloat16_the_sampler_is_as_near_to_float32_as_the_trainer():
+    """On a GPU, this takes the ways that float32 does not: FlashAttention, and on Hopper the decoder's kernels."""
+    save_model("model", hidden_size=128, intermediate_size=256)
+    ours = Ours(dtype="bfloat16")
+    completions = [group[0] for group in ours.sample(np.arange(6)[:, None], slots=6, end_ids=[])]
+    batch = Packed.of([(prompt, own.tokens) for prompt, own in zip(PROMPTS, completions, strict=True)])
+    exact, sampled = Ours().log_probs(batch), np.concatenate([own.log_probs for own in completions])
+    assert np.abs(sampled - exact).mean() < 2 * np.abs(ours.log_probs(batch) - exact).mean()
+
+
 def test_a_response_depends_on_its_key_and_not_on_its_slot_or_neighbours():
     save_model("model")
     ours, keys = Ours(), np.arange(18).reshape(6, 3)

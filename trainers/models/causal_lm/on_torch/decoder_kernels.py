@@ -35,9 +35,8 @@ def hidden(
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """How the sum is split does not depend on the rows, so a row is rounded as if it were alone."""
     width, depth = weight.shape
-    splits = max(
-        count for count in range(1, max(1, min(depth // 768, 8192 // width)) + 1) if depth % (128 * count) == 0
-    )
+    most = min(depth // 768, 8192 // width)  # more would make a block's work too short, or the blocks too many
+    splits = max((count for count in range(1, most + 1) if depth % (128 * count) == 0), default=1)
     if len(x) <= _FEW:
         return split_product(x, weight.T, Tile(64, 128, 4), splits)
     return x.unflatten(1, (splits, -1)).swapaxes(0, 1) @ weight.T.unflatten(0, (splits, -1))
@@ -83,9 +82,8 @@ def _finish_heads(
     is_query, turns, inside = head < heads, head < heads + kv_heads, head < heads + 2 * kv_heads
     wait()
     cos, sin = tl.load(cosines + row * width + dims), tl.load(sines + row * width + dims)
-    to = tl.where(
-        is_query, query + row * heads * width + at, cache + (tl.load(places + row) * 2 * kv_heads - heads) * width + at
-    )
+    in_cache = cache + (tl.load(places + row) * 2 * kv_heads - heads) * width + at
+    to = tl.where(is_query, query + row * heads * width + at, in_cache)
     first = sum_of(parts + row * columns + at, inside, tl.num_programs(0) * columns, splits)
     second = sum_of(parts + row * columns + half + at, inside, tl.num_programs(0) * columns, splits)
     if bias is not None:

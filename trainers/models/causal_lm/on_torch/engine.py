@@ -69,10 +69,8 @@ class _CachedModel:
             self._temperature = torch.tensor(float(settings.temperature))
         self._draw, is_fast = compiled(draw, blueprint.compile_mode), can_compile(blueprint.compile_mode)
         self.kernel = paged_attention.kernel_for(size.heads, self._caches[0]) if is_fast else None
-        fits_tiles = (
-            math.gcd(size.width, size.mlp_width, size.head_dim * math.gcd(size.heads, 2 * size.kv_heads)) % 128 == 0
-        )
-        self._is_fused = bool(self.kernel) and fits_tiles and has_hopper_kernels(blueprint)
+        widths = size.width, size.mlp_width, size.heads * size.head_dim, 2 * size.kv_heads * size.head_dim
+        self._is_fused = bool(self.kernel) and math.gcd(*widths) % 128 == 0 and has_hopper_kernels(blueprint)
 
     def read(self, reading: Reading, rows: Rows) -> tuple[Tensor, Tensor]:
         texts = reading.texts

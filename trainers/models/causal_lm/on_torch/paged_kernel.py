@@ -24,7 +24,7 @@ def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tens
     _attend_to_range[rows, kv_heads, ranges](
         query, cache, pages, lengths, parts, log_totals, pages.shape[1], ranges, width**-0.5,
         kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, page // 2,
-        num_stages=5, num_warps=2, **EARLY,
+        num_stages=5, num_warps=2, **EARLY,  # with fewer stages, no keys are read ahead of their turn
     )  # fmt: skip
     if ranges > 1:
         _merge[rows, heads](
@@ -46,17 +46,15 @@ def _attend_to_range(
         members, dims, offsets = tl.arange(0, padded_group), tl.arange(0, width)[None, :], tl.arange(0, block)
         own, is_member = (row * kv_heads + head) * group + members, members < group
         queries = tl.load(query + own[:, None] * width + dims, mask=is_member[:, None], other=0.0)
-        within_page = offsets[:, None] * (2 * kv_heads * width) + head * width + dims
+        within_block = offsets[:, None] * (2 * kv_heads * width) + head * width + dims
 
         largest = tl.full([padded_group], float("-inf"), tl.float32)
         total = tl.zeros([padded_group], tl.float32)
         seen = tl.zeros([padded_group, width], tl.float32)
         for start in range(first, end, block):
             number = tl.load(pages + row * pages_of_row + start // page).to(tl.int64)
-            at, filled = (
-                cache + (number * page + start % page) * (2 * kv_heads * width) + within_page,
-                start + offsets < end,
-            )
+            at = cache + (number * page + start % page) * (2 * kv_heads * width) + within_block
+            filled = start + offsets < end
             keys = tl.load(at, mask=filled[:, None], other=0.0)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
             scores = tl.where(filled[None, :], scores, float("-inf"))
