@@ -15,6 +15,8 @@ from robots.transforms.chain import Sample, Transform
 
 log = logging.getLogger(__name__)
 
+_WORTH_A_THREAD = 2**19  # values of a picture
+
 
 def as_array(value: Any, name: str) -> np.ndarray:
     try:
@@ -71,8 +73,8 @@ class Resize(Transform):
     def forward(self, sample: Sample) -> Sample:
         resize = functools.partial(resize_with_pad, height=self.size, width=self.size, antialias=self.antialias)
         pictures = sample["image"]
-        if all(picture.shape[:2] == (self.size, self.size) for picture in pictures.values()):
-            return sample
+        if all(picture.size < _WORTH_A_THREAD for picture in pictures.values()):
+            return {**sample, "image": {slot: resize(picture) for slot, picture in pictures.items()}}
         with ThreadPoolExecutor() as threads:  # a robot may be waiting
             return {**sample, "image": dict(zip(pictures, threads.map(resize, pictures.values()), strict=True))}
 

@@ -145,3 +145,11 @@ def test_no_model_cuts_a_prompt(entry):
     assert step.forward({"prompt": "x" * room, "state": np.zeros(2)})["tokenized_prompt_mask"].all()
     with pytest.raises(DataError, match="takes 101 tokens"):
         step.forward({"prompt": "x" * (room + 1), "state": np.zeros(2)})
+
+
+def test_large_pictures_are_resized_side_by_side_and_keep_their_slots():
+    pictures = dict(zip("abc", np.random.default_rng(0).integers(0, 256, (3, 480, 640, 3), np.uint8), strict=True))
+    pictures["b"][:] = 0
+    resized = transforms.Resize(224).forward({"image": pictures})["image"]
+    np.testing.assert_equal(resized, {slot: resize_with_pad(picture, 224, 224) for slot, picture in pictures.items()})
+    assert [picture.any() for picture in resized.values()] == [True, False, True]
