@@ -43,7 +43,8 @@ class Tile(NamedTuple):
     def options(self, count: int) -> dict[str, Any]:
         """The arguments that the kernels of products share, for an input of `count` rows."""
         rows = min(64, max(16, triton.next_power_of_2(count)))
-        return EARLY | dict(count=count, ROWS=rows, COLUMNS=self.columns, DEPTH=self.depth, num_stages=self.stages)  # noqa: C408
+        sizes = {"count": count, "ROWS": rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return sizes | {"num_stages": self.stages} | EARLY
 
 
 def split_product(x: Tensor, weight: Tensor, tile: Tile, splits: int, parts: Tensor | None = None) -> Tensor:

@@ -1,7 +1,5 @@
 """Draws the next token of each response."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -22,21 +20,15 @@ def draw(
     token is that of the whole distribution, which the trainer computes too.
     """
     scaled = logits.float() / torch.where(temperature > 0, temperature, 1)
-    candidates = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
-    bits = _hash(_hash(_hash(keys.int()) + index.int())[:, None] ^ candidates)
-    exponential = -torch.log1p(
-        -(_shifted(bits, 1) + 0.5).float().clamp(max=2.0**31 - 128) / 2**31
-    )  # exact where it is small
+    candidates = torch.arange(logits.shape[1], device=logits.device)
+    bits = _hash(_hash(_hash(keys) + index)[:, None] ^ candidates)
+    exponential = -torch.log1p(-((bits >> 1) + 0.5).float().clamp(max=2.0**31 - 128) / 2**31)  # exact where it is small
     scores = scaled - exponential.log() * (temperature > 0)
     barred = is_end & ~may_end[:, None]
     if top_k or top_p:
         barred = barred | (scaled < _least_kept(scaled.masked_fill(barred, -torch.inf), top_k, top_p))
-    # In two stages, as the compiler gives each reduction to one of the card's cores.
-    pieces = math.gcd(logits.shape[1], 64), -1
-    best, within = scores.masked_fill(barred, -torch.inf).unflatten(1, pieces).max(dim=2)
-    piece, log_total = best.argmax(dim=1, keepdim=True), scaled.unflatten(1, pieces).logsumexp(dim=2).logsumexp(dim=1)
-    token = piece * (logits.shape[1] // pieces[0]) + within.gather(1, piece)
-    return token[:, 0], scaled.gather(1, token)[:, 0] - log_total
+    token = scores.masked_fill(barred, -torch.inf).argmax(dim=1)
+    return token, scaled.gather(1, token[:, None])[:, 0] - scaled.logsumexp(dim=1)
 
 
 def _least_kept(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
@@ -47,12 +39,8 @@ def _least_kept(logits: Tensor, top_k: int | None, top_p: float | None) -> Tenso
 
 
 def _hash(x: Tensor) -> Tensor:
-    """Mixes the bits of int32, whose products wrap around. The multipliers are those of Wellons' hash prospector."""
-    x = (x ^ _shifted(x, 16)) * 0x21F0AAAD
-    x = (x ^ _shifted(x, 15)) * 0x735A2D97
-    return x ^ _shifted(x, 15)
-
-
-def _shifted(x: Tensor, places: int) -> Tensor:
-    """To the right, as if int32 had no sign."""
-    return (x >> places) & (2 ** (32 - places) - 1)
+    """Mixes 32 bits. The multipliers are those of Wellons' hash prospector."""
+    x = x & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    return x ^ (x >> 15)

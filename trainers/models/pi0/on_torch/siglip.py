@@ -50,9 +50,8 @@ class SigLIP(nn.Module):
         self.dtype = getattr(torch, blueprint.dtype)
         self.patch_embedding = Dense(weights / "embedding", axes=3)
         self.position_embedding = weights["pos_embedding"]
-        self.blocks = Stack(
-            (EncoderBlock(layer, blueprint.options.served) for layer in layers), blueprint, selective=True
-        )
+        blocks = (EncoderBlock(layer, blueprint.options.served) for layer in layers)
+        self.blocks = Stack(blocks, blueprint, selective=True)
         self.norm = LayerNorm(weights / "Transformer/encoder_norm")
         self.head = Dense(weights / "head")
 
