@@ -54,6 +54,7 @@ class Blueprint(Generic[Architecture]):
             key. For a `plain` model the function takes only the blueprint, and the backend binds the weights.
         architecture: Whatever else the builder needs. The backend does not look inside.
         dtype: The type of the arithmetic.
+        fp8: Whether the products that the builder picks are in FP8.
         compile_mode: How Torch compiles on a GPU. None does not.
         plain: Whether the module is an ordinary one, with weights, buffers and random draws of its own.
         seed: Decides the random draws of a plain module.
@@ -64,6 +65,7 @@ class Blueprint(Generic[Architecture]):
     architecture: Architecture
     dtype: Precision
     options: RunOptions
+    fp8: bool = False
     compile_mode: CompileMode | None = None
     plain: bool = False
     seed: int = 0

@@ -12,8 +12,9 @@ import tyro
 
 import registry
 from registry.schema import RobotConfig, for_robots
+from registry.schema.models.interface import PrecisionOrFp8
 from robots.errors import UserError, printable
-from trainers.cli.parameters import EntryName, Precision
+from trainers.cli.parameters import EntryName
 
 if TYPE_CHECKING:
     from trainers.checkpoint.folder import Checkpoint
@@ -28,7 +29,7 @@ class PolicyOptions:
         source: A checkpoint or run in any layout: a path, CONFIG/EXP_NAME, RUN/best, gs:// URL or Hub id.
         config: The entry, for a checkpoint that trainbook did not train.
         backend: The framework that runs the policy. Without it, the first that is installed does.
-        dtype: The type in which the policy computes. Without it, the entry decides.
+        dtype: The type in which the policy computes. Without it, the entry decides. float8 is for the pi0 family.
         norm_stats: A file of statistics to use in place of the checkpoint's.
         default_prompt: The prompt for requests that have none.
         guidance_mask: For real-time chunking, how the pull of the remaining actions fades after the delay.
@@ -39,7 +40,7 @@ class PolicyOptions:
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="CKPT")]
     config: EntryName | None = None
     backend: Literal["jax", "torch"] | None = None
-    dtype: Precision | None = None
+    dtype: PrecisionOrFp8 | None = None
     norm_stats: Path | None = None
     default_prompt: str | None = None
     guidance_mask: Literal["exp", "linear", "zeros", "ones"] = "exp"
@@ -65,6 +66,8 @@ class PolicyOptions:
         checkpoint, named = self.found
         if self.default_prompt is not None:
             values = {**values, "data.default_prompt": self.default_prompt}
+        if self.dtype:
+            values = {**values, "model.dtype": self.dtype}
         return checkpoint, for_robots(registry.with_values(entry_for(checkpoint, named), values))
 
     def load(self, checkpoint: "Checkpoint", config: RobotConfig) -> "Policy":

@@ -11,7 +11,7 @@ import numpy as np
 
 import registry
 from registry.schema import RobotConfig, for_robots
-from registry.schema.models.interface import Precision
+from registry.schema.models.interface import PrecisionOrFp8
 from robots import wire
 from robots.errors import DataError, UserError, abridged
 from robots.norm_stats import NormStats
@@ -186,7 +186,7 @@ def _batch(requests: Sequence[Prepared]) -> Batch:
 def load_policy(
     path: PathLike,
     backend: str | None = None,
-    dtype: Precision | None = None,
+    dtype: PrecisionOrFp8 | None = None,
     *,
     config: registry.TrainConfig | str | None = None,
     norm_stats: PathLike | None = None,

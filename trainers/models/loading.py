@@ -6,8 +6,9 @@ from typing import Any, cast
 import attrs
 import numpy as np
 
+import registry
 from registry.schema import ModelConfig, TrainConfig, for_robots
-from registry.schema.models.interface import Precision
+from registry.schema.models.interface import PrecisionOrFp8
 from robots.errors import UserError
 from trainers.backends import interface as backends
 from trainers.backends.interface import RunOptions
@@ -42,14 +43,14 @@ def read_params(path: PathLike) -> dict[str, np.ndarray]:
     return {name.removeprefix("params/"): tree.read(name) for name in tree.paths}
 
 
-def load_model(path: PathLike, backend: str | None = None, dtype: Precision | None = None) -> Any:
+def load_model(path: PathLike, backend: str | None = None, dtype: PrecisionOrFp8 | None = None) -> Any:
     """Open the served weights of a robot policy in any layout, as a `Model`, `FastModel` or `OpenVLAModel`.
 
     A module of your own comes as an object with `loss(batch)` and `predict(batch)`, on NumPy arrays.
 
     Args:
         backend: "jax" or "torch". The default is the first of these that is installed and has the model.
-        dtype: "bfloat16" or "float32". The default is the type in which it was trained.
+        dtype: "bfloat16", "float32", or for the pi0 family "float8". The default is the type in which it was trained.
     """
     checkpoint = open_checkpoint(path)
     return on_device(restore_policy(checkpoint, checkpoint.config), checkpoint, backend, dtype)
@@ -68,16 +69,15 @@ def restore_policy(checkpoint: Checkpoint, config: TrainConfig | None) -> Policy
     return cast(PolicySpec, family.restore(checkpoint, config))
 
 
-def on_device(spec: PolicySpec, checkpoint: Checkpoint, backend: str | None, dtype: Precision | None) -> Any:
+def on_device(spec: PolicySpec, checkpoint: Checkpoint, backend: str | None, dtype: PrecisionOrFp8 | None) -> Any:
     """Load the checkpoint's weights onto a backend's device, and return the loaded model."""
-    model, able = spec.config.model, spec.backends
-    if dtype not in (None, "bfloat16", "float32"):
-        raise UserError(f"dtype must be 'bfloat16' or 'float32', not {dtype!r}.")
+    if dtype:
+        spec = attrs.evolve(spec, config=for_robots(registry.with_values(spec.config, {"model.dtype": dtype})))
+    able = spec.backends
     backend = backend or next(filter(backends.is_installed, able), able[-1])
     backends.require(backend)
     if backend not in able:
-        raise UserError(backends.only_on(model.title, able))
-    spec = attrs.evolve(spec, config=attrs.evolve(spec.config, model=attrs.evolve(model, dtype=dtype or model.dtype)))
+        raise UserError(backends.only_on(spec.config.model.title, able))
     blueprint = spec.blueprint(RunOptions(backend=backend, served=True))
     return spec.loaded(backends.load(backend).network(blueprint, checkpoint.weights))
 

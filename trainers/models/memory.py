@@ -31,7 +31,8 @@ class Fit:
 
 
 def value_bytes(dtype: str) -> int:
-    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    """The bytes of a value that is held in this type of arithmetic. With FP8 products, that is bfloat16."""
+    return 2 if dtype in ("bfloat16", "float8") else np.dtype(dtype).itemsize
 
 
 def is_spread(config: TrainConfig) -> bool:

@@ -7,6 +7,7 @@ from registry.schema.kinds import Kind, section
 
 BackendName = Literal["jax", "torch"]
 Precision = Literal["bfloat16", "float32"]
+PrecisionOrFp8 = Literal["bfloat16", "float32", "float8"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 Normalization = Literal["z_score", "quantile"]
 Ability = Literal["act", "imitate", "explore", "generate"]

@@ -6,7 +6,16 @@ import attrs
 
 from registry.schema.fields import NOT_EMPTY, POSITIVE, FieldError, Rule, at_most, operational, setting
 from registry.schema.kinds import kind, section
-from registry.schema.models.interface import BYTE_TOKENIZER, HORIZON, CompileMode, Normalization, PolicyConfig
+from registry.schema.models.interface import (
+    BYTE_TOKENIZER,
+    HORIZON,
+    BackendName,
+    CompileMode,
+    Normalization,
+    PolicyConfig,
+    Precision,
+    PrecisionOrFp8,
+)
 from registry.schema.models.sizes import GEMMA_SIZES, VISION_SIZES, GemmaVariant, VisionVariant
 from robots.spec import SLOTS
 
@@ -14,6 +23,10 @@ FITTED = "builtin:fit"
 
 Part = Literal["vision", "language_model", "action_expert"]
 
+_DTYPE = (
+    "Type of the arithmetic. Trained weights stay float32. float8 is bfloat16 with the language model's MLPs in FP8, "
+    "which is faster on Torch and changes results beyond rounding."
+)
 _ACTION_DIM = ("Width to which states and actions are padded. For pi0-FAST, the robot's.", POSITIVE, at_most(10_000))
 _TOKENS = ("The most tokens in a prompt, with pi0-FAST's actions.", POSITIVE, at_most(100_000))
 
@@ -25,6 +38,7 @@ class Pi0Family(PolicyConfig):
     implementation = "trainers.models.pi0.family:Pi0"
     camera_slots = SLOTS
 
+    dtype: PrecisionOrFp8 = setting("bfloat16", _DTYPE)  # type: ignore[assignment]
     action_dim: int = setting(32, *_ACTION_DIM)
     max_token_len: int = setting(48, *_TOKENS)
     paligemma_variant: GemmaVariant = setting("gemma_2b", "Size of the language model; *_lora adds adapters.")
@@ -43,8 +57,20 @@ class Pi0Family(PolicyConfig):
     )
 
     @property
+    def precision(self) -> Precision:
+        """The type of activations and of frozen weights."""
+        return "bfloat16" if self.dtype == "float8" else self.dtype
+
+    @property
+    def backends(self) -> tuple[BackendName, ...]:
+        return ("torch",) if self.dtype == "float8" else super().backends
+
+    @property
     def has_adapters(self) -> bool:
         return bool(GEMMA_SIZES[self.paligemma_variant].lora_rank)
+
+    def _titled(self, name: str) -> str:
+        return f"{name} in float8" if self.dtype == "float8" else name
 
     def _tiny(self, **own: str) -> Self:
         sizes = {"paligemma_variant": _shrunk(self.paligemma_variant), "vision_variant": "tiny", "image_size": 56}
@@ -77,7 +103,7 @@ class Pi0Config(Pi0Family):
 
     @property
     def title(self) -> str:
-        return "pi0.5" if self.pi05 else "pi0"
+        return self._titled("pi0.5" if self.pi05 else "pi0")
 
     @property
     def usual_normalization(self) -> Normalization:
@@ -122,8 +148,11 @@ class Pi0FASTConfig(Pi0Family):
         Rule(lambda names: len(names) == len(set(names)) == len(SLOTS), "three different names"),
     )
 
-    title = "pi0-FAST"
     usual_normalization = "quantile"
+
+    @property
+    def title(self) -> str:
+        return self._titled("pi0-FAST")
 
     def tiny(self) -> Self:
         return self._tiny(action_tokenizer=FITTED)

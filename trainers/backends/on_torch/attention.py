@@ -1,5 +1,7 @@
 """Attention of queries [B, T, N, H] over keys and values [B, S, K, H], by the kernel that suits each case."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -51,11 +53,8 @@ def prefix_mask(x: Tensor, length: Tensor) -> Tensor:
 def prefix_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return attention(query, key, value, mask)
-    suits_kernel = key.shape[2:] == (1, 256) and not (query.requires_grad or key.requires_grad or value.requires_grad)
-    if suits_kernel and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0):
-        from trainers.backends.on_torch.attention_kernel import attend
-
-        return attend(query, key, value, mask)
+    if key.shape[2:] == (1, 256) and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0):
+        return shared_key_attention(query, key, value, mask)
     packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     return packed_attention(*packed, mask, query.shape[1], causal=False).view_as(query)
 
@@ -69,3 +68,41 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, 
     # `varlen_attn` calls this too, but how it takes shared keys depends on Torch's version.
     flash = torch.ops.aten._flash_attention_forward.default
     return flash(query, key, value, bounds, bounds, most, most, 0.0, causal, False)[0]
+
+
+def shared_key_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+    """`prefix_attention` with one key head, by `attention_kernel`."""
+    return _SharedKeys.apply(*(x.flatten(1, 2).contiguous() for x in (query, key, value)), bounds).view_as(query)
+
+
+@torch.library.custom_op("trainbook::attend", mutates_args=())
+def _attend(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    from trainers.backends.on_torch.attention_kernel import attend
+
+    return attend(query, key, value, bounds)
+
+
+@torch.library.custom_op("trainbook::pull_back_attention", mutates_args=())
+def _pull_back(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, log_totals: Tensor, error: Tensor, means: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    from trainers.backends.on_torch.attention_kernel import pulled_back
+
+    return pulled_back(query, key, value, bounds, log_totals, error, means)
+
+
+_attend.register_fake(lambda query, *_: (torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float)))
+_pull_back.register_fake(lambda *inputs: tuple(map(torch.empty_like, inputs[:3])))
+
+
+class _SharedKeys(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor) -> Tensor:
+        seen, log_totals = _attend(query, key, value, bounds)
+        ctx.save_for_backward(query, key, value, bounds, log_totals, seen)
+        return seen
+
+    @staticmethod
+    def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
+        *kept, seen = ctx.saved_tensors
+        return *_pull_back(*kept, error.contiguous(), (error.float() * seen).sum(dim=-1)), None

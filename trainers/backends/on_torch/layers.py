@@ -1,10 +1,15 @@
 """The small modules that transformers are made of. Weights are cast to their input's type where they are used."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.core.leaves import Scope
+
+GELU_LINEAR, GELU_CUBIC = 1.5957691216, 0.0713548163
 
 Rotation = tuple[Tensor, Tensor]
 """RoPE's cosines and sines."""
@@ -21,6 +26,12 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return product(x, self.kernel, self.axes, bias=self.bias)
+
+
+def side_by_side(layers: Sequence[Weights], axis: int) -> Weights:
+    """A copy of the weights of `Dense` layers with one input, as one layer. Their outputs lie along that axis."""
+    joined = {leaf: torch.cat([own[leaf] for own in layers], dim=axis) for leaf in ("kernel", "bias")}
+    return Scope({leaf: nn.Parameter(own, requires_grad=False) for leaf, own in joined.items()})
 
 
 class Linear(nn.Module):
@@ -53,7 +64,18 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
-        return F.layer_norm(wide, self.scale.shape, like(wide, self.scale), like(wide, self.bias), eps=1e-6).to(x.dtype)
+        scale, bias = like(wide, self.scale), like(wide, self.bias)
+        if torch.compiler.is_compiling():  # the compiler's own variance divides at each value
+            return (rms_norm(wide - wide.mean(dim=-1, keepdim=True), scale, 1e-6) + bias).to(x.dtype)
+        return F.layer_norm(wide, scale.shape, scale, bias, eps=1e-6).to(x.dtype)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """GELU's approximation by tanh. Compiled, a tanh takes longer than reading its input, and a sigmoid does not."""
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    wide = x.float()
+    return (wide * torch.sigmoid(wide * (GELU_LINEAR + GELU_CUBIC * wide * wide))).to(x.dtype)
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:

@@ -17,6 +17,7 @@ from trainers.backends.on_torch.adamw import update_of
 from trainers.backends.on_torch.buffers import Buffers
 from trainers.backends.on_torch.compiler import can_compile
 from trainers.backends.on_torch.device import Arriving, copy_to_host, precision_for, torch_device
+from trainers.backends.on_torch.fp8 import keep_rounded
 from trainers.backends.on_torch.holding import Holding, Tensors
 from trainers.backends.on_torch.mirrored import MirroredHolding
 from trainers.backends.on_torch.network import TorchNetwork, frozen_network, load_tensors
@@ -87,6 +88,8 @@ class TorchLearner:
     def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
         self._claim_gradients()
         self._holding.readable(self._state["params"])
+        if self.blueprint.fp8 and self.blueprint.passes_are_local and not self._micro_step:
+            keep_rounded(self._runner, self.blueprint.compile_mode, backward=True)
         self._is_reduced = False
         if objective not in self._passes:
             run = functools.partial(_forward_and_backward, self._runner, self.blueprint, objective)

@@ -13,6 +13,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch import plain
 from trainers.backends.on_torch.compiler import can_compile
 from trainers.backends.on_torch.device import from_numpy, precision_for, to_device, to_numpy, torch_device
+from trainers.backends.on_torch.fp8 import keep_rounded
 from trainers.backends.on_torch.holding import Tensors, as_parameters
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.runner import Runner
@@ -87,6 +88,8 @@ def _run(
 def frozen_network(blueprint: Blueprint, weights: Tensors, **options: Any) -> TorchNetwork:
     """A network that works on the given tensors, and does not copy them. The `options` are `TorchNetwork`'s."""
     runner = Runner(as_parameters(weights, blueprint, trained=False), blueprint)
+    if blueprint.options.served:  # a learner's tensors change
+        keep_rounded(runner, blueprint.compile_mode, backward=False)
     return TorchNetwork(blueprint, runner.eval(), **options)
 
 

@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch import attention  # noqa: F401  # it registers an operation
 from trainers.backends.on_torch.compiler import can_compile, compiled
 
 _Keep = Literal["input", "products", "all"]
 """What a layer holds for its backward pass. What lies between products is cheap to recompute, once it is fused."""
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
-_ATTENTIONS = (
+_ALWAYS_COSTLY = (
+    torch.ops.aten._scaled_mm.default,
+    torch.ops.trainbook.attend.default,
     torch.ops.aten._flash_attention_forward.default,
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
     torch.ops.aten._scaled_dot_product_flash_attention.default,
@@ -77,7 +80,7 @@ def _keeping_nothing() -> Any:
 @_cacheable
 def _keeping_products() -> Any:
     def policy(_: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_costly = operation in _ATTENTIONS or (operation in _PRODUCTS and args[-1].shape[-2] > _LARGEST_RANK)
+        is_costly = operation in _ALWAYS_COSTLY or (operation in _PRODUCTS and args[-1].shape[-2] > _LARGEST_RANK)
         return CheckpointPolicy.MUST_SAVE if is_costly else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)

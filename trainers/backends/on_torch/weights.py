@@ -41,16 +41,16 @@ def claim_memory(tensors: Iterable[Tensor]) -> None:
 
 def like(x: Tensor, weight: Tensor, member: int | None = None) -> Tensor:
     """The weight in the type of `x`. A `member` is a place along its first axis."""
-    if (total := _total(weight)) is not None:
+    if (total := total_of(weight)) is not None:
         weight = _Read.apply(weight, total)
-    return _part(weight, member).to(x.dtype)
+    return part(weight, member).to(x.dtype)
 
 
 def product(x: Tensor, weight: Tensor, axes: int, member: int | None = None, bias: Tensor | None = None) -> Tensor:
     """The product of `x` with a weight, over the last `axes` axes of `x`."""
-    rows, shape = x.flatten(-axes).flatten(0, -2), _part(weight, member).shape[axes:]
+    rows, shape = x.flatten(-axes).flatten(0, -2), part(weight, member).shape[axes:]
     bias = None if bias is None else like(x, bias).flatten()
-    if weight.dtype == torch.bfloat16 and (total := _total(weight)) is not None:
+    if weight.dtype == torch.bfloat16 and (total := total_of(weight)) is not None:
         y = _Product.apply(rows, weight, bias, total, member)
     else:
         y = F.linear(rows, like(x, weight, member).reshape(rows.shape[1], -1).T, bias)
@@ -64,21 +64,21 @@ def rows_of(table: Tensor, indices: Tensor) -> Tensor:
     return F.embedding(indices, table)
 
 
-def _total(weight: Tensor) -> Tensor | None:
+def total_of(weight: Tensor) -> Tensor | None:
     return getattr(weight, "total", None) if torch.is_grad_enabled() else None
 
 
-def _part(tensor: Tensor, member: int | None) -> Tensor:
+def part(tensor: Tensor, member: int | None) -> Tensor:
     return tensor if member is None else tensor[member]
 
 
 @torch.library.custom_op("trainbook::add_product", mutates_args=("total",))
-def _add_product(total: Tensor, rows: Tensor, dy: Tensor, member: int | None) -> None:
+def add_product(total: Tensor, rows: Tensor, dy: Tensor, member: int | None) -> None:
     """Add a product's gradient to the float32 sum, as cuBLAS writes it.
 
     The compiler would make that a pass of its own.
     """
-    matrix = _part(total, member).view(rows.shape[1], -1)
+    matrix = part(total, member).view(rows.shape[1], -1)
     if total.is_cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):  # older cards cannot mix the types
         torch.addmm(matrix, rows.T, dy, torch.float32, out=matrix)
     else:
@@ -92,13 +92,13 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.total, ctx.member, ctx.has_bias = total, member, bias is not None
-        return F.linear(rows, _part(weight, member).view(rows.shape[1], -1).T, bias)
+        return F.linear(rows, part(weight, member).view(rows.shape[1], -1).T, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
-        _add_product(ctx.total, rows, dy, ctx.member)
-        dx = dy @ _part(weight, ctx.member).view(rows.shape[1], -1).T
+        add_product(ctx.total, rows, dy, ctx.member)
+        dx = dy @ part(weight, ctx.member).view(rows.shape[1], -1).T
         return dx, None, dy.sum(dim=0) if ctx.has_bias else None, None, None
 
 

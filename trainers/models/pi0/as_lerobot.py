@@ -86,7 +86,7 @@ def _settings(config: Any) -> dict[str, Any]:
     }
     return {
         "type": "pi05" if model.pi05 else "pi0",
-        "dtype": model.dtype,
+        "dtype": model.precision,
         "chunk_size": model.action_horizon,
         "n_action_steps": model.action_horizon,
         "max_state_dim": model.action_dim,

@@ -27,6 +27,7 @@ from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec, ImitatingSpec
+from trainers.models.memory import gathers_layers
 from trainers.models.pi0 import action_tokenizer, fast_inputs, flow, foreign, inputs
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.model import FastModel, Model
@@ -74,8 +75,9 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
             leaves=leaf_table(self.architecture, _PARTS) if options.served else self.leaves,
             builder=f"trainers.models.pi0.on_{options.backend}:build",
             architecture=self.architecture,
-            dtype=self.model.dtype,
+            dtype=self.model.precision,
             options=options,
+            fp8=self.model.dtype == "float8",
             compile_mode=self.model.pytorch_compile_mode,
         )
 
@@ -83,7 +85,9 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         compiles = self.config.backend == "jax" or self.model.pytorch_compile_mode is not None
         compiled = bool(compiles and device and device.has_compiler)
         logits = 0 if self.architecture.expert else self.shape.action_tokens * self.vocab_size
-        return towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
+        size, keeps_fp8 = self.architecture.language, self.model.dtype == "float8" and not gathers_layers(self.config)
+        rounded = keeps_fp8 * 2 * size.depth * 3 * size.width * size.mlp_dim  # a byte for either pass
+        return rounded + towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
 
     def token_counts(self) -> dict[str, int]:
         """The most tokens of the pictures, the prompt and the actions. pi0-FAST's actions are counted in its prompt."""

@@ -10,8 +10,6 @@ import torch
 from registry.schema.models.sizes import GEMMA_SIZES
 from tests.helpers import needs_hopper, needs_triton, outline, tiny
 from tests.trainers.learners import pi0_blueprint
-from trainers.backends.on_torch.attention import attention
-from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.network import frozen_network, load_network, load_tensors
 from trainers.core.batch import BatchShape, map_arrays
 from trainers.core.guidance import Guidance
@@ -86,15 +84,3 @@ def test_in_bfloat16_the_kernels_are_as_near_to_float32_as_the_layers(entry, hor
     )
     assert 0 < np.linalg.norm(fused - exact) < 1.1 * np.linalg.norm(plain - exact)
     np.testing.assert_array_equal(fused, again)
-
-
-@needs_triton
-def test_the_prefixs_kernel_attends_to_the_valid_tokens():
-    from trainers.backends.on_torch.attention_kernel import attend
-
-    torch.manual_seed(0)
-    with torch_device():
-        query, key, value = (torch.randn(3, 150, heads, 32) for heads in (8, 1, 1))
-        lengths, bounds = torch.tensor([150, 65, 0]), torch.tensor([0, 150, 150, 215, 300, 300, 450], dtype=torch.int32)
-        wanted = attention(query, key, value, torch.arange(150) < lengths[:, None, None])
-    torch.testing.assert_close(attend(query, key, value, bounds), wanted)

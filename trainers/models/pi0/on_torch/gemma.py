@@ -8,7 +8,6 @@ import functools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from registry.schema.models.sizes import GEMMA_SIZES, GemmaSize
@@ -16,7 +15,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
 from trainers.backends.on_torch.compiler import has_hopper_kernels
 from trainers.backends.on_torch.device import to_device
-from trainers.backends.on_torch.layers import Dense, Rotation, rotate
+from trainers.backends.on_torch.layers import Dense, Rotation, gelu, rotate, side_by_side
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
 from trainers.models.pi0.architecture import Architecture
@@ -42,7 +41,7 @@ def _frequencies(head_dim: int) -> Tensor:
 class GemmaLayer(nn.Module):
     """One Gemma layer: attention and a gated MLP."""
 
-    def __init__(self, weights: Weights, size: GemmaSize, suffix: str) -> None:
+    def __init__(self, weights: Weights, size: GemmaSize, suffix: str, *, fp8: bool = False) -> None:
         super().__init__()
         projections = gemma_projections(size, suffix)
         self.attention_norm = RMSNorm(weights / f"pre_attention_norm{suffix}")
@@ -50,8 +49,8 @@ class GemmaLayer(nn.Module):
         self.key_value = Einsum(weights, projections.key_value)
         self.output = Einsum(weights, projections.output)
         self.mlp_norm = RMSNorm(weights / f"pre_ffw_norm{suffix}")
-        self.gate_up = Einsum(weights, projections.gate_up)
-        self.down = Einsum(weights, projections.down)
+        self.gate_up = Einsum(weights, projections.gate_up, fp8=fp8)
+        self.down = Einsum(weights, projections.down, fp8=fp8)
 
     def forward(
         self,
@@ -78,7 +77,7 @@ class GemmaLayer(nn.Module):
 
         y, gate = self.mlp_norm(x, modulations[1])
         opening, content = self.gate_up(y, 0), self.gate_up(y, 1)
-        return _add(x, gate, self.down(F.gelu(opening, approximate="tanh") * content)), own
+        return _add(x, gate, self.down(gelu(opening) * content)), own
 
 
 def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
@@ -93,7 +92,8 @@ class LanguageModel(nn.Module):
         self.size = blueprint.architecture.language
         self.dtype = getattr(torch, blueprint.dtype)
         self.embedding = weights["embedder/input_embedding"]
-        self.layers = Stack((GemmaLayer(layer, self.size, "") for layer in layers), blueprint, selective=True)
+        built = (GemmaLayer(layer, self.size, "", fp8=blueprint.fp8) for layer in layers)
+        self.layers = Stack(built, blueprint, selective=True)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return (rows_of(self.embedding, tokens).float() * self.size.width**0.5).to(self.dtype)
@@ -138,8 +138,16 @@ class ActionExpert(nn.Module):
         self.size = blueprint.architecture.expert
         self.layers = Stack((GemmaLayer(layer, self.size, "_1") for layer in layers), blueprint, selective=True)
         self.norm = RMSNorm(weights / "final_norm_1")
-        self.modulators = nn.ModuleList(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
+        dense = modulators(weights, layers) if blueprint.architecture.pi05 else []
+        if dense and blueprint.options.served:
+            dense = [side_by_side(dense, -1)]
+        self.modulators = nn.ModuleList(map(Dense, dense))
         self.is_fused = self.size == GEMMA_SIZES["gemma_300m"] and has_hopper_kernels(blueprint)
+
+    def modulations(self, condition: Tensor) -> list[Tensor]:
+        """The modulation of each norm."""
+        outputs = [modulator(condition) for modulator in self.modulators]
+        return list(outputs[0].split(3 * self.size.width, dim=-1)) if len(outputs) == 1 else outputs
 
     def forward(
         self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, modulations: Sequence[Tensor]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from trainers.backends.on_torch.fp8 import Fp8Product
 from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
@@ -13,16 +14,19 @@ EPSILON = 1e-6
 class Einsum(nn.Module):
     """One of Gemma's projections, with its LoRA adapter if the weights hold one."""
 
-    def __init__(self, weights: Weights, projection: Projection) -> None:
+    def __init__(self, weights: Weights, projection: Projection, *, fp8: bool = False) -> None:
         super().__init__()
         self.projection = projection
         self.weight = weights[projection.weight]
         self.lora_a = weights.get(projection.lora_a)
         self.lora_b = weights.get(projection.lora_b)
+        self.in_fp8 = Fp8Product(self.weight) if fp8 else None
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
         projection = self.projection
-        if projection.axes:
+        if self.in_fp8:
+            y = self.in_fp8(x, member)
+        elif projection.axes:
             y = product(x, self.weight, projection.axes, member)
         else:
             y = torch.einsum(projection.equation, x, like(x, self.weight, member))

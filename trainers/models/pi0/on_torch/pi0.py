@@ -40,8 +40,7 @@ class Pi0(PaliGemma):
         """The values that depend on the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
         if not self.pi05:
             return [time]
-        condition = F.silu(self.time_out(F.silu(self.time_in(time)))).to(self.dtype)
-        return [modulator(condition) for modulator in self.expert.modulators]
+        return self.expert.modulations(F.silu(self.time_out(F.silu(self.time_in(time)))).to(self.dtype))
 
     def velocity(
         self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import attention
-from trainers.backends.on_torch.layers import Dense, LayerNorm
+from trainers.backends.on_torch.layers import Dense, LayerNorm, side_by_side
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, like, product
-from trainers.core.leaves import Scope
 from trainers.models.pi0.architecture import Architecture
 
 
@@ -24,8 +23,7 @@ class EncoderBlock(nn.Module):
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
         inputs = [heads / name for name in ("query", "key", "value")]
         if served:  # the weights stay as they are, so one product can stand for three
-            joined = {leaf: torch.cat([own[leaf] for own in inputs], dim=-2) for leaf in ("kernel", "bias")}
-            inputs = [Scope({leaf: nn.Parameter(own, requires_grad=False) for leaf, own in joined.items()}, "")]
+            inputs = [side_by_side(inputs, -2)]
         self.inputs = nn.ModuleList(map(Dense, inputs))
         self.output = Dense(heads / "out", axes=2)
         self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
