@@ -25,8 +25,9 @@ class Recolouring:
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "Recolouring | None":
-        applies, recolouring = rng.random() < 0.5, cls(*(rng.uniform(-limit, limit) for limit in (0.3, 0.4, 0.1)))
-        return recolouring if applies else None
+        chance, *shares = rng.random(4).tolist()
+        amounts = (2 * limit * share - limit for limit, share in zip((0.3, 0.4, 0.1), shares, strict=True))
+        return cls(*amounts) if chance < 0.5 else None
 
     def __call__(self, picture: np.ndarray) -> np.ndarray:
         from robots.transforms import pixels  # importing Numba takes half a second

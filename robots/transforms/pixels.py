@@ -17,27 +17,29 @@ def resampled(picture: np.ndarray, to_source: np.ndarray) -> np.ndarray:
     The result is that of Pillow's affine transform, which rounds down.
     """
     height, width, _ = picture.shape
-    framed, stride = _packed_in_a_frame(picture), uint32(width + 2)
+    pairs, stride = _pairs_in_a_frame(picture), uint32(3 * width + 6)
     (xx, xy, x0), (yx, yy, y0) = to_source[0], to_source[1]
     result, across, down = np.empty((height, 3 * width), np.uint8), np.empty(width), np.empty(width)
     places, masks, colours = np.empty(width, uint32), np.empty(width, int32), np.empty(width, int32)
-    # The four pixels around each point: a and b above it, c and d below.
-    a, b, c, d = np.empty(width, int32), np.empty(width, int32), np.empty(width, int32), np.empty(width, int32)
+    upper, lower = np.empty(width, np.int64), np.empty(width, np.int64)  # the pairs above and below each point
     for row in range(height):
         for at in range(width):
             x, y = xx * (int32(at) + 0.5) + xy * (row + 0.5) + x0, yx * (int32(at) + 0.5) + yy * (row + 0.5) + y0
             left, top = np.floor(x - 0.5), np.floor(y - 0.5)
             across[at], down[at] = x - 0.5 - left, y - 0.5 - top
             masks[at] = -int32((x >= 0) & (x < width) & (y >= 0) & (y < height))
-            places[at] = int32((top + 1) * stride + left + 1) & masks[at]
+            places[at] = int32((top + 1) * stride + 3 * left + 3) & masks[at]
+        any_light = 0
         for at in range(width):
-            upper, lower = places[at], places[at] + stride
-            a[at], b[at] = framed[upper], framed[upper + uint32(1)]
-            c[at], d[at] = framed[lower], framed[lower + uint32(1)]
+            upper[at], lower[at] = pairs[places[at]], pairs[places[at] + stride]
+            any_light |= upper[at] | lower[at]
+        if not any_light:  # as in the borders of a picture that is not square
+            result[row] = 0
+            continue
         for at in range(width):
             colour = int32(0)
             for shift in (0, 8, 16):
-                above, below = _mix(a[at], b[at], shift, across[at]), _mix(c[at], d[at], shift, across[at])
+                above, below = _mix(upper[at], shift, across[at]), _mix(lower[at], shift, across[at])
                 colour |= int32(above + (below - above) * down[at]) << shift
             colours[at] = colour & masks[at]
         line = result[row]
@@ -47,21 +49,22 @@ def resampled(picture: np.ndarray, to_source: np.ndarray) -> np.ndarray:
 
 
 @_compiled
-def _packed_in_a_frame(picture: np.ndarray) -> np.ndarray:
-    """One number for each pixel, row after row, with the picture's edges repeated once all around."""
-    height, width, _ = picture.shape
-    framed = np.empty((height + 2, width + 2), int32)
+def _pairs_in_a_frame(picture: np.ndarray) -> np.ndarray:
+    """The picture's bytes, with its edges repeated once all around. From each on, two pixels are read as one number."""
+    height, length = len(picture), picture[0].size
+    framed = np.zeros((height + 3, length + 6), np.uint8)
     for row in range(height + 2):
-        source, line = picture[min(max(row - 1, 0), height - 1)].ravel(), framed[row]
-        for at in range(width):
-            line[at + 1] = source[3 * at] | source[3 * at + 1] << 8 | source[3 * at + 2] << 16
-        line[0], line[-1] = line[1], line[-2]
-    return framed.ravel()
+        source, line = picture[min(max(row - 1, 0), height - 1)].ravel(), framed[row, 3:]
+        for at in range(length):
+            line[at] = source[at]
+        for at in range(3):
+            framed[row, at], line[length + at] = source[at], source[length - 3 + at]
+    return np.lib.stride_tricks.as_strided(framed.ravel()[:8].view(np.int64), (framed.size - 7,), (1,))
 
 
 @_compiled
-def _mix(first: int, second: int, shift: int, share: float) -> float:
-    start, end = int32(first >> shift & 255), int32(second >> shift & 255)
+def _mix(pair: int, shift: int, share: float) -> float:
+    start, end = int32(pair >> shift & 255), int32(pair >> (shift + 24) & 255)
     return start + int32(end - start) * share
 
 
@@ -69,9 +72,11 @@ def _mix(first: int, second: int, shift: int, share: float) -> float:
 def recoloured(picture: np.ndarray, turn: float32, values: np.ndarray) -> np.ndarray:
     """Turn each pixel's hue by `turn` sixths of the circle, and look its value up in `values`."""
     source, count = picture.ravel(), picture.size // 3
-    result, new_value = np.empty_like(source), np.empty(count, float32)
+    result, old_value, new_value = np.empty_like(source), np.empty(count, np.uint8), np.empty(count, float32)
     for at in range(count):
-        new_value[at] = values[max(source[3 * at], source[3 * at + 1], source[3 * at + 2])]
+        old_value[at] = max(source[3 * at], source[3 * at + 1], source[3 * at + 2])
+    for at in range(count):
+        new_value[at] = values[old_value[at]]
     zero, one, two, four, six = float32(0), float32(1), float32(2), float32(4), float32(6)
     for at in range(count):
         red, green, blue = float32(source[3 * at]), float32(source[3 * at + 1]), float32(source[3 * at + 2])

@@ -107,4 +107,4 @@ def _cleaned(prompt: str) -> str:
 
 def state_as_text(state: np.ndarray) -> str:
     bins = np.digitize(state, _BIN_EDGES) - 1  # below the first edge this is -1, as the models were trained
-    return " ".join(map(str, bins))
+    return " ".join(map(str, bins.tolist()))

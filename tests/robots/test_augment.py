@@ -46,6 +46,7 @@ def test_geometry_has_the_bits_of_pillows_transform_also_at_the_edges(size):
     usual = [(rng.normal(0, 0.1), rng.normal(0, 3, 2)) for _ in range(9)]
     for angle, offset in [(0, np.zeros(2)), (3, np.array([1e4, 0])), *usual]:
         picture = rng.integers(0, 256, (3, *size), np.uint8).transpose(1, 2, 0)
+        picture[: size[0] // 4] = 0
         turn = 212 / 224 * np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
         centre = np.array(size[::-1]) / 2
         to_source = np.column_stack([turn, centre + offset - turn @ centre]).ravel().tolist()

@@ -24,6 +24,7 @@ from trainers.data.chain import action_space, seen_robot, training_prompt
 from trainers.data.damage import Damage
 from trainers.data.order import Order
 from trainers.data.split import is_held_out
+from trainers.system import host
 
 BLANK_SIDE = 224
 """The side of the black picture that stands in for a missing one, where the model has no size of its own."""
@@ -96,6 +97,7 @@ class Batches:
 
     def training_with_damage(self, step: int, places: range) -> tuple[Arrays, Damage]:
         """The batch, and the rows that others stand in for because a picture does not decode."""
+        host.keep_freed_memory()
         generators, damage = [generator(self._config.seed, "sample", step, place) for place in places], Damage()
         samples = [
             self._sound(functools.partial(self._sample, at=(step, place)), row, self.training_rows, damage, step)
@@ -201,11 +203,11 @@ class Batches:
     def _observation(self, row: int) -> Sample:
         number, row = self._data.locate(row)
         dataset, cameras = self._data.datasets[number], self._model.shape.cameras
-        blank = np.zeros((*[self._model.picture_size or BLANK_SIDE] * 2, 3), np.uint8)
+        blank = functools.partial(np.zeros, (*[self._model.picture_size or BLANK_SIDE] * 2, 3), np.uint8)
         read = functools.partial(self.frame_caches[number].picture, row=row)
         return {
             "state": dataset.state[row],
             "prompt": training_prompt(self._config.data, dataset.task(row)),
-            "image": {slot: read(dataset.cameras[slot]) if slot in dataset.cameras else blank for slot in cameras},
+            "image": {slot: read(dataset.cameras[slot]) if slot in dataset.cameras else blank() for slot in cameras},
             "image_mask": {slot: slot in dataset.cameras for slot in cameras},
         }

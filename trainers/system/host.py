@@ -4,6 +4,7 @@ psutil does not know a container's memory limit, so this module reads the contro
 """
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
@@ -23,6 +24,15 @@ def cache_folder() -> Path:
 def cores() -> int:
     """Count the cores that this process may run on, which in a scheduler's job are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse a batch's memory. Giving it back, and touching new pages, takes a third of a batch's time.
+
+    glibc keeps up to twice the largest block that it has seen freed, and counts blocks up to 32 MiB.
+    """
+    bytes(31 * 2**20)
 
 
 def nvidia_driver() -> str | None:
