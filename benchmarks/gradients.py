@@ -4,7 +4,8 @@
 
 The model is `pi05_libero` at full size, with noise in place of zeros. "Plain" is Torch's own autograd on float32
 parameters, uncompiled. The fast path is each backend's learner as `train` sets it up, over two micro-batches. One
-sample has a masked camera and the prompts differ in length, which exercises the fused kernels' masks.
+sample has a masked camera and the prompts differ in length, which exercises the fused kernels' masks. FP8's
+error is only reported.
 """
 
 import argparse
@@ -34,6 +35,7 @@ from trainers.system.threads import map_ahead
 
 Gradient = Callable[[Leaf, int | None], np.ndarray]
 SAMPLES, MOST_RATIO = 16, 2
+WAYS = {"torch": ["backend=torch"], "float8": ["backend=torch", "model.dtype=float8"], "jax": ["backend=jax"]}
 
 
 def plain_gradient(spec: FlowSpec, dtype: str, weights: Source, batch: FlowBatch) -> Gradient:
@@ -51,9 +53,10 @@ def plain_gradient(spec: FlowSpec, dtype: str, weights: Source, batch: FlowBatch
     return gradient
 
 
-def fast_gradient(spec: FlowSpec, name: str, weights: Source, batch: FlowBatch) -> Gradient:
-    config, backend = attrs.evolve(spec.config, backend=name), backends.load(name)
-    fit = memory.fit(attrs.evolve(spec, config=config), backend.device(), at_most=SAMPLES // 2)
+def fast_gradient(spec: FlowSpec, way: str, weights: Source, batch: FlowBatch) -> Gradient:
+    config = registry.override(spec.config, WAYS[way])
+    spec, name, backend = attrs.evolve(spec, config=config), config.backend, backends.load(config.backend)
+    fit = memory.fit(spec, backend.device(), at_most=SAMPLES // 2)
     blueprint = spec.blueprint(backends.RunOptions(backend=name, recompute=fit.recompute))
     learner = backend.learner(blueprint, config.optimizer, None, {"params": weights}, 0)
     objective = backends.Objective(config.algorithm.code_on(name), config.algorithm, replayable=True)
@@ -64,7 +67,7 @@ def fast_gradient(spec: FlowSpec, name: str, weights: Source, batch: FlowBatch) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", default=["torch", "jax"], help="JAX last: it keeps its memory")
+    parser.add_argument("--backends", nargs="+", default=list(WAYS), help="JAX last: it keeps its memory")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
@@ -104,13 +107,14 @@ def main() -> None:
         worst = np.argmax(ratios)
         report[backend] = {
             "median_error": np.median(errors[sizes > 0] / sizes[sizes > 0]),
+            "whole_error": np.linalg.norm(errors) / np.linalg.norm(sizes),
             "median_plain_error": np.median(plain[sizes > 0] / sizes[sizes > 0]),
             "median_ratio": np.median(ratios),
             "worst_ratio": ratios[worst],
             "worst_leaf": leaves[worst].name,
         }
     print(json.dumps(report))
-    sys.exit(not all(each["worst_ratio"] <= MOST_RATIO for each in report.values()))
+    sys.exit(not all(each["worst_ratio"] <= MOST_RATIO for way, each in report.items() if way != "float8"))
 
 
 if __name__ == "__main__":

@@ -75,12 +75,18 @@ def main() -> None:
     gradients, draws = measure.run("gradients"), measure.ours("step", "--algorithm.noise-draws=8", "--samples=192")
     alone, worker = (measure.ours("step", "--entry=libero_sft", *more) for more in ([], ["--cluster.workers=1"]))
     wide, served = measure.ours("latency", "--entry=pi05_aloha", "--whole-prompt"), measure.ours("serving")
+    fp8 = "--backend=torch", "--model.dtype=float8"
+    fp8_step, fp8_chunk = (
+        measure.run("step", *fp8),
+        measure.run("latency", "--entry=pi05_aloha", "--whole-prompt", *fp8),
+    )
 
     shipped, trimmed, their_aloha = (cell(theirs, case, rate) for case in ("libero", "trimmed", "aloha"))
     print(f"| {libero['JAX'].get('device')} | {' | '.join(BACKENDS)} | openpi |\n| --- | --- | --- | --- |")
     print_row("`pi05_libero` at batch 32, samples/s", libero, "batches", "32", rate, peer=shipped)
     print_row("The same, with openpi trimmed by hand", libero, "batches", "32", rate, peer=trimmed)
     print_row("The same, with steps back to back", libero, "back_to_back")
+    print(f"| The same in FP8 | | {cell(fp8_step, 'batches', '32', rate)} | |")
     print_row("At batch 256", libero, "batches", "256", rate)
     print_row("Its peak memory, GiB", libero, "peak_bytes", scale=2**-30)
     print_row("`pi05_aloha` at batch 32, samples/s", aloha, "batches", "32", rate, peer=their_aloha)
@@ -93,6 +99,7 @@ def main() -> None:
     print_row("One action chunk at batch 1, ms", latency, "seconds", "median", scale=1e3, peer=their_ms)
     print_row("The same at flash-vla's shape", wide, "seconds", "median", scale=1e3)
     print(f"| The same by its clock | | {cell(wide['Torch'], 'on_device', 'min', scale=1e3)} | |")
+    print(f"| The same in FP8 | | {cell(fp8_chunk, 'on_device', 'min', scale=1e3)} | |")
     print_row("Eight clients of a server, chunks/s", served, "8 clients", "chunks_per_second")
     print_row("Their wait, 99th percentile, ms", served, "8 clients", "p99_ms")
     print_row("A client's wait beside the model at 480x640, ms", served, "one client, 480x640", "beside_the_model_ms")

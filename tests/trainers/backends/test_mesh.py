@@ -22,7 +22,11 @@ from trainers.system.workers import Workers
 
 pytestmark = pytest.mark.slow
 ALONE = Team()
-ROUNDED = 0.017  # as far as bfloat16 is from float32: XLA leaves out other roundings in each program
+LIMITS = {
+    ("jax", "bfloat16", True): 0.017,  # as far as bfloat16 is from float32: each program leaves out other roundings
+    ("torch", "bfloat16", False): 2**-8,  # by layer, a matrix's gradient is rounded to bfloat16 before it is summed
+    ("torch", "float8", False): 2**-8,
+}
 
 
 def two_steps(backend, dtype, team=ALONE, passes=1, **options):
@@ -69,7 +73,10 @@ def as_member(backend, dtype, mesh, mirrored, team):
         ("torch", "float32", Mesh(2, 2), True),
         ("torch", "float32", Mesh(1, 2), False),
         ("torch", "bfloat16", Mesh(1, 2), True),
+        ("torch", "bfloat16", Mesh(1, 2), False),
         ("torch", "bfloat16", Mesh(2, 1), True),
+        ("torch", "float8", Mesh(1, 2), True),
+        pytest.param("torch", "float8", Mesh(1, 2), False, marks=pytest.mark.long),
         ("jax", "float32", Mesh(2, 2), True),
         pytest.param("jax", "float32", Mesh(2, 2), False, marks=pytest.mark.long),
         pytest.param("jax", "bfloat16", Mesh(2, 2), True, marks=pytest.mark.long),
@@ -84,4 +91,4 @@ def test_a_mesh_learns_and_serves_what_one_device_does(backend, dtype, mesh, mir
         expected, results = two_steps(backend, dtype, passes=mesh.devices), [call.result(300) for call in calls]
     for found in results:
         errors = {name: np.linalg.norm(found[name] - own) / np.linalg.norm(own) for name, own in expected.items()}
-        assert max(errors.values()) < (ROUNDED if (backend, dtype) == ("jax", "bfloat16") else 1e-4), errors
+        assert max(errors.values()) < LIMITS.get((backend, dtype, mirrored), 1e-4), errors
