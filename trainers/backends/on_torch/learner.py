@@ -72,6 +72,7 @@ class TorchLearner:
         self._update = self._new_update(records=self._may_record)
         plain.compile_loss(self._runner.module, blueprint, records=self._may_record)
         self._served_buffers = {key: tensor.clone() for key, tensor in kept.items()}
+        self._round_weights()
 
     @property
     def updates(self) -> int:
@@ -88,8 +89,6 @@ class TorchLearner:
     def accumulate(self, objective: Objective, batch: Arrays, weight: float) -> Pending:
         self._claim_gradients()
         self._holding.readable(self._state["params"])
-        if self.blueprint.fp8 and self.blueprint.passes_are_local and not self._micro_step:
-            keep_rounded(self._runner, self.blueprint.compile_mode, backward=True)
         self._is_reduced = False
         if objective not in self._passes:
             run = functools.partial(_forward_and_backward, self._runner, self.blueprint, objective)
@@ -112,6 +111,7 @@ class TorchLearner:
         self._step, self._micro_step = self._step + 1, 0
         self._update(self._step, learning_rate, gradient_scale)
         self._holding.outdate()
+        self._round_weights()
         self._buffers.commit()
 
     def discard(self) -> None:
@@ -178,6 +178,11 @@ class TorchLearner:
             self._holding.release()
             self._swap_with_average()
             self._buffers.restore()
+
+    def _round_weights(self) -> None:
+        if self.blueprint.fp8 and self.blueprint.passes_are_local:
+            self._holding.readable(self._state["params"])
+            keep_rounded(self._runner, self.blueprint.compile_mode, backward=True)
 
     def _swap_with_average(self) -> None:
         for key, average in self._state.get("ema", {}).items():
