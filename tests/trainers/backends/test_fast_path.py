@@ -13,11 +13,12 @@ from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
 from trainers.backends.on_torch import stack
 from trainers.backends.on_torch.adamw import update_of
+from trainers.backends.on_torch.layers import LayerNorm, gelu
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.weights import halves, joined
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape
-from trainers.core.leaves import assemble, fresh_weights
+from trainers.core.leaves import Scope, assemble, fresh_weights
 from trainers.models.pi0.inputs import flow_batch
 from trainers.models.pi0.sizes import architecture_of
 
@@ -117,6 +118,19 @@ def test_compiled_layers_keep_less_when_they_recompute_and_give_the_same_gradien
     (products, gradient), (none, recomputed_gradient) = map(kept_and_gradient, (False, True))
     assert (products, none) == (wide.vision.depth, 0)
     assert gradient == recomputed_gradient > 0
+
+
+def test_the_formulas_for_the_compiler_are_gelu_and_layer_normalisation(monkeypatch):
+    torch.manual_seed(0)
+    x, error = (4 * torch.randn(9, 40) + 1).requires_grad_(), torch.randn(9, 40)
+    norm = LayerNorm(Scope({"scale": torch.randn(40), "bias": torch.randn(40)}))
+
+    def results():
+        return [(y, *torch.autograd.grad(y, x, error)) for y in (gelu(x), norm(x))]
+
+    usual = results()
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    torch.testing.assert_close(results(), usual)
 
 
 @needs_gpu

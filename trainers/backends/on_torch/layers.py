@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.core.leaves import Scope
 
-GELU_LINEAR, GELU_CUBIC = 1.5957691216, 0.0713548163
-
 Rotation = tuple[Tensor, Tensor]
 """RoPE's cosines and sines."""
 
@@ -75,7 +73,7 @@ def gelu(x: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         return F.gelu(x, approximate="tanh")
     wide = x.float()
-    return (wide * torch.sigmoid(wide * (GELU_LINEAR + GELU_CUBIC * wide * wide))).to(x.dtype)
+    return (wide * torch.sigmoid(wide * (1.5957691216 + 0.0713548163 * wide * wide))).to(x.dtype)
 
 
 def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
