@@ -28,7 +28,7 @@ def cores() -> int:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Have glibc reuse a batch's memory. Giving it back, and touching new pages, takes a third of a batch's time.
+    """Have glibc reuse a batch's memory. Giving it back, and touching new pages, takes a quarter of a batch's time.
 
     glibc keeps up to twice the largest block that it has seen freed, and counts blocks up to 32 MiB.
     """

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trainers.backends.on_torch.compiler import is_compiling_for_hopper
+
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """The attention kernels, fastest first. Torch takes the first that the card has for the inputs."""
 
@@ -53,7 +55,7 @@ def prefix_mask(x: Tensor, length: Tensor) -> Tensor:
 def prefix_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return attention(query, key, value, mask)
-    if key.shape[2:] == (1, 256) and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0):
+    if key.shape[2:] == (1, 256) and is_compiling_for_hopper(key):
         return shared_key_attention(query, key, value, mask)
     packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
     return packed_attention(*packed, mask, query.shape[1], causal=False).view_as(query)

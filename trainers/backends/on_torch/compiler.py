@@ -41,6 +41,11 @@ def has_hopper_kernels(blueprint: Blueprint) -> bool:
     return is_suitable and can_compile(blueprint.compile_mode) and torch.cuda.get_device_capability() == (9, 0)
 
 
+def is_compiling_for_hopper(x: Tensor) -> bool:
+    """Whether the caller is being compiled for an H100 or H200, and so may call a kernel that is cut for those."""
+    return x.is_cuda and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0)
+
+
 @functools.cache
 def compiled(function: Callable[..., Any], compile_mode: str | None) -> Callable[..., Any]:
     """`compile_function`, once for each function, where this machine can compile."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainers.backends.on_torch.compiler import compiled
+from trainers.backends.on_torch.compiler import compiled, is_compiling_for_hopper
 from trainers.backends.on_torch.weights import add_product, part, total_of
 
 
@@ -101,13 +101,6 @@ def _for_the_weight(x: Tensor, dy: Tensor) -> tuple[Rounded, Rounded]:
     return rounded((x * scales).to(x.dtype), 0), Rounded(values, scales.new_ones(1, dy.shape[1]))
 
 
-def _has_kernel(x: Tensor, dy: Tensor) -> bool:
-    is_compiled_for_hopper = (
-        x.is_cuda and torch.compiler.is_compiling() and torch.cuda.get_device_capability() == (9, 0)
-    )
-    return is_compiled_for_hopper and x.shape[1] % 256 == dy.shape[1] % 256 == 0
-
-
 @torch.library.custom_op("trainbook::add_fp8_product", mutates_args=("total",))
 def _add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scales: Tensor, member: int | None) -> None:
     from trainers.backends.on_torch import fp8_kernel
@@ -132,7 +125,7 @@ class _Product(torch.autograd.Function):
             if ctx.total is None:
                 gradient = torch.zeros_like(weight)
                 part(gradient, ctx.member).copy_(first.widened(x.dtype).T @ second.widened(x.dtype))
-            elif _has_kernel(x, dy):
+            elif is_compiling_for_hopper(x) and x.shape[1] % 256 == dy.shape[1] % 256 == 0:
                 _add_product(ctx.total, *first, *second, ctx.member)
             else:
                 add_product(ctx.total, first.widened(x.dtype), second.widened(x.dtype), ctx.member)
