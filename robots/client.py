@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import functools
 import logging
 import time
 from collections.abc import Mapping
@@ -17,11 +16,11 @@ from websockets.sync.client import connect
 from robots import wire
 from robots.ensemble import Ensemble
 from robots.errors import DataError, UserError
+from robots.resampling import resampled
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
-_BITS = 22
 
 
 class Client:
@@ -198,23 +197,9 @@ def _is_picture(value: Any) -> bool:
 
 
 def shrink(picture: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Fit a larger uint8 picture into the size, as Pillow does in training. A very narrow one may differ by 1."""
+    """Fit a larger uint8 picture into the size, as Pillow does in training."""
     if (ratio := max(picture.shape[0] / height, picture.shape[1] / width)) <= 1:
         return picture
-    for axis in (1, 0):
-        lines = np.ascontiguousarray(picture.swapaxes(0, axis))
-        taps = _taps(len(lines), max(1, int(len(lines) / ratio)))
-        total: Any = sum((lines[sources] * shares for sources, shares in taps), np.int32(2 ** (_BITS - 1)))
-        picture = (total >> _BITS).astype(np.uint8).swapaxes(0, axis)
-    spare = height - picture.shape[0], width - picture.shape[1]
-    return np.pad(picture, [*((own // 2, own - own // 2) for own in spare), (0, 0)])
-
-
-@functools.cache
-def _taps(old: int, new: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """A triangular filter in fixed point. Each tap gives every new line one old line, and that line's share."""
-    distances = np.abs((np.arange(old) + 0.5) * new / old - (np.arange(new)[:, None] + 0.5))
-    weights = np.maximum(0, 1 - distances)
-    shares = (weights / weights.sum(axis=1, keepdims=True) * 2**_BITS + 0.5).astype(np.int32)
-    nearest = np.argsort(distances, axis=1)[:, : np.count_nonzero(shares, axis=1).max()]
-    return [(sources, shares[np.arange(new), sources, None, None]) for sources in nearest.T]
+    rows, columns = (max(1, int(side / ratio)) for side in picture.shape[:2])
+    borders = ((spare // 2, spare - spare // 2) for spare in (height - rows, width - columns))
+    return np.pad(resampled(picture, rows, columns), [*borders, (0, 0)])

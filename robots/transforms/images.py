@@ -1,8 +1,7 @@
 """Checks the layout of pictures, and resizes them."""
 
-import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,6 +15,9 @@ from robots.transforms.chain import Sample, Transform
 log = logging.getLogger(__name__)
 
 _WORTH_A_THREAD = 2**19  # values of a picture
+
+Resampler = Callable[[np.ndarray, int, int], np.ndarray]
+"""Gives a uint8 picture so many rows and columns, with the bits of Pillow's bilinear filter."""
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -38,7 +40,9 @@ def as_picture(value: Any, name: str) -> np.ndarray:
     return np.moveaxis(array, 0, -1) if array.shape[0] == 3 else array
 
 
-def resize_with_pad(picture: np.ndarray, height: int, width: int, *, antialias: bool = True) -> np.ndarray:
+def resize_with_pad(
+    picture: np.ndarray, height: int, width: int, *, antialias: bool = True, resampler: Resampler | None = None
+) -> np.ndarray:
     """Fit a picture into the size without distorting it, centred on black: 0 for uint8, -1 for floats in [-1, 1]."""
     if picture.shape[:2] == (height, width):
         return picture
@@ -56,7 +60,7 @@ def resize_with_pad(picture: np.ndarray, height: int, width: int, *, antialias: 
         return canvas
     top, left = (height - rows) // 2, (width - columns) // 2
     if antialias and picture.dtype == np.uint8:
-        inner = resized(picture)
+        inner = resampler(picture, rows, columns) if resampler else resized(picture)
     else:  # in floats, also because `transform` would round integers down
         inner = np.dstack([resized(picture[..., channel].astype(np.float32)) for channel in range(3)])
     canvas[top : top + rows, left : left + columns] = inner.round() if picture.dtype == np.uint8 else inner
@@ -65,15 +69,18 @@ def resize_with_pad(picture: np.ndarray, height: int, width: int, *, antialias: 
 
 @attrs.frozen
 class Resize(Transform):
-    """Fits every picture into a square of `size` pixels, with black borders."""
+    """Fits every picture into a square of `size` pixels, with black borders. A `resampler` stands in for Pillow."""
 
     size: int
     antialias: bool = True
+    resampler: Resampler | None = None
 
     def forward(self, sample: Sample) -> Sample:
-        resize = functools.partial(resize_with_pad, height=self.size, width=self.size, antialias=self.antialias)
+        def resize(picture: np.ndarray) -> np.ndarray:
+            return resize_with_pad(picture, self.size, self.size, antialias=self.antialias, resampler=self.resampler)
+
         pictures = sample["image"]
-        if all(picture.size < _WORTH_A_THREAD for picture in pictures.values()):
+        if (self.resampler and self.antialias) or all(picture.size < _WORTH_A_THREAD for picture in pictures.values()):
             return {**sample, "image": {slot: resize(picture) for slot, picture in pictures.items()}}
         with ThreadPoolExecutor() as threads:  # a robot may be waiting
             return {**sample, "image": dict(zip(pictures, threads.map(resize, pictures.values()), strict=True))}

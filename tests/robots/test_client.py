@@ -98,7 +98,7 @@ def test_a_refusal_and_another_policy_are_errors():
             server.drive(client, 50)
 
 
-@pytest.mark.parametrize("shape", [(480, 640), (640, 480), (224, 224), (1080, 1920)])
+@pytest.mark.parametrize("shape", [(480, 640), (640, 480), (224, 224), (1080, 1920), (900, 300)])
 def test_it_shrinks_pictures_as_training_does(shape):
     picture = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
     np.testing.assert_array_equal(shrink(picture, 224, 224), resize_with_pad(picture, 224, 224))

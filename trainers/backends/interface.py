@@ -12,6 +12,7 @@ from registry.schema import AdamW
 from registry.schema.models.interface import CompileMode, Precision
 from robots.errors import UserError
 from robots.randomness import generator
+from robots.transforms.images import Resampler
 from trainers.core.batch import Arrays, map_arrays
 from trainers.core.leaves import Leaf, Source
 from trainers.core.pointers import Pointer, resolve
@@ -164,7 +165,9 @@ class Device:
 
 
 class Network(Protocol):
-    """A model with its weights on the device."""
+    """A model with its weights on the device. With a `resampler`, that device resizes pictures too."""
+
+    resampler: Resampler | None
 
     def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
         """Run a method of the module without gradients.

@@ -1,5 +1,6 @@
 """A trained model behind its robot's own message format."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +19,7 @@ from robots.norm_stats import NormStats
 from robots.norm_stats.ranges import strays
 from robots.spec import in_slot_order
 from robots.tokenizers import Tokenizer
-from robots.transforms import Chain, ReadRequest, Sample
+from robots.transforms import Chain, ReadRequest, Resize, Sample
 from robots.transforms.images import as_array
 from trainers.backends.interface import Network
 from trainers.checkpoint import lineage
@@ -78,7 +79,9 @@ class Policy:
         shape = BatchShape(self.slots, prompt_length, config.model.action_horizon)
         self.spec: PolicySpec = attrs.evolve(model.spec, config=config, tokenizer=tokenizer, shape=shape)
         self._to_space = Chain(ReadRequest(self.robot, slots), action_space(config.data))
-        self._to_model = self.spec.chain(stats)
+        on_device = functools.partial(attrs.evolve, resampler=model.network.resampler)
+        steps = self.spec.chain(stats).steps
+        self._to_model = Chain(*(on_device(step) if isinstance(step, Resize) else step for step in steps))
         self._usual_state, self._state_joints = stats.get("state"), seen_robot(config.data).state
 
     @classmethod
@@ -137,7 +140,7 @@ class Policy:
 
     def describe(self) -> dict[str, Any]:
         """What a client needs to know. `cameras` has the size to which it may shrink each, or None if it must not."""
-        return description(self.config, {slot: self.spec.picture_shape(slot) for slot in self.slots}, self.lineage)
+        return description(self.spec, self.lineage)
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
+import registry
 from registry.schema.models.interface import Precision
 from robots.errors import UserError, abridged
 from robots.files import nearest_existing, new_folder, write_bytes
 from trainers.checkpoint import lineage
 from trainers.models.card import model_card
 from trainers.models.layouts import Wishes
-from trainers.models.loading import family_in, open_checkpoint
+from trainers.models.loading import family_in, open_checkpoint, restore_policy
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ def convert(
     if links := lineage.of(checkpoint.folder):
         files = files | {lineage.FILE_NAME: json.dumps(links, indent=2).encode()}
     if checkpoint.origin:
-        files = {"README.md": model_card(checkpoint.origin, links)} | files
+        spec = restore_policy(checkpoint, registry.from_dict(checkpoint.origin["config"]))
+        files = {"README.md": model_card(spec, links)} | files
 
     size = sum(leaf.size * weights.dtype(leaf).itemsize for leaf in weights.leaves)
     if size > (free := shutil.disk_usage(nearest_existing(destination.absolute())).free):

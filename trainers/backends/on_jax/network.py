@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robots.transforms.images import Resampler
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, keep_compiled_code
@@ -45,6 +46,8 @@ def _on_device(sharding: jax.sharding.Sharding | None, dtype: Any, piece: np.nda
 
 class JaxNetwork:
     """Runs a module's methods without gradients, each as one compiled program."""
+
+    resampler: Resampler | None = None  # a request with a new size of picture would wait for the compiler
 
     def __init__(self, blueprint: Blueprint, weights: HeldSlices) -> None:
         self._blueprint = blueprint

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from robots.transforms.images import Resampler
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch import plain
 from trainers.backends.on_torch.compiler import can_compile
@@ -16,6 +17,7 @@ from trainers.backends.on_torch.device import from_numpy, precision_for, to_devi
 from trainers.backends.on_torch.fp8 import keep_rounded
 from trainers.backends.on_torch.holding import Tensors, as_parameters
 from trainers.backends.on_torch.replay import Replayed
+from trainers.backends.on_torch.resampling import resample
 from trainers.backends.on_torch.runner import Runner
 from trainers.core.batch import Arrays, map_arrays
 from trainers.core.leaves import Leaf, Source
@@ -61,6 +63,7 @@ class TorchNetwork:
         self._blueprint, self._runner, self._ready = blueprint, runner, ready
         self._replayable = getattr(runner.module, "replayable", ()) if records else ()
         self._recorded: dict[Hashable, Replayed] = {}
+        self.resampler: Resampler | None = resample if torch.cuda.is_available() else None
 
     def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
         arrays = {name: value for name, value in shared.items() if isinstance(value, np.ndarray)}

@@ -133,6 +133,9 @@ class OpenVLASpec(PromptedSpec, ExploringSpec):
     def prompt_step(self, tokenizer: Tokenizer) -> transforms.TokenizePrompt:
         return transforms.TokenizeQuestion(tokenizer, self.model.max_token_len)
 
+    def picture_shape(self, slot: str) -> None:
+        """A picture is stretched, so one that was fitted beforehand would show borders that training never had."""
+
     def chain(self, stats: NormStats) -> transforms.Chain:
         return transforms.Chain(
             transforms.SwitchGrippers(seen_robot(self.config.data)),

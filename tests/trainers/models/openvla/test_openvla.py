@@ -164,6 +164,7 @@ def test_a_published_folder_is_served_with_its_prompt_statistics_and_gripper(wei
     pieces = trainers.checkpoint.folder.Checkpoint("published").tokenizer
     question = pieces.encode("In: What action should the robot take to open the drawer?\nOut: ", bos=True)
     assert batch["tokenized_prompt"][batch["tokenized_prompt_mask"]].tolist() == question
+    assert policy.describe()["cameras"]["observation/image"] is None  # a client would add borders
 
     bins = np.clip(255 - policy.model.logits(policy.batch_of([request]))[0].argmax(axis=-1), 0, 254)
     normalised, actions = -1 + (2 * bins + 1) / 255, policy.infer(request)["actions"]
