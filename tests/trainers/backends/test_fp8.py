@@ -1,5 +1,6 @@
 """`--model.dtype float8`: the rounding, the products, and a model that trains and is served with them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,9 @@ from trainers import load_model
 from trainers.backends import interface as backends
 from trainers.backends.on_torch import fp8, stack
 from trainers.backends.on_torch.device import torch_device
-from trainers.backends.on_torch.fp8 import Fp8Product, Rounded, keep_rounded, rounded
+from trainers.backends.on_torch.fp8 import Fp8Product, Scaled, keep_rounded, rounded
+from trainers.backends.on_torch.fp8_mlp import gated_mlp
+from trainers.backends.on_torch.layers import gelu
 from trainers.checkpoint.folder import Checkpoint
 from trainers.core.batch import BatchShape
 from trainers.core.leaves import assemble
@@ -67,13 +70,41 @@ def test_the_kernel_adds_the_product_to_the_sum(widths):
     torch.manual_seed(0)
     with torch_device():
         x, dy = (
-            Rounded(torch.randint(-3, 4, (150, width)).to(torch.float8_e4m3fn), torch.randint(3, (1, width)).exp2())
+            Scaled(torch.randint(-3, 4, (150, width)).to(torch.float8_e4m3fn), torch.randint(3, (1, width)).exp2())
             for width in widths
         )
         total = torch.randint(100, widths).float()
     wanted = total + x.widened(torch.float64).T @ dy.widened(torch.float64)
     add_product(total, *x, *dy)
     assert torch.equal(total.double(), wanted)
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.kernel
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_fused_mlp_equals_its_three_products(monkeypatch, trains):
+    # The interpreter loses the carry when it rounds up.
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", lambda x, *_: x.astype(ml_dtypes.float8_e4m3fn))
+    torch.manual_seed(0)
+    with torch_device():
+        x, error = torch.randn(2, 9, 256) * torch.randn(2, 9, 1).exp(), spread_out(2, 9, 256)
+        weights = [(torch.randn(shape) / 16).requires_grad_(trains) for shape in ((2, 256, 512), (512, 256))]
+    keep_rounded(products := torch.nn.ModuleList(map(Fp8Product, weights)), None, backward=True)
+
+    def results(mlp):
+        for weight in weights if trains else ():
+            weight.total = torch.zeros_like(weight)
+        y = mlp(x.requires_grad_(), *products)
+        return [y, *torch.autograd.grad(y, x, error), *(own.total.flatten(-2) for own in weights if trains)]
+
+    plain = results(lambda x, pair, down: down(gelu(pair(x, 0)) * pair(x, 1)))
+    for found, wanted in zip(results(gated_mlp), plain, strict=True):
+        assert ((found - wanted).double().norm(dim=-1) < 2**-7 * wanted.double().norm(dim=-1)).all()
+    with torch.no_grad():
+        x[0, 1, 5] = np.nan
+        assert gated_mlp(x, *products).isfinite().all(dim=-1).flatten().tolist() == [True, False] + [True] * 16
 
 
 @needs_hopper

@@ -125,14 +125,19 @@ def _gated(
     opening, content = two_products(x, rows, count, first, first + pair_stride, stride, depth, DEPTH)
     # Rounded as cuBLAS would leave them, which computes these products where there are more rows.
     opening, content = opening.to(out.dtype.element_ty).to(tl.float32), content.to(out.dtype.element_ty).to(tl.float32)
-    # Either activation is x * sigmoid(linear * x + cubic * x**3). For GELU that is the approximation by tanh.
-    linear, cubic = (1.5957691216, 0.0713548163) if is_gelu else (1.0, 0.0)
-    share = tl.sigmoid(opening * (linear + cubic * opening * opening))
+    share, steepness = sigmoid_of(opening, is_gelu)
     tl.store(out + at, opening * share * content, inside)
     if slopes is not None:
-        steepness = (1 - share) * (linear + 3 * cubic * opening * opening)
         tl.store(slopes + at, share * (1 + opening * steepness) * content, inside)
         tl.store(slopes + count * width + at, opening * share, inside)
+
+
+@triton.jit
+def sigmoid_of(x, is_gelu: tl.constexpr):
+    """The share of `x` that SiLU or GELU's approximation by tanh lets through, and the slope of its logarithm."""
+    linear, cubic = (1.5957691216, 0.0713548163) if is_gelu else (1.0, 0.0)
+    share = tl.sigmoid(x * (linear + cubic * x * x))
+    return share, (1 - share) * (linear + 3 * cubic * x * x)
 
 
 class Norm(NamedTuple):

@@ -13,7 +13,7 @@ from trainers.backends.on_torch.compiler import compiled, is_compiling_for_hoppe
 from trainers.backends.on_torch.weights import add_product, part, total_of
 
 
-class Rounded(NamedTuple):
+class Scaled(NamedTuple):
     """A matrix that stands for `values * scales`."""
 
     values: Tensor
@@ -23,14 +23,14 @@ class Rounded(NamedTuple):
         return (self.values.float() * self.scales).to(dtype)
 
 
-def rounded(matrix: Tensor, *axes: int) -> Rounded:
+def rounded(matrix: Tensor, *axes: int) -> Scaled:
     """Round to the format e4m3, with one scale along the `axes`. Without its products, a device keeps the type."""
-    wide = matrix.float()
+    wide = matrix.contiguous().float()
     scales = _power_below(wide.abs().amax(dim=axes, keepdim=True).clamp(min=2**-100)) / 128  # e4m3 ends at 448
     if _has_products(matrix):
-        return Rounded((wide * scales.reciprocal()).to(torch.float8_e4m3fn), scales)
+        return Scaled((wide * scales.reciprocal()).to(torch.float8_e4m3fn), scales)
     step = torch.maximum(_power_below(wide) / 8, scales / 512)
-    return Rounded(((wide / step).round() * step / scales).to(matrix.dtype), scales)
+    return Scaled(((wide / step).round() * step / scales).to(matrix.dtype), scales)
 
 
 def _power_below(x: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Fp8Product(nn.Module):
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
-        self.kept: dict[int | None, tuple[Rounded, ...]] = {}  # by member, as `_operands` gives them
+        self.kept: dict[int | None, tuple[Scaled, ...]] = {}  # by member, as `_operands` gives them
 
     def forward(self, x: Tensor, member: int | None = None) -> Tensor:
         operands = self.kept.get(member) or _operands(part(self.weight.detach(), member).to(x.dtype))
@@ -63,42 +63,51 @@ def keep_rounded(module: nn.Module, compile_mode: str | None, *, backward: bool)
             if member not in own.kept:
                 own.kept[member] = _operands(matrix)[: 1 + backward]
             elif own.weight.requires_grad:
-                compiled(_round_again, compile_mode)(own.kept[member], matrix)
+                compiled(_round_again, compile_mode)(*own.kept[member], matrix)
 
 
-def _operands(weight: Tensor) -> tuple[Rounded, Rounded]:
+def _operands(weight: Tensor) -> tuple[Scaled, Scaled]:
     """The weight for the forward and for the backward pass. The summed axis must come last in memory."""
     values, scale = own = rounded(weight, 0, 1)
-    return Rounded(values.T.contiguous(), scale), own
+    return Scaled(values.T.contiguous(), scale), own
 
 
-def _round_again(kept: tuple[Rounded, ...], weight: Tensor) -> None:
+def _round_again(forward: Scaled, backward: Scaled, weight: Tensor) -> None:
     """In place, as a CUDA graph reads from those addresses."""
-    (forward, backward), new = kept, rounded(weight, 0, 1)
+    new = rounded(weight, 0, 1)
     forward.values.copy_(new.values.T)
     backward.values.copy_(new.values)
     forward.scales.copy_(new.scales)  # both have this one
 
 
-def _times(x: Tensor, weight: Rounded) -> Tensor:
-    (rows, scales), (columns, scale) = rounded(x.contiguous(), 1), weight
-    if _has_products(x) and all(side % 16 == 0 for side in columns.shape):
+def times(x: Scaled, weight: Scaled, dtype: torch.dtype) -> Scaled:
+    """The product of rounded rows with one of a weight's `_operands`. The rows' scales are left to the next kernel."""
+    (rows, scales), (columns, scale) = x, weight
+    if _has_products(rows) and all(side % 16 == 0 for side in columns.shape):
         # It wants two scales, and making a 1 would take a kernel.
-        y = torch._scaled_mm(rows, columns.T, scale, scale, out_dtype=x.dtype, use_fast_accum=True) * scale.reciprocal()
+        y = torch._scaled_mm(rows, columns.T, scale, scale, out_dtype=dtype, use_fast_accum=True)
+        return Scaled(y, scales / scale)
+    return Scaled(rows.to(dtype) @ weight.widened(dtype).T, scales)
+
+
+def add_gradient(total: Tensor, member: int | None, x: Tensor | Scaled, dy: Tensor | Scaled) -> None:
+    """Add `x.T @ dy` to a halved weight's sum. The wider of the two comes rounded by row."""
+    first, second = _by_column(x, dy)
+    if is_compiling_for_hopper(total) and total.shape[-2] % 256 == total.shape[-1] % 256 == 0:
+        _add_product(total, *first, *second, member)
     else:
-        y = rows.to(x.dtype) @ weight.widened(x.dtype).T
-    return (y * scales).to(x.dtype)
+        add_product(total, first.widened(torch.bfloat16), second.widened(torch.bfloat16), member)
 
 
-def _for_the_weight(x: Tensor, dy: Tensor) -> tuple[Rounded, Rounded]:
+def _by_column(x: Any, dy: Any) -> tuple[Scaled, Scaled]:
     """The operands of the weight's gradient, which sums over rows, and so needs scales by column.
 
-    The wider one is rounded by row, as for the other products. The narrower one takes over its scales.
+    The one that is rounded by row keeps its values. The other takes over its scales.
     """
-    if x.shape[1] > dy.shape[1]:
-        return _for_the_weight(dy, x)[::-1]
-    values, scales = rounded(dy, 1)
-    return rounded((x * scales).to(x.dtype), 0), Rounded(values, scales.new_ones(1, dy.shape[1]))
+    if isinstance(x, Scaled):
+        return _by_column(dy, x)[::-1]
+    values, scales = dy
+    return rounded((x * scales).to(x.dtype), 0), Scaled(values, scales.new_ones(1, values.shape[1]))
 
 
 @torch.library.custom_op("trainbook::add_fp8_product", mutates_args=("total",))
@@ -111,22 +120,20 @@ def _add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scal
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, member: int | None, operands: tuple[Rounded, ...]
+        ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, member: int | None, operands: tuple[Scaled, ...]
     ) -> Tensor:
         ctx.save_for_backward(x, weight, *operands[-1])
         ctx.total, ctx.member = total, member
-        return _times(x, operands[0])
+        return times(rounded(x, 1), operands[0], x.dtype).widened(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, *operand), gradient = ctx.saved_tensors, None
+        (x, weight, *operand), rows, gradient = ctx.saved_tensors, rounded(dy, 1), None
         if weight.requires_grad:
-            first, second = _for_the_weight(x, dy)
+            sides = (rounded(x, 1), dy) if x.shape[1] > dy.shape[1] else (x, rows)
             if ctx.total is None:
-                gradient = torch.zeros_like(weight)
+                (first, second), gradient = _by_column(*sides), torch.zeros_like(weight)
                 part(gradient, ctx.member).copy_(first.widened(x.dtype).T @ second.widened(x.dtype))
-            elif is_compiling_for_hopper(x) and x.shape[1] % 256 == dy.shape[1] % 256 == 0:
-                _add_product(ctx.total, *first, *second, ctx.member)
             else:
-                add_product(ctx.total, first.widened(x.dtype), second.widened(x.dtype), ctx.member)
-        return _times(dy, Rounded(*operand)), gradient, None, None, None
+                add_gradient(ctx.total, ctx.member, *sides)
+        return times(rows, Scaled(*operand), x.dtype).widened(x.dtype), gradient, None, None, None

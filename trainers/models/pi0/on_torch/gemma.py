@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from registry.schema.models.sizes import GEMMA_SIZES, GemmaSize
 from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch import fp8_mlp
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
 from trainers.backends.on_torch.compiler import has_hopper_kernels
 from trainers.backends.on_torch.device import to_device
@@ -76,8 +77,13 @@ class GemmaLayer(nn.Module):
         x = _add(x, gate, self.output(heads))
 
         y, gate = self.mlp_norm(x, modulations[1])
-        opening, content = self.gate_up(y, 0), self.gate_up(y, 1)
-        return _add(x, gate, self.down(gelu(opening) * content)), own
+        return _add(x, gate, self._mlp(y)), own
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        gate_up, down = self.gate_up.in_fp8, self.down.in_fp8
+        if gate_up and down and self.down.lora_a is None and fp8_mlp.is_possible(x, down):
+            return fp8_mlp.gated_mlp(x, gate_up, down)
+        return self.down(gelu(self.gate_up(x, 0)) * self.gate_up(x, 1))
 
 
 def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
