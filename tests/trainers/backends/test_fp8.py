@@ -50,12 +50,13 @@ def test_a_value_that_is_not_finite_spoils_its_row_and_no_other(value):
     assert torch.equal(product(rows)[::2], before[::2])
 
 
-@pytest.mark.parametrize("widths", [(64, 96), (96, 64)])
+@pytest.mark.parametrize("widths", [(64, 48), (96, 32)])
 def test_the_three_products_are_as_far_from_exact_as_their_operands(widths):
     torch.manual_seed(0)
     x, pair = torch.randn(4, 32, widths[0]).requires_grad_(), torch.randn(2, *widths).requires_grad_()
-    error = torch.randn(4, 32, widths[1]) * (3 * torch.randn(4, 32, 1)).exp() * 1e-9
-    found, wanted = ((y, *torch.autograd.grad(y, (x, pair), error)) for y in (Fp8Product(pair)(x, 1), x @ pair[1]))
+    error = torch.randn(4, 32, 2 * widths[1]) * (3 * torch.randn(4, 32, 1)).exp() * 1e-9
+    ways = Fp8Product(pair)(x), x @ torch.cat([*pair], dim=1)
+    found, wanted = ((y, *torch.autograd.grad(y, (x, pair), error)) for y in ways)
     errors = [distance(own.detach(), exact.detach()) for own, exact in zip(found, wanted, strict=True)]
     assert errors == pytest.approx([0.0375] * 3, rel=0.2)  # either operand is 2.65% off
 
@@ -63,8 +64,8 @@ def test_the_three_products_are_as_far_from_exact_as_their_operands(widths):
 @needs_triton
 @pytest.mark.slow
 @pytest.mark.kernel
-@pytest.mark.parametrize("widths", [(256, 512), (512, 256)])
-def test_the_kernel_adds_the_product_to_the_sum(widths):
+@pytest.mark.parametrize(("members", "widths"), [(2, (256, 512)), (1, (512, 256))])
+def test_the_kernel_adds_the_product_to_the_sum(members, widths):
     from trainers.backends.on_torch.fp8_kernel import add_product
 
     torch.manual_seed(0)
@@ -73,8 +74,8 @@ def test_the_kernel_adds_the_product_to_the_sum(widths):
             Scaled(torch.randint(-3, 4, (150, width)).to(torch.float8_e4m3fn), torch.randint(3, (1, width)).exp2())
             for width in widths
         )
-        total = torch.randint(100, widths).float()
-    wanted = total + x.widened(torch.float64).T @ dy.widened(torch.float64)
+        total = torch.randint(100, (members, widths[0], widths[1] // members)).float()
+    wanted = total + torch.stack((x.widened(torch.float64).T @ dy.widened(torch.float64)).chunk(members, dim=1))
     add_product(total, *x, *dy)
     assert torch.equal(total.double(), wanted)
 
@@ -84,7 +85,7 @@ def test_the_kernel_adds_the_product_to_the_sum(widths):
 @pytest.mark.kernel
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("trains", [False, True])
-def test_the_fused_mlp_equals_its_three_products(monkeypatch, trains):
+def test_the_fused_mlp_equals_its_plain_twin(monkeypatch, trains):
     # The interpreter loses the carry when it rounds up.
     monkeypatch.setattr("triton.runtime.interpreter._convert_float", lambda x, *_: x.astype(ml_dtypes.float8_e4m3fn))
     torch.manual_seed(0)
@@ -99,8 +100,11 @@ def test_the_fused_mlp_equals_its_three_products(monkeypatch, trains):
         y = mlp(x.requires_grad_(), *products)
         return [y, *torch.autograd.grad(y, x, error), *(own.total.flatten(-2) for own in weights if trains)]
 
-    plain = results(lambda x, pair, down: down(gelu(pair(x, 0)) * pair(x, 1)))
-    for found, wanted in zip(results(gated_mlp), plain, strict=True):
+    def plain(x, gate_up, down):
+        opening, content = gate_up(x).chunk(2, dim=-1)
+        return down(gelu(opening) * content)
+
+    for found, wanted in zip(results(gated_mlp), results(plain), strict=True):
         assert ((found - wanted).double().norm(dim=-1) < 2**-7 * wanted.double().norm(dim=-1)).all()
     with torch.no_grad():
         x[0, 1, 5] = np.nan
@@ -112,12 +116,12 @@ def test_the_fused_mlp_equals_its_three_products(monkeypatch, trains):
 def test_the_card_multiplies_as_the_plain_twin_does(monkeypatch, widths):
     torch.manual_seed(0)
     x, error = (spread_out(77, width).bfloat16().cuda() for width in widths)
-    pair = torch.randn(2, *widths).bfloat16().cuda().requires_grad_()
+    pair = torch.randn(2, widths[0], widths[1] // 2).bfloat16().cuda().requires_grad_()
 
     def results(run):
         keep_rounded(product := Fp8Product(pair), None, backward=True)
         pair.total = torch.zeros_like(pair, dtype=torch.float32)
-        y = run(product, x.requires_grad_(), 1)
+        y = run(product, x.requires_grad_())
         return y.detach().double(), torch.autograd.grad(y, x, error)[0].double(), pair.total.double().view(1, -1)
 
     on_card = results(torch.compile(Fp8Product.forward, fullgraph=True, dynamic=False))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.backends.on_torch.compiler import compiled, is_compiling_for_hopper
-from trainers.backends.on_torch.weights import add_product, part, total_of
+from trainers.backends.on_torch.weights import add_product, total_of
 
 
 class Scaled(NamedTuple):
@@ -42,39 +42,36 @@ def _has_products(matrix: Tensor) -> bool:
 
 
 class Fp8Product(nn.Module):
-    """`x @ weight` in FP8, for a matrix or a `member` of a pair. It rounds the weight at each use, or has it `kept`."""
+    """`x @ weight` in FP8, with a pair's members side by side. It rounds the weight at each use, or has it `kept`."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
-        self.kept: dict[int | None, tuple[Scaled, ...]] = {}  # by member, as `_operands` gives them
+        self.kept: tuple[Scaled, ...] | None = None  # as `_operands` gives them
 
-    def forward(self, x: Tensor, member: int | None = None) -> Tensor:
-        operands = self.kept.get(member) or _operands(part(self.weight.detach(), member).to(x.dtype))
-        y = _Product.apply(x.flatten(0, -2), self.weight, total_of(self.weight), member, operands)
-        return y.view(*x.shape[:-1], -1)
+    def forward(self, x: Tensor) -> Tensor:
+        operands = self.kept or _operands(self.weight.detach().to(x.dtype))
+        return _Product.apply(x.flatten(0, -2), self.weight, total_of(self.weight), operands).view(*x.shape[:-1], -1)
 
 
 def keep_rounded(module: nn.Module, compile_mode: str | None, *, backward: bool) -> None:
     """Have the module's FP8 products keep their weights rounded. Call it again whenever trained ones have changed."""
     for own in (own for own in module.modules() if isinstance(own, Fp8Product)):
-        for member in (None,) if own.weight.ndim == 2 else (0, 1):
-            matrix = part(own.weight.detach(), member)
-            if member not in own.kept:
-                own.kept[member] = _operands(matrix)[: 1 + backward]
-            elif own.weight.requires_grad:
-                compiled(_round_again, compile_mode)(*own.kept[member], matrix)
+        if own.kept is None:
+            own.kept = _operands(own.weight.detach())[: 1 + backward]
+        elif own.weight.requires_grad:
+            compiled(_round_again, compile_mode)(*own.kept, own.weight.detach())
 
 
 def _operands(weight: Tensor) -> tuple[Scaled, Scaled]:
     """The weight for the forward and for the backward pass. The summed axis must come last in memory."""
-    values, scale = own = rounded(weight, 0, 1)
+    values, scale = own = rounded(weight.movedim(-2, 0).flatten(1), 0, 1)
     return Scaled(values.T.contiguous(), scale), own
 
 
 def _round_again(forward: Scaled, backward: Scaled, weight: Tensor) -> None:
     """In place, as a CUDA graph reads from those addresses."""
-    new = rounded(weight, 0, 1)
+    _, new = _operands(weight)
     forward.values.copy_(new.values.T)
     backward.values.copy_(new.values)
     forward.scales.copy_(new.scales)  # both have this one
@@ -90,13 +87,14 @@ def times(x: Scaled, weight: Scaled, dtype: torch.dtype) -> Scaled:
     return Scaled(rows.to(dtype) @ weight.widened(dtype).T, scales)
 
 
-def add_gradient(total: Tensor, member: int | None, x: Tensor | Scaled, dy: Tensor | Scaled) -> None:
+def add_gradient(total: Tensor, x: Tensor | Scaled, dy: Tensor | Scaled) -> None:
     """Add `x.T @ dy` to a halved weight's sum. The wider of the two comes rounded by row."""
-    first, second = _by_column(x, dy)
-    if is_compiling_for_hopper(total) and total.shape[-2] % 256 == total.shape[-1] % 256 == 0:
-        _add_product(total, *first, *second, member)
-    else:
-        add_product(total, first.widened(torch.bfloat16), second.widened(torch.bfloat16), member)
+    (first, second), (height, width) = _by_column(x, dy), total.shape[-2:]
+    if is_compiling_for_hopper(total) and height % 256 == width % 256 == 0:
+        _add_product(total, *first, *second)
+        return
+    for member, own in enumerate(second.widened(torch.bfloat16).split(width, dim=1)):
+        add_product(total, first.widened(torch.bfloat16), own, member if total.ndim == 3 else None)
 
 
 def _by_column(x: Any, dy: Any) -> tuple[Scaled, Scaled]:
@@ -111,19 +109,17 @@ def _by_column(x: Any, dy: Any) -> tuple[Scaled, Scaled]:
 
 
 @torch.library.custom_op("trainbook::add_fp8_product", mutates_args=("total",))
-def _add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scales: Tensor, member: int | None) -> None:
+def _add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scales: Tensor) -> None:
     from trainers.backends.on_torch import fp8_kernel
 
-    fp8_kernel.add_product(part(total, member), x, x_scales, dy, dy_scales)
+    fp8_kernel.add_product(total, x, x_scales, dy, dy_scales)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, member: int | None, operands: tuple[Scaled, ...]
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, total: Tensor | None, operands: tuple[Scaled, ...]) -> Tensor:
         ctx.save_for_backward(x, weight, *operands[-1])
-        ctx.total, ctx.member = total, member
+        ctx.total = total
         return times(rounded(x, 1), operands[0], x.dtype).widened(x.dtype)
 
     @staticmethod
@@ -132,8 +128,8 @@ class _Product(torch.autograd.Function):
         if weight.requires_grad:
             sides = (rounded(x, 1), dy) if x.shape[1] > dy.shape[1] else (x, rows)
             if ctx.total is None:
-                (first, second), gradient = _by_column(*sides), torch.zeros_like(weight)
-                part(gradient, ctx.member).copy_(first.widened(x.dtype).T @ second.widened(x.dtype))
+                first, second = (own.widened(x.dtype) for own in _by_column(*sides))
+                gradient = (first.T @ second).view(weight.movedim(-2, 0).shape).movedim(0, -2).to(weight.dtype)
             else:
-                add_gradient(ctx.total, ctx.member, *sides)
-        return times(rows, Scaled(*operand), x.dtype).widened(x.dtype), gradient, None, None, None
+                add_gradient(ctx.total, *sides)
+        return times(rows, Scaled(*operand), x.dtype).widened(x.dtype), gradient, None, None

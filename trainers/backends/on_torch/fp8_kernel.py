@@ -16,14 +16,15 @@ def add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scale
 
     Torch's own product cannot add, and that pass would cost more than FP8 gains.
     """
-    (height, width), depth = total.shape, triton.cdiv(len(x), _DEPTH) * _DEPTH
+    height, width, depth = x.shape[1], dy.shape[1], triton.cdiv(len(x), _DEPTH) * _DEPTH
     operands = (
         TensorDescriptor.from_tensor(_transposed(own.contiguous(), depth), [side, _DEPTH])
         for own, side in ((x, _ROWS), (dy, _COLUMNS))
     )
     _add_product[(height // _ROWS * (width // _COLUMNS),)](
-        *operands, x_scales, dy_scales, total, depth, height, width, _ROWS, _COLUMNS, _DEPTH, num_stages=4, num_warps=8
-    )
+        *operands, x_scales, dy_scales, total, depth, height, width, total.shape[-1], _ROWS, _COLUMNS, _DEPTH,
+        num_stages=4, num_warps=8,
+    )  # fmt: skip
 
 
 def _transposed(matrix: Tensor, length: int) -> Tensor:
@@ -44,7 +45,7 @@ def _transpose(matrix, out, count, width: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _add_product(
-    x, dy, x_scales, dy_scales, total, depth, height: tl.constexpr, width: tl.constexpr,
+    x, dy, x_scales, dy_scales, total, depth, height: tl.constexpr, width: tl.constexpr, member_width: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     tile, down, across = tl.program_id(0), height // ROWS, width // COLUMNS
@@ -55,38 +56,48 @@ def _add_product(
         product = tl.dot(x.load([top * ROWS, start]), dy.load([left * COLUMNS, start]).T, product)
     rows, columns = top * ROWS + tl.arange(0, ROWS)[:, None], left * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     product *= tl.load(x_scales + rows) * tl.load(dy_scales + columns)
+    member = left * COLUMNS // member_width  # of a pair, whose two lie side by side in `dy`
+    at = (member * height + rows) * member_width + columns - member * member_width
     # No block waits for the old value. Each value gets one addition, so results repeat to the bit.
-    tl.atomic_add(total + rows * width + columns, product, sem="relaxed")
+    tl.atomic_add(total + at, product, sem="relaxed")
 
 
-def gate(matrices: list[Tensor], factors: list[Tensor], values: list[Tensor], scales: list[Tensor]) -> None:
-    """Write `gelu(opening) * content` to the `values`, rounded by row.
+def gate(
+    pairs: Tensor, pair_scales: Tensor, error: Tensor | None, error_scales: Tensor | None, out: list[Tensor]
+) -> None:
+    """Write `gelu(opening) * content` to `out`, rounded by row, as values and scales. `pairs` has the two side by side.
 
-    The `matrices` are those two, each without its rows' `factors`. With the result's gradient as a third, their two
-    gradients follow the result.
+    With the result's gradient as `error`, the pairs' gradient follows.
     """
-    count, width = matrices[0].shape
-    _gate[(count,)](*map(tuple, (matrices, factors, values, scales)), width, num_warps=16)
+    inputs, width = (pairs, pair_scales, error, error_scales), pairs.shape[1] // 2
+    _gate[(len(pairs),)](*inputs, tuple(out), width, num_warps=16 if error is None else 32)
 
 
 @triton.jit
-def _gate(matrices, factors, values, scales, width: tl.constexpr):
-    row = tl.program_id(0)
-    at = row.to(tl.int64) * width + tl.arange(0, width)
-    opening = tl.load(matrices[0] + at).to(tl.float32) * tl.load(factors[0] + row)
-    content = tl.load(matrices[1] + at).to(tl.float32) * tl.load(factors[1] + row)
+def _gate(pairs, pair_scales, errors, error_scales, out, width: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, width)
+    at, left, scale = row * width + columns, 2 * row * width + columns, tl.load(pair_scales + row)
+    opening, content = scale * tl.load(pairs + left), scale * tl.load(pairs + left + width)
     share, steepness = sigmoid_of(opening, True)
-    if len(matrices) == 3:
-        error = tl.load(matrices[2] + at).to(tl.float32) * tl.load(factors[2] + row) * share
-        _store_rounded(error * (1 + opening * steepness) * content, values[1] + at, scales[1] + row)
-        _store_rounded(error * opening, values[2] + at, scales[2] + row)
-    _store_rounded(opening * share * content, values[0] + at, scales[0] + row)
+    if errors is not None:
+        error = tl.load(error_scales + row) * tl.load(errors + at) * share
+        first, second = error * (1 + opening * steepness) * content, error * opening
+        factor = _choose_scale(_power_below(first), _power_below(second), out[3] + row)
+        tl.store(out[2] + left, first * factor)
+        tl.store(out[2] + left + width, second * factor)
+    opened = opening * share * content
+    tl.store(out[0] + at, opened * _choose_scale(_power_below(opened), 0, out[1] + row))
 
 
 @triton.jit
-def _store_rounded(row, values, scale):
-    # Sizes are ordered as their bits are, and this way a NaN is the largest.
-    power = tl.max(row.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    own = tl.maximum(power, 2.0**-100) / 128
-    tl.store(values, (row * (1 / own)).to(values.dtype.element_ty))
+def _power_below(x):
+    """As bits, which have the order of the numbers. Unlike a float's maximum, theirs keeps a NaN, as infinity."""
+    return x.to(tl.int32, bitcast=True) & 0x7F800000
+
+
+@triton.jit
+def _choose_scale(powers, more_powers, scale):
+    """Store the scale that `fp8.rounded` would take, and give its reciprocal."""
+    own = tl.maximum(tl.max(tl.maximum(powers, more_powers)).to(tl.float32, bitcast=True), 2.0**-100) / 128
     tl.store(scale, own)
+    return 1 / own

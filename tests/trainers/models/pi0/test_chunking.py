@@ -54,14 +54,14 @@ def by_the_paper(policy, jacobian):
     batch, module = policy.batch_of([GUIDED]), policy.model.network._runner.module
     seen = inputs.observe(batch, policy.spec.shape_for(batch), policy.spec.architecture)
     seen = torch.utils._pytree.tree_map(torch.from_numpy, seen)
-    cache, x = module.encode(seen.prefix), torch.tensor(NOISE[None], dtype=torch.float32)
+    context, x = module.context(seen), torch.tensor(NOISE[None], dtype=torch.float32)
     target = torch.tensor(batch["guide"]["actions"], dtype=torch.float32)
     mask = torch.tensor([1, 1, *(c * np.expm1(c) / np.expm1(1) for c in (0.8, 0.6, 0.4, 0.2)), 0, 0, 0, 0]).float()
     for tau in np.arange(STEPS) / STEPS:
         timing = module.timing(torch.from_numpy(inputs.embed_time(np.array([1 - tau]), policy.spec.architecture)))
 
         def estimate(point, timing=timing, tau=tau):
-            return point - (1 - tau) * module.velocity(seen, cache, point, timing)
+            return point - (1 - tau) * module.velocity(seen, context, point, timing)
 
         clean, pull_back = torch.func.vjp(estimate, x)
         error, r_squared = mask[:, None] * (target - clean), (1 - tau) ** 2 / (tau**2 + (1 - tau) ** 2)

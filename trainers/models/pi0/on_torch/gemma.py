@@ -6,6 +6,7 @@ the action expert reads them: in training and in sampling alike.
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from trainers.backends.on_torch.layers import Dense, Rotation, gelu, rotate, sid
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
 from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.inputs import rope_frequencies
+from trainers.models.pi0.inputs import Observation, rope_frequencies
 from trainers.models.pi0.on_torch.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
@@ -81,9 +82,10 @@ class GemmaLayer(nn.Module):
 
     def _mlp(self, x: Tensor) -> Tensor:
         gate_up, down = self.gate_up.in_fp8, self.down.in_fp8
-        if gate_up and down and self.down.lora_a is None and fp8_mlp.is_possible(x, down):
+        if gate_up is not None and down is not None and self.down.lora_a is None and fp8_mlp.is_possible(x, down):
             return fp8_mlp.gated_mlp(x, gate_up, down)
-        return self.down(gelu(self.gate_up(x, 0)) * self.gate_up(x, 1))
+        opening, content = self.gate_up.pair(x)
+        return self.down(gelu(opening) * content)
 
 
 def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:
@@ -117,17 +119,19 @@ class LanguageModel(nn.Module):
         return x, cache
 
 
+class Context(NamedTuple):
+    """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
+
+    cache: list[KeyValue]
+    rotation: Rotation
+    mask: Tensor
+
+
 def read_on(
-    layers: Stack,
-    size: GemmaSize,
-    x: Tensor,
-    cache: list[KeyValue],
-    positions: Tensor,
-    mask: Tensor,
-    modulations: Sequence[Tensor] = (),
+    layers: Stack, x: Tensor, context: Context, modulations: Sequence[Tensor] = ()
 ) -> tuple[Tensor, list[KeyValue]]:
     """Transform a suffix `x` [B, U, width] that attends to the cache. Also gives its own keys and values."""
-    rotation, own = rotation_at(positions, size.head_dim), []
+    (cache, rotation, mask), own = context, []
     for index, (layer, prefix) in enumerate(zip(layers, cache, strict=True)):
         pair = tuple(modulations[2 * index : 2 * index + 2]) or (None, None)
         x, key_value = layer(x, rotation, mask, prefix, pair)
@@ -155,14 +159,17 @@ class ActionExpert(nn.Module):
         outputs = [modulator(condition) for modulator in self.modulators]
         return list(outputs[0].split(3 * self.size.width, dim=-1)) if len(outputs) == 1 else outputs
 
-    def forward(
-        self, x: Tensor, cache: list[KeyValue], start: Tensor, mask: Tensor, modulations: Sequence[Tensor]
-    ) -> Tensor:
-        """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
-        positions = start[:, None] + torch.arange(x.shape[1], device=x.device)
-        if self.is_fused and not self.training and positions.numel() <= _MOST_FUSED_ROWS:
+    def context(self, observation: Observation, cache: list[KeyValue]) -> Context:
+        """All Euler steps share it."""
+        mask = observation.suffix_mask
+        positions = observation.prefix.length[:, None] + torch.arange(mask.shape[1], device=mask.device)
+        return Context(cache, rotation_at(positions, self.size.head_dim), mask)
+
+    def forward(self, x: Tensor, context: Context, modulations: Sequence[Tensor]) -> Tensor:
+        """Transform the suffix `x` [B, U, width]."""
+        if self.is_fused and not self.training and x.shape[:2].numel() <= _MOST_FUSED_ROWS:
             from trainers.models.pi0.on_torch.fused.expert import transform
 
-            return transform(self, x, cache, rotation_at(positions, self.size.head_dim), mask, modulations)
-        x, _ = read_on(self.layers, self.size, x, cache, positions, mask, modulations)
+            return transform(self, x, *context, modulations)
+        x, _ = read_on(self.layers, x, context, modulations)
         return self.norm(x, modulations[-1] if modulations else None)[0]

@@ -22,14 +22,21 @@ class Einsum(nn.Module):
         self.lora_b = weights.get(projection.lora_b)
         self.in_fp8 = Fp8Product(self.weight) if fp8 else None
 
-    def forward(self, x: Tensor, member: int | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        return self._adapted(x, self.in_fp8(x) if self.in_fp8 else self._product(x, None), None)
+
+    def pair(self, x: Tensor) -> list[Tensor]:
+        """The results of the two projections that the weight stacks."""
+        both = self.in_fp8(x).chunk(2, dim=-1) if self.in_fp8 else (self._product(x, 0), self._product(x, 1))
+        return [self._adapted(x, y, member) for member, y in enumerate(both)]
+
+    def _product(self, x: Tensor, member: int | None) -> Tensor:
+        if self.projection.axes:
+            return product(x, self.weight, self.projection.axes, member)
+        return torch.einsum(self.projection.equation, x, like(x, self.weight, member))
+
+    def _adapted(self, x: Tensor, y: Tensor, member: int | None) -> Tensor:
         projection = self.projection
-        if self.in_fp8:
-            y = self.in_fp8(x, member)
-        elif projection.axes:
-            y = product(x, self.weight, projection.axes, member)
-        else:
-            y = torch.einsum(projection.equation, x, like(x, self.weight, member))
         if self.lora_a is None or self.lora_b is None:
             return y
         low_rank = projection.lora_scale * torch.einsum(projection.down, x, like(x, self.lora_a, member))

@@ -15,7 +15,7 @@ from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.flow import NoisyStep, Steps, log_density
 from trainers.models.pi0.inputs import FlowBatch, Observation
-from trainers.models.pi0.on_torch.gemma import ActionExpert, KeyValue
+from trainers.models.pi0.on_torch.gemma import ActionExpert, Context
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
@@ -36,28 +36,26 @@ class Pi0(PaliGemma):
         if not self.pi05:
             self.state_in = Dense(weights / "state_proj")
 
+    def context(self, observation: Observation) -> Context:
+        return self.expert.context(observation, self.encode(observation.prefix))
+
     def timing(self, time: Tensor) -> list[Tensor]:
         """The values that depend on the embedded `time` [N, E] alone: for pi0.5, the modulation of each norm."""
         if not self.pi05:
             return [time]
         return self.expert.modulations(F.silu(self.time_out(F.silu(self.time_in(time)))).to(self.dtype))
 
-    def velocity(
-        self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]
-    ) -> Tensor:
+    def velocity(self, observation: Observation, context: Context, actions: Tensor, timing: Sequence[Tensor]) -> Tensor:
         """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
-        return self.action_out(self._outputs(observation, cache, actions, timing))
+        return self.action_out(self._outputs(observation, context, actions, timing))
 
-    def _outputs(
-        self, observation: Observation, cache: list[KeyValue], actions: Tensor, timing: Sequence[Tensor]
-    ) -> Tensor:
+    def _outputs(self, observation: Observation, context: Context, actions: Tensor, timing: Sequence[Tensor]) -> Tensor:
         tokens = self.action_in(actions)
         if not self.pi05:
             timed = torch.cat([tokens, by_step(timing[0]).expand_as(tokens)], dim=-1)
             state = self.state_in(observation.state)[:, None]
             tokens = torch.cat([state, self.time_out(F.silu(self.time_in(timed)))], dim=1)
-        start, modulations = observation.prefix.length, timing if self.pi05 else ()
-        out = self.expert(tokens.to(self.dtype), cache, start, observation.suffix_mask, modulations)
+        out = self.expert(tokens.to(self.dtype), context, timing if self.pi05 else ())
         return out[:, -actions.shape[1] :].float()
 
     def loss(self, batch: FlowBatch) -> Tensor:
@@ -65,16 +63,16 @@ class Pi0(PaliGemma):
         batch, cache = batch.by_draw(
             cache, lambda own, count: own[:, None].expand(-1, count, *own.shape[1:]).flatten(0, 1)
         )
-        timing = self.timing(batch.time_embedding)
+        context, timing = self.expert.context(batch.observation, cache), self.timing(batch.time_embedding)
         if batch.clean:
             timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
-        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
+        predicted = self.velocity(batch.observation, context, batch.noisy_actions, timing)
         return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1).reshape(rows, -1)
 
     def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
-        cache, actions = self.encode(observation.prefix), noise
+        context, actions = self.context(observation), noise
         for timing in self._timings(time_embeddings):
-            actions = actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings)
+            actions = actions - self.velocity(observation, context, actions, timing) / len(time_embeddings)
         return actions
 
     def guided(
@@ -86,10 +84,12 @@ class Pi0(PaliGemma):
         times_and_gains: Tensor,
         jacobian: bool,
     ) -> Tensor:
-        cache, actions = self.encode(observation.prefix), noise
+        context, actions = self.context(observation), noise
         for timing, (time, gain) in zip(self._timings(time_embeddings), times_and_gains, strict=True):
             with torch.set_grad_enabled(jacobian):
-                velocity = self.velocity(observation, cache, point := actions.detach().requires_grad_(jacobian), timing)
+                velocity = self.velocity(
+                    observation, context, point := actions.detach().requires_grad_(jacobian), timing
+                )
             pull_back = functools.partial(_pulled_back, velocity, point) if jacobian else None
             actions = actions - guide.steered(actions, velocity, pull_back, time, gain) / len(time_embeddings)
         return actions
@@ -97,10 +97,10 @@ class Pi0(PaliGemma):
     def continued(
         self, observation: Observation, noise: Tensor, given: Tensor, clean: Clean, time_embeddings: Tensor
     ) -> Tensor:
-        cache, at_zero = self.encode(observation.prefix), self.timing(clean.time_embedding)
+        context, at_zero = self.context(observation), self.timing(clean.time_embedding)
         actions = clean.mixed(given, noise)
         for timing in self._timings(time_embeddings):
-            velocity = self.velocity(observation, cache, actions, clean.timing(at_zero, timing))
+            velocity = self.velocity(observation, context, actions, clean.timing(at_zero, timing))
             actions = clean.mixed(given, actions - velocity / len(time_embeddings))
         return actions
 
@@ -113,9 +113,9 @@ class Pi0(PaliGemma):
         state. Neither depends on the step that explores.
         """
         (tokens, cache), path = self.read(observation.prefix, None, whole=features and self.pi05), [noise]
-        outputs = []
+        context, outputs = self.expert.context(observation, cache), []
         for timing, keep, push, kick in zip(self._timings(time_embeddings), *steps, strict=True):
-            outputs.append(self._outputs(observation, cache, path[-1], timing))
+            outputs.append(self._outputs(observation, context, path[-1], timing))
             path.append(keep * path[-1] - push * self.action_out(outputs[-1]) + kick)
         if not features:
             return torch.stack(path)
@@ -126,8 +126,8 @@ class Pi0(PaliGemma):
         return torch.stack(path), F.rms_norm(tokens.float(), tokens.shape[2:]).where(is_valid, 0).sum(dim=1) / length
 
     def log_probs(self, step: NoisyStep) -> Tensor:
-        cache, timing = self.encode(step.observation.prefix), self.timing(step.time_embedding)
-        return step_log_probs(step, self.velocity(step.observation, cache, step.point, timing))
+        context, timing = self.context(step.observation), self.timing(step.time_embedding)
+        return step_log_probs(step, self.velocity(step.observation, context, step.point, timing))
 
     def _timings(self, time_embeddings: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """The `timing` of each Euler step, from one pass over the weights."""

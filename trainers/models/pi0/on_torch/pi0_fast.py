@@ -10,7 +10,7 @@ from trainers.backends.on_torch.holding import Parameters
 from trainers.core.leaves import unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
-from trainers.models.pi0.on_torch.gemma import KeyValue, read_on
+from trainers.models.pi0.on_torch.gemma import Context, KeyValue, read_on, rotation_at
 from trainers.models.pi0.on_torch.layers import RMSNorm
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
@@ -27,7 +27,8 @@ class Pi0Fast(PaliGemma):
     ) -> tuple[Tensor, list[KeyValue]]:
         """The logits [B, U, vocabulary] of what follows each of `tokens`, and their keys and values."""
         language = self.language
-        x, own = read_on(language.layers, language.size, language.embed(tokens), cache, positions, mask)
+        context = Context(cache, rotation_at(positions, language.size.head_dim), mask)
+        x, own = read_on(language.layers, language.embed(tokens), context)
         return F.linear(self.norm(x, None)[0].float(), head), own
 
     def loss(self, batch: TokenBatch) -> Tensor:
