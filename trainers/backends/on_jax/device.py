@@ -25,7 +25,7 @@ _PINNED_BYTES = 2**28
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {
-        "xla_gpu_enable_triton_gemm": False,  # cuBLAS needs no long tuning
+        "xla_gpu_enable_triton_gemm": False,  # for a training step, cuBLAS needs no long tuning
         "xla_gpu_dot_merger_threshold_mb": 0,  # to merge two products, XLA would copy their weights
     },
     "cpu": {"xla_backend_optimization_level": 1},  # compiles a third sooner, and runs as fast
@@ -84,6 +84,8 @@ def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: A
 
     with_precision.__name__ = function.__name__
     defaults, users = _COMPILER_OPTIONS.get(jax.default_backend(), {}), os.environ.get("XLA_FLAGS", "")
+    if blueprint.options.served:  # XLA's own products are faster for few rows, and tuning them takes only seconds
+        defaults = {name: value for name, value in defaults.items() if name != "xla_gpu_enable_triton_gemm"}
     compiler_options = {name: value for name, value in defaults.items() if name not in users}
     if blueprint.options.deterministic and jax.default_backend() == "gpu":
         compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}

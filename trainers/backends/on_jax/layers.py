@@ -57,6 +57,7 @@ class Attention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
         self.may_fuse = not blueprint.options.deterministic
+        self.pads = blueprint.options.served
 
     def __call__(
         self,
@@ -74,6 +75,10 @@ class Attention(nnx.Module):
             mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
         """
         fused = self.may_fuse and mask is None and _has_fused_attention(query.shape[-1], query.dtype)
+        if self.pads and mask is not None:  # XLA would pad for its split sums, in kernels of their own
+            missing = ((0, 0), (0, -key.shape[1] % 64), (0, 0), (0, 0))
+            key, value = jnp.pad(key, missing), jnp.pad(value, missing)
+            mask = jnp.pad(mask, ((0, 0), *missing[:2]))
         return jax.nn.dot_product_attention(
             query,
             key,

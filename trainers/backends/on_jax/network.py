@@ -12,6 +12,7 @@ from robots.transforms.images import Resampler
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, keep_compiled_code
+from trainers.backends.on_jax.packed import Packed
 from trainers.backends.on_jax.sharded import OwnRows, by_rows, is_paired, shardings, spread
 from trainers.backends.on_jax.weights import Held, Weight
 from trainers.core.batch import Arrays
@@ -57,24 +58,35 @@ class JaxNetwork:
         blueprint = self._blueprint
         arrays = {name: value for name, value in shared.items() if isinstance(value, np.ndarray)}
         run = _compiled(blueprint, method, tuple(item for item in shared.items() if item[0] not in arrays))
-        result = run(self._weights, plain.seed_for(blueprint, seed), spread(rows, blueprint.mesh), arrays)
+        inputs = plain.seed_for(blueprint, seed), spread(rows, blueprint.mesh), arrays
+        result = run(self._weights, inputs if blueprint.mesh else Packed.of(inputs))
         return OwnRows(result).numpy()[: len(jax.tree.leaves(rows)[0])]
 
 
 def load_network(blueprint: Blueprint, weights: Source) -> JaxNetwork:
-    return JaxNetwork(blueprint, dict(load_slices(blueprint, blueprint.leaves, weights)))
+    axes, slices = _input_axes(blueprint), load_slices(blueprint, blueprint.leaves, weights)
+    return JaxNetwork(blueprint, {key: jnp.moveaxis(own, axes[key], 0) if key in axes else own for key, own in slices})
+
+
+def _input_axes(blueprint: Blueprint) -> dict[SliceKey, int]:
+    """A served model holds these axes first. A product would otherwise copy the weight at each use."""
+    leaves = blueprint.leaves if blueprint.options.served else ()
+    return {key: leaf.input_axis for leaf in leaves if leaf.input_axis for key in leaf.keys}
 
 
 @functools.cache
 def _compiled(
     blueprint: Blueprint, method: str, constants: tuple[tuple[str, Hashable], ...]
 ) -> Callable[..., jax.Array]:
-    def run(blueprint: Blueprint, weights: HeldSlices, seed: jax.Array, rows: Arrays, arrays: Arrays) -> jax.Array:
+    def run(blueprint: Blueprint, weights: HeldSlices, inputs: Any) -> jax.Array:
+        seed, rows, arrays = inputs if blueprint.mesh else inputs.opened()
         if blueprint.plain:
             module = plain.binder(blueprint)(weights, seed)
             module.eval()
         else:
-            module = resolve(blueprint.builder)({key: Weight(array) for key, array in weights.items()}, blueprint)
+            axes = _input_axes(blueprint)
+            slices = {key: Weight(array, input_axis=axes.get(key)) for key, array in weights.items()}
+            module = resolve(blueprint.builder)(slices, blueprint)
         return by_rows(getattr(module, method)(*rows, **arrays, **dict(constants)))
 
     return compile_for(blueprint, run)

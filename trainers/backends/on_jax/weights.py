@@ -27,13 +27,19 @@ class Total(nnx.Variable):
 
 
 class Weight(nnx.Module):
-    """One slice of a weight, with its gradient sum `total` unless it is frozen. `member` indexes its first axis."""
+    """One slice of a weight, with its gradient sum `total` unless it is frozen. `member` indexes its first axis.
 
-    def __init__(self, value: Held, total: Held | None = None) -> None:
+    A served one may be held with its `input_axis` first.
+    """
+
+    def __init__(self, value: Held, total: Held | None = None, input_axis: int | None = None) -> None:
+        self.input_axis = input_axis
         self.value = nnx.Variable(value)
         self.total = nnx.data(None if total is None else Total(total))
 
     def read(self) -> jax.Array:
+        if self.input_axis:  # here, XLA cancels it against the product's own transposition
+            return jnp.moveaxis(self.value.get_value(), 0, self.input_axis)
         return self.value.get_value() if self.total is None else self._through(_read, None)
 
     def like(self, x: jax.Array, member: int | None = None) -> jax.Array:

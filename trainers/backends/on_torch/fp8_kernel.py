@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trainers.backends.on_torch.few_rows import sigmoid_of
+from trainers.backends.on_torch.few_rows import ON_A_CARD, sigmoid_of
 
-_ROWS, _COLUMNS, _DEPTH = 256, 128, 128
+_ROWS, _COLUMNS, _DEPTH = 128, 256, 128
 
 
 def add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scales: Tensor) -> None:
@@ -21,8 +21,10 @@ def add_product(total: Tensor, x: Tensor, x_scales: Tensor, dy: Tensor, dy_scale
         TensorDescriptor.from_tensor(_transposed(own.contiguous(), depth), [side, _DEPTH])
         for own, side in ((x, _ROWS), (dy, _COLUMNS))
     )
-    _add_product[(height // _ROWS * (width // _COLUMNS),)](
-        *operands, x_scales, dy_scales, total, depth, height, width, total.shape[-1], _ROWS, _COLUMNS, _DEPTH,
+    quarters = TensorDescriptor.from_tensor(total.flatten(0, -2), [_ROWS, _COLUMNS // 4])
+    cores = torch.cuda.get_device_properties().multi_processor_count if ON_A_CARD else 3
+    _add_product[(cores,)](
+        *operands, x_scales, dy_scales, quarters, depth, height, width, total.shape[-1], _ROWS, _COLUMNS, _DEPTH,
         num_stages=4, num_warps=8,
     )  # fmt: skip
 
@@ -48,18 +50,27 @@ def _add_product(
     x, dy, x_scales, dy_scales, total, depth, height: tl.constexpr, width: tl.constexpr, member_width: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    tile, down, across = tl.program_id(0), height // ROWS, width // COLUMNS
-    # Neighbours share their part of the larger operand, so that it is read once.
-    top, left = (tile % down, tile // down) if height < width else (tile // across, tile % across)
-    product = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(0, depth, DEPTH):
-        product = tl.dot(x.load([top * ROWS, start]), dy.load([left * COLUMNS, start]).T, product)
-    rows, columns = top * ROWS + tl.arange(0, ROWS)[:, None], left * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    product *= tl.load(x_scales + rows) * tl.load(dy_scales + columns)
-    member = left * COLUMNS // member_width  # of a pair, whose two lie side by side in `dy`
-    at = (member * height + rows) * member_width + columns - member * member_width
-    # No block waits for the old value. Each value gets one addition, so results repeat to the bit.
-    tl.atomic_add(total + at, product, sem="relaxed")
+    down, across = height // ROWS, width // COLUMNS
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        # Neighbours share their part of the larger operand, so that it is read once.
+        top, left = (tile % down, tile // down) if height < width else (tile // across, tile % across)
+        top, left, product = top * ROWS, left * COLUMNS, tl.zeros([ROWS, COLUMNS], tl.float32)
+        for start in range(0, depth, DEPTH):
+            product = tl.dot(x.load([top, start]), dy.load([left, start]).T, product)
+        rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
+        first, second = _halves(product * tl.load(x_scales + rows) * tl.load(dy_scales + columns))
+        quarters = _halves(first) + _halves(second)  # shared memory has room for one at a time
+        for index in tl.static_range(4):  # a pair's members lie side by side in `dy`
+            at = [left // member_width * height + top, left % member_width + index * (COLUMNS // 4)]
+            if ON_A_CARD:  # nothing waits for the old value. Each gets one addition, so results repeat to the bit
+                total.atomic_add(at, quarters[index])
+            else:
+                total.store(at, total.load(at) + quarters[index])
+
+
+@triton.jit
+def _halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 def gate(

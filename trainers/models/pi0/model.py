@@ -57,9 +57,9 @@ class Model:
             noise = np.random.default_rng().standard_normal(size)
         self._check(batch, noise)
         shape = attrs.evolve(shape or BatchShape.covering(batch, 0), action_horizon=np.shape(noise)[1])
-        times = inputs.sampler_times(num_steps, exact=getattr(self.spec, "is_lerobots", False))
+        times, embedded = _times(num_steps, getattr(self.spec, "is_lerobots", False), self.architecture)
         observation = inputs.observe(batch, shape, self.architecture)
-        call = functools.partial(self.network.call, time_embeddings=inputs.embed_time(times, self.architecture))
+        call = functools.partial(self.network.call, time_embeddings=embedded)
         noise = np.asarray(noise, np.float32)
         if (guide := batch.get("guide")) is None:
             return call("sample", observation, noise)
@@ -105,6 +105,12 @@ class FastModel:
         _check_prefix(batch, self.architecture, also=set()).raise_if_any()
         shape = shape or fast_inputs.covering(batch)
         return self.network.call("generate", fast_inputs.decoding(batch, shape, self.architecture, max_steps))
+
+
+@functools.lru_cache(16)
+def _times(num_steps: int, exact: bool, architecture: Architecture) -> tuple[np.ndarray, np.ndarray]:
+    times = inputs.sampler_times(num_steps, exact=exact)
+    return times, inputs.embed_time(times, architecture)
 
 
 def _check_prefix(batch: Batch, architecture: Architecture, *, also: set[str]) -> Findings:
