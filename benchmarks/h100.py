@@ -1,9 +1,9 @@
 """The table of docs/performance.md: pi0.5 on both backends beside openpi, on this machine's GPU.
 
-    python benchmarks/h100.py /scratch
+    python benchmarks/h100.py /scratch --release CHECKOUT
 
-Most of its time goes to compiling. The folder gets openpi, installed by pip from its published wheel, 13 GB of
-stand-ins, and each measurement's result. Those that are already there are not repeated.
+The folder gets openpi, installed by pip from its published wheel, 13 GB of stand-ins, and each measurement's result.
+Those that are already there are not repeated, so `--only` can take the table in parts.
 """
 
 import argparse
@@ -11,106 +11,121 @@ import functools
 import json
 import operator
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from openpi_speed import WHEELS
 
-BACKENDS = {"JAX": "jax", "Torch": "torch"}
-HERE = Path(__file__).parent
+BACKENDS = ("jax", "torch")
+RATE, CHUNK, CLOCK = "batches/32/samples_per_second", "seconds/median", "on_device/min"
+LIBERO, WIDE, FP8 = "step --batch-sizes 32 256", "latency --entry=pi05_aloha --whole-prompt", " --model.dtype=float8"
+ALOHA, LORA = "step --entry=pi05_aloha --samples=192", "step --entry=pi05_lerobot_lora --card-gb=22 --samples=192"
+
+
+class Row(NamedTuple):
+    """A figure in a script's report. `release` is the release's command for it, and `peer` its place in openpi's."""
+
+    title: str
+    command: str
+    figure: str
+    scale: float = 1
+    release: str | None = None
+    peer: str | None = None
+    backends: tuple[str, ...] = BACKENDS
+
+
+ROWS = [
+    Row("`pi05_libero` at batch 32, samples/s", LIBERO, RATE, 1, "step", "libero/samples_per_second"),
+    Row("The same, with openpi trimmed by hand", LIBERO, RATE, 1, "step", "trimmed/samples_per_second"),
+    Row("The same, with steps back to back", LIBERO, "back_to_back", 1, "step"),
+    Row("The same in FP8", "step" + FP8, RATE, backends=("torch",)),
+    Row("The same with 8 noise draws", "step --algorithm.noise-draws=8 --samples=192", RATE),
+    Row("At batch 256", LIBERO, "batches/256/samples_per_second"),
+    Row("Its peak memory, GiB", LIBERO, "peak_bytes", 2**-30),
+    Row("`pi05_aloha` at batch 32, samples/s", ALOHA, RATE, 1, ALOHA, "aloha/samples_per_second"),
+    Row("`libero_sft` at batch 32, samples/s", "step --entry=libero_sft", RATE),
+    Row("The same as a team of one", "step --entry=libero_sft --cluster.workers=1", RATE),
+    Row("`train pi05_libero` from video at batch 32, samples/s", "launch .", "samples_per_second"),
+    Row("Its wait for data, % of the time", "launch .", "share_waiting", 100),
+    Row("Its second launch until the first step is done, s", "launch .", "seconds_to_first_step"),
+    Row("`pi05_lerobot_lora` at batch 32 in 22 GB, samples/s", LORA, RATE),
+    Row("Its peak memory, GB", LORA, "peak_bytes", 1e-9),
+    Row("One action chunk at batch 1, ms", "latency", CHUNK, 1e3, "latency", "latency/" + CHUNK),
+    Row("The same at flash-vla's shape", WIDE, CHUNK, 1e3),
+    Row("The same by its clock", WIDE, CLOCK, 1e3, backends=("torch",)),
+    Row("The same in FP8", WIDE + FP8, CLOCK, 1e3, backends=("torch",)),
+    Row("Eight clients of a server, chunks/s", "serving", "8 clients/chunks_per_second"),
+    Row("Their wait, 99th percentile, ms", "serving", "8 clients/p99_ms"),
+    Row("A client's wait beside the model at 480x640, ms", "serving", "one client, 480x640/beside_the_model_ms"),
+    Row("A chunk with guidance, ms", "serving", "one client, guided/model_ms"),
+]
 
 
 class Measurements:
     """Each runs in a process of its own, so that it has the whole card."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.failed = folder, []
+    def __init__(self, folder: Path, release: Path | None, only: str) -> None:
+        self.folder, self.only, self.failed = folder, only, set()
+        self.roots = {"ours": Path(__file__).resolve().parents[1], "release": release and release.absolute()}
 
-    def ours(self, script: str, *flags: str) -> dict[str, dict]:
-        return {title: self.run(script, *flags, f"--backend={name}") for title, name in BACKENDS.items()}
+    def cells(self, row: Row) -> list[str]:
+        commands = [("ours", row.command), ("release", self.roots["release"] and row.release)]
+        return [
+            self.cell(whose, f"{command} --backend={backend}", row.figure, row.scale)
+            if command and backend in row.backends
+            else ""
+            for whose, command in commands
+            for backend in BACKENDS
+        ] + [self.cell("ours", "openpi_speed", row.peer, row.scale) if row.peer else ""]
 
-    def openpi(self) -> dict:
-        peer = self.folder / "peer"
-        if not peer.exists():
+    def cell(self, whose: str, command: str, figure: str, scale: float = 1) -> str:
+        name = f"{whose} {command}"
+        if not (result := self.folder / f"{name}.json").exists():
+            if not re.search(self.only, name):
+                return "not run"
+            if name in self.failed or not (report := self.run(whose, *command.split())):
+                self.failed.add(name)
+                return "failed"
+            result.write_text(report)
+        return f"{functools.reduce(operator.getitem, figure.split('/'), json.loads(result.read_text())) * scale:.3g}"
+
+    def run(self, whose: str, script: str, *flags: str) -> str | None:
+        print("Running", whose, script, *flags, file=sys.stderr, flush=True)
+        root, peer = self.roots[whose], [self.openpi()] if script == "openpi_speed" else []
+        paths = os.pathsep.join(map(str, filter(None, [*peer, root, os.environ.get("PYTHONPATH")])))
+        command, environment = [sys.executable, root / "benchmarks" / f"{script}.py", *flags], {"PYTHONPATH": paths}
+        done = subprocess.run(
+            command, cwd=self.folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False
+        )
+        print(done.stdout, end="", file=sys.stderr, flush=True)
+        return None if done.returncode else done.stdout.splitlines()[-1]
+
+    def openpi(self) -> Path:
+        if not (peer := self.folder / "peer").exists():
             install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={peer}", *WHEELS]
             subprocess.run(install, check=True)
-        path = os.pathsep.join(filter(None, [str(peer), os.environ.get("PYTHONPATH")]))
-        return self.run("openpi_speed", PYTHONPATH=path)
-
-    def run(self, script: str, *flags: str, **environment: str) -> dict:
-        name = " ".join([script, *(flag for flag in flags if flag != str(self.folder))])
-        result = self.folder / f"{name}.json"
-        if not result.exists():
-            print(f"Running {name}", file=sys.stderr, flush=True)
-            command = [sys.executable, HERE / f"{script}.py", *flags]
-            done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False)
-            print(done.stdout, end="", file=sys.stderr, flush=True)
-            if done.returncode:
-                self.failed.append(name)
-                return {}
-            result.write_text(done.stdout.splitlines()[-1])
-        return json.loads(result.read_text())
-
-
-def print_row(title: str, results: dict[str, dict], *path: str, scale: float = 1, peer: str = "") -> None:
-    print(f"| {title} | {' | '.join(cell(result, *path, scale=scale) for result in results.values())} | {peer} |")
-
-
-def cell(result: dict, *path: str, scale: float = 1) -> str:
-    return f"{functools.reduce(operator.getitem, path, result) * scale:.3g}" if result else "failed"
+        return peer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    measure, rate = Measurements(folder), "samples_per_second"
+    parser.add_argument("--release", type=Path, help="a checkout of release 0.1.0, whose own scripts are run too")
+    parser.add_argument("--only", default="", help="a pattern for the runs to make, such as 'ours latency.*torch'")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    measure = Measurements(options.folder.absolute(), options.release, options.only)
 
-    libero, theirs = measure.ours("step", "--batch-sizes", "32", "256"), measure.openpi()
-    launch = measure.ours("launch", str(folder))
-    lora = measure.ours("step", "--entry=pi05_lerobot_lora", "--card-gb=22", "--samples=192")
-    aloha, latency = measure.ours("step", "--entry=pi05_aloha", "--samples=192"), measure.ours("latency")
-    gradients, draws = measure.run("gradients"), measure.ours("step", "--algorithm.noise-draws=8", "--samples=192")
-    alone, worker = (measure.ours("step", "--entry=libero_sft", *more) for more in ([], ["--cluster.workers=1"]))
-    wide, served = measure.ours("latency", "--entry=pi05_aloha", "--whole-prompt"), measure.ours("serving")
-    fp8 = "--backend=torch", "--model.dtype=float8"
-    fp8_step, fp8_chunk = (
-        measure.run("step", *fp8),
-        measure.run("latency", "--entry=pi05_aloha", "--whole-prompt", *fp8),
-    )
-
-    shipped, trimmed, their_aloha = (cell(theirs, case, rate) for case in ("libero", "trimmed", "aloha"))
-    print(f"| {libero['JAX'].get('device')} | {' | '.join(BACKENDS)} | openpi |\n| --- | --- | --- | --- |")
-    print_row("`pi05_libero` at batch 32, samples/s", libero, "batches", "32", rate, peer=shipped)
-    print_row("The same, with openpi trimmed by hand", libero, "batches", "32", rate, peer=trimmed)
-    print_row("The same, with steps back to back", libero, "back_to_back")
-    print(f"| The same in FP8 | | {cell(fp8_step, 'batches', '32', rate)} | |")
-    print_row("At batch 256", libero, "batches", "256", rate)
-    print_row("Its peak memory, GiB", libero, "peak_bytes", scale=2**-30)
-    print_row("`pi05_aloha` at batch 32, samples/s", aloha, "batches", "32", rate, peer=their_aloha)
-    print_row("`train pi05_libero` from video at batch 32, samples/s", launch, rate)
-    print_row("Its wait for data, % of the time", launch, "share_waiting", scale=100)
-    print_row("Its second launch until the first step is done, s", launch, "seconds_to_first_step")
-    print_row("`pi05_lerobot_lora` at batch 32 in 22 GB, samples/s", lora, "batches", "32", rate)
-    print_row("Its peak memory, GB", lora, "peak_bytes", scale=1e-9)
-    their_ms = cell(theirs, "latency", "seconds", "median", scale=1e3)
-    print_row("One action chunk at batch 1, ms", latency, "seconds", "median", scale=1e3, peer=their_ms)
-    print_row("The same at flash-vla's shape", wide, "seconds", "median", scale=1e3)
-    print(f"| The same by its clock | | {cell(wide['Torch'], 'on_device', 'min', scale=1e3)} | |")
-    print(f"| The same in FP8 | | {cell(fp8_chunk, 'on_device', 'min', scale=1e3)} | |")
-    print_row("Eight clients of a server, chunks/s", served, "8 clients", "chunks_per_second")
-    print_row("Their wait, 99th percentile, ms", served, "8 clients", "p99_ms")
-    print_row("A client's wait beside the model at 480x640, ms", served, "one client, 480x640", "beside_the_model_ms")
-    print_row("A chunk with guidance, ms", served, "one client, guided", "model_ms")
-    print_row("`pi05_libero` with 8 noise draws, samples/s", draws, "batches", "32", rate)
-    print_row("`libero_sft` at batch 32, samples/s", alone, "batches", "32", rate)
-    print_row("The same as a team of one", worker, "batches", "32", rate)
-    errors = {title: gradients.get(name, {}) for title, name in BACKENDS.items()}
-    print_row("The worst leaf's gradient error, over plain bfloat16's", errors, "worst_ratio")
+    table = [["", "JAX", "Torch", "Release, JAX", "Release, Torch", "openpi"], ["---"] * 6]
+    table += [[row.title, *measure.cells(row)] for row in ROWS]
+    errors = [measure.cell("ours", "gradients", f"{backend}/worst_ratio") for backend in BACKENDS]
+    table.append(["The worst leaf's gradient error, over plain bfloat16's", *errors, "", "", ""])
+    print("\n".join(f"| {' | '.join(cells)} |" for cells in table))
     if measure.failed:
-        sys.exit(f"Failed: {'; '.join(measure.failed)}")
+        sys.exit(f"Failed: {'; '.join(sorted(measure.failed))}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,14 @@ _OVERLAPS = tl.constexpr(ON_A_CARD.value and torch.cuda.is_available() and torch
 EARLY = {"launch_pdl": _OVERLAPS.value}
 """How a kernel is launched that calls `wait` before it touches memory."""
 
+_PREFETCH = tl.constexpr("""{
+    .reg .pred is_first;
+    .reg .u32 thread;
+    mov.u32 thread, %tid.x;
+    setp.eq.u32 is_first, thread, 0;
+    @is_first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
 
 @triton.jit
 def wait():
@@ -31,6 +39,25 @@ def launch_next():
     """Let the next kernel's blocks come. Before this one's main loop has ended, they would crowd onto few cores."""
     if _OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+def spans(*tensors: Tensor) -> tuple[tuple[Tensor, int], ...]:
+    """Contiguous tensors as `prefetch` takes them."""
+    return tuple((tensor, tensor.nbytes) for tensor in tensors)
+
+
+@triton.jit
+def prefetch(spans):
+    """Have the card's cache fetch what a later kernel will read. Each block asks for its share, and does not wait."""
+    if _OVERLAPS:
+        blocks = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+        block = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+        for index in tl.static_range(len(spans)):
+            start, size = spans[index]
+            share = tl.cdiv(size, 128 * blocks) * 128
+            if block * share < size:
+                own = [start.to(tl.int64) + block * share, tl.minimum(share, size - block * share)]
+                tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", own, tl.int32, is_pure=False, pack=1)
 
 
 class Tile(NamedTuple):

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import attention
-from trainers.backends.on_torch.layers import Dense, LayerNorm, side_by_side
+from trainers.backends.on_torch.layers import Dense, LayerNorm, gelu, side_by_side
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.models.pi0.architecture import Architecture
@@ -36,7 +35,7 @@ class EncoderBlock(nn.Module):
         x = x + self.output(attention(*(heads if len(heads) == 3 else heads[0].chunk(3, dim=-2))))
         # The compiler pads these rows, and cuBLAS would then need the bias copied into each. GELU's kernel adds it.
         y = product(self.mlp_norm(x), self.up.kernel, 1) + like(x, self.up.bias)
-        return x + self.down(F.gelu(y, approximate="tanh"))
+        return x + self.down(gelu(y))
 
 
 class SigLIP(nn.Module):

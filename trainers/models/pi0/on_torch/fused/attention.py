@@ -11,25 +11,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.backends.on_torch.few_rows import EARLY, Tile, sum_of, two_products, wait
+from trainers.backends.on_torch.few_rows import EARLY, Tile, prefetch, spans, sum_of, two_products, wait
 from trainers.backends.on_torch.layers import Rotation
 
 _SPAN = tl.constexpr(64)  # keys in a range
 
 
-def heads_of(x: Tensor, query: Tensor, key_value: Tensor, rotation: Rotation) -> Tensor:
-    """Project rows by the weights [N, width, H] and [2, width, H]."""
+def heads_of(x: Tensor, query: Tensor, key_value: Tensor, rotation: Rotation, *ahead: Tensor) -> Tensor:
+    """Project rows by the weights [N, width, H] and [2, width, H], and prefetch what lies `ahead`."""
     (heads, depth, width), options = query.shape, Tile(32 if len(x) <= 16 else 16, 128, 5).options(len(x))
     own, strides = x.new_empty(len(x), heads + 2, width), (*query.stride()[:2], *key_value.stride()[:2])
     _rotated_products[triton.cdiv(len(x), options["ROWS"]), width // 2 // options["COLUMNS"], heads + 2](
-        x, query, key_value, *rotation, own, *strides, heads, depth, width, **options
+        x, query, key_value, *rotation, own, spans(*ahead), *strides, heads, depth, width, **options
     )
     return own
 
 
 @triton.jit(do_not_specialize=["count"])
 def _rotated_products(
-    x, query, key_value, cosines, sines, own, query_head, query_stride, key_head, key_stride,
+    x, query, key_value, cosines, sines, own, ahead, query_head, query_stride, key_head, key_stride,
     heads: tl.constexpr, depth: tl.constexpr, width: tl.constexpr,
     count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -39,6 +39,7 @@ def _rotated_products(
         weight, stride = query + head * query_head, query_stride
     else:
         weight, stride = key_value + (head - heads) * key_head, key_stride
+    prefetch(ahead)
     wait()
     angle, turns = rows[:, None] * half + columns[None, :], inside & (head <= heads)
     cos, sin = tl.load(cosines + angle, turns, 1.0), tl.load(sines + angle, turns, 0.0)
@@ -56,13 +57,16 @@ class Attention(NamedTuple):
     values: Tensor
     mask: Tensor
 
-    def seen(self) -> tuple[Tensor, Tensor]:
-        """What each query sees [rows, N, H], and the logarithm of its softmax's denominator."""
+    def seen(self, *ahead: Tensor) -> tuple[Tensor, Tensor]:
+        """What each query sees [rows, N, H], and the logarithm of its softmax's denominator.
+
+        The memory would be idle for most of this time, so it prefetches what lies `ahead`.
+        """
         (grid, sizes), seen = self._blocks(), torch.empty_like(self.own[:, 2:])
         count, ranges, width = seen.shape[:2].numel(), grid[1], seen.shape[2]
         parts = seen.new_empty(count, ranges, width)
         logs, log_totals = (seen.new_empty(count, each, dtype=torch.float32) for each in (ranges, 1))
-        _attend_to_range[grid](*self, parts, logs, **sizes)
+        _attend_to_range[grid](*self, parts, logs, spans(*ahead), **sizes)
         _merge[(count,)](
             parts, logs, seen, log_totals, ranges, triton.next_power_of_2(ranges), width, num_warps=1, **EARLY
         )
@@ -116,11 +120,12 @@ def _block(own, keys, values, mask, prefix, length, heads: tl.constexpr, width: 
 
 @triton.jit(do_not_specialize=["prefix", "length"])
 def _attend_to_range(
-    own, keys, values, mask, parts, logs, prefix, length,
+    own, keys, values, mask, parts, logs, ahead, prefix, length,
     heads: tl.constexpr, width: tl.constexpr, QUERIES: tl.constexpr,
 ):  # fmt: skip
     number, is_query, _, _, value, scores = _block(own, keys, values, mask, prefix, length, heads, width, QUERIES)
     largest = tl.max(scores, 1)
+    prefetch(ahead)  # any sooner, it would hold up the keys
     weights = tl.exp(scores - largest[:, None])
     total, place = tl.sum(weights, 1), number * tl.num_programs(1) + tl.program_id(1)
     seen = tl.dot((weights / total[:, None]).to(value.dtype), value, input_precision="ieee")

@@ -77,8 +77,9 @@ class _Transform(torch.autograd.Function):
 
         y = normed(None)
         for layer, prefix in zip(suffix.layers, suffix.cache, strict=True):
-            attention = Attention(heads_of(y, layer.query, layer.key_value, suffix.rotation), *prefix, suffix.mask)
-            seen, log_totals = attention.seen()
+            heads = heads_of(y, layer.query, layer.key_value, suffix.rotation, *prefix)
+            attention = Attention(heads, *prefix, suffix.mask)
+            seen, log_totals = attention.seen(layer.output, layer.gate_up[0])
             y = normed(split_product(seen.flatten(1), layer.output, _NARROWING, _SPLITS))
             slopes = y.new_empty(2, len(y), len(layer.down)) if ctx.needs_input_grad[0] else None
             opened = gated(y, layer.gate_up, "gelu", _WIDENING, slopes)
