@@ -27,8 +27,9 @@ class Einsum(nn.Module):
 
     def pair(self, x: Tensor) -> list[Tensor]:
         """The results of the two projections that the weight stacks."""
-        both = self.in_fp8(x).chunk(2, dim=-1) if self.in_fp8 else (self._product(x, 0), self._product(x, 1))
-        return [self._adapted(x, y, member) for member, y in enumerate(both)]
+        if self.in_fp8:
+            return [self._adapted(x, y, member) for member, y in enumerate(self.in_fp8(x).chunk(2, dim=-1))]
+        return [self._adapted(x, self._product(x, member), member) for member in (0, 1)]
 
     def _product(self, x: Tensor, member: int | None) -> Tensor:
         if self.projection.axes:
