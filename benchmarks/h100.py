@@ -1,4 +1,4 @@
-"""The table of docs/performance.md: pi0.5 on both backends beside openpi, on this machine's GPU.
+"""The tables of docs/performance.md: pi0.5 on both backends beside openpi, on this machine's GPU.
 
     python benchmarks/h100.py /scratch --release CHECKOUT
 
