@@ -64,7 +64,7 @@ class Rollout:
 
     def __init__(self, prompts: Sequence[np.ndarray], keys: np.ndarray, settings: Sampling) -> None:
         self._prompts, self._settings, self._group = prompts, settings, keys.shape[1]
-        self._keys = keys.ravel().astype(np.int64)
+        self._keys, self._end_ids = keys.ravel().astype(np.int64), np.array(settings.end_ids, np.int64)
         self._starts = np.repeat([len(prompt) for prompt in prompts], self._group).astype(np.int64)
         self.slots = min(settings.slots, keys.size)
         self.capacity = int(self._starts.max(initial=0)) + settings.max_tokens
@@ -142,7 +142,7 @@ class Rollout:
         """Add the new tokens to the responses, up to each one's end. Returns the responses that go on."""
         tokens, log_probs = drawn
         index = self._drawn[responses, None] + np.arange(tokens.shape[1])
-        is_last = np.isin(tokens, self._settings.end_ids) | (index >= self._settings.max_tokens - 1)
+        is_last = np.isin(tokens, self._end_ids, kind="table") | (index >= self._settings.max_tokens - 1)
         counts = is_last.cumsum(axis=1) == is_last
         at = responses[np.nonzero(counts)[0]], index[counts]
         self._tokens[at], self._log_probs[at] = tokens[counts], log_probs[counts]

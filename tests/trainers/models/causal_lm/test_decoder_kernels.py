@@ -36,14 +36,15 @@ def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(f
 
 
 @needs_triton
-@pytest.mark.parametrize("temperature", [0.0, 0.7])
+@pytest.mark.parametrize("temperature", [0.0, 0.7, 30.0])
 def test_the_kernel_draws_the_same_tokens(temperature):
+    """From whole logits, of which the largest are often equal."""
     from trainers.models.causal_lm.on_torch import drawing_kernel
 
     torch.manual_seed(0)
     with torch_device():
         rows = (
-            3 * torch.randn(40, 9001),
+            (3 * torch.randn(40, 9001)).round(),
             torch.randint(2**32, (40,)),
             torch.randint(20_000, (40,)),
             torch.rand(40) < 0.5,
