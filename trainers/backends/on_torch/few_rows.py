@@ -4,7 +4,7 @@ Each product is cut into enough blocks to fill a Hopper card, and each kernel is
 Nothing is summed atomically, so results repeat to the bit.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -125,14 +125,12 @@ def two_products(x, rows, count, first, second, stride, depth: tl.constexpr, DEP
     return one, other
 
 
-def gated(
-    x: Tensor, weights: Tensor, activation: Literal["gelu", "silu"], tile: Tile, slopes: Tensor | None = None
-) -> Tensor:
-    """`activation(x @ weights[0]) * (x @ weights[1])`. Its derivatives by the two products go to `slopes`."""
+def gated(x: Tensor, weights: Tensor, tile: Tile, slopes: Tensor | None = None) -> Tensor:
+    """`gelu(x @ weights[0]) * (x @ weights[1])`. Its derivatives by the two products go to `slopes`."""
     (_, depth, width), options = weights.shape, tile.options(len(x))
     out = x.new_empty(len(x), width)
     _gated[triton.cdiv(len(x), options["ROWS"]), width // tile.columns](
-        x, weights, out, slopes, *weights.stride(), depth, width, activation == "gelu", **options
+        x, weights, out, slopes, *weights.stride(), depth, width, **options
     )
     return out
 
@@ -140,7 +138,7 @@ def gated(
 @triton.jit(do_not_specialize=["count"])
 def _gated(
     x, weights, out, slopes, pair_stride, stride, column_stride, depth: tl.constexpr, width: tl.constexpr,
-    is_gelu: tl.constexpr, count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    count, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     first, at, inside = (
@@ -150,9 +148,9 @@ def _gated(
     )
     wait()
     opening, content = two_products(x, rows, count, first, first + pair_stride, stride, depth, DEPTH)
-    # Rounded as cuBLAS would leave them, which computes these products where there are more rows.
+    # Rounded as the plain layer leaves them.
     opening, content = opening.to(out.dtype.element_ty).to(tl.float32), content.to(out.dtype.element_ty).to(tl.float32)
-    share, steepness = sigmoid_of(opening, is_gelu)
+    share, steepness = gelu_share(opening)
     tl.store(out + at, opening * share * content, inside)
     if slopes is not None:
         tl.store(slopes + at, share * (1 + opening * steepness) * content, inside)
@@ -160,9 +158,9 @@ def _gated(
 
 
 @triton.jit
-def sigmoid_of(x, is_gelu: tl.constexpr):
-    """The share of `x` that SiLU or GELU's approximation by tanh lets through, and the slope of its logarithm."""
-    linear, cubic = (1.5957691216, 0.0713548163) if is_gelu else (1.0, 0.0)
+def gelu_share(x):
+    """The share of `x` that GELU's approximation by tanh lets through, and the slope of its logarithm."""
+    linear, cubic = 1.5957691216, 0.0713548163
     share = tl.sigmoid(x * (linear + cubic * x * x))
     return share, (1 - share) * (linear + 3 * cubic * x * x)
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from trainers.backends.on_torch.few_rows import ON_A_CARD, sigmoid_of
+from trainers.backends.on_torch.few_rows import ON_A_CARD, gelu_share
 
 _ROWS, _COLUMNS, _DEPTH = 128, 256, 128
 
@@ -89,7 +89,7 @@ def _gate(pairs, pair_scales, errors, error_scales, out, width: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, width)
     at, left, scale = row * width + columns, 2 * row * width + columns, tl.load(pair_scales + row)
     opening, content = scale * tl.load(pairs + left), scale * tl.load(pairs + left + width)
-    share, steepness = sigmoid_of(opening, True)
+    share, steepness = gelu_share(opening)
     if errors is not None:
         error = tl.load(error_scales + row) * tl.load(errors + at) * share
         first, second = error * (1 + opening * steepness) * content, error * opening

@@ -18,9 +18,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 @needs_triton
 @pytest.mark.parametrize(("family", "few"), [("qwen2", 64), ("qwen3", 64), ("llama", 0)])
 def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, few, monkeypatch):
-    from trainers.models.causal_lm.on_torch import decoder_kernels
+    from trainers.models.causal_lm.on_torch import decoder_kernels, product_kernel
 
-    monkeypatch.setattr(decoder_kernels, "_FEW", few)
+    for limit in ("_FEW", "_FEW_GATED", "_SMALL"):
+        monkeypatch.setattr(product_kernel, limit, few)
     sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
     model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
     monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))

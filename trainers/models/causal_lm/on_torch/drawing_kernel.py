@@ -24,7 +24,7 @@ def draw(
     arrays = logits.contiguous(), keys, index, may_end, is_end, temperature, tokens, log_probs
     count, threads, each = logits.shape[1], 512, 8
     blocks = triton.next_power_of_2(triton.cdiv(count, threads * each))
-    _draw[(len(logits),)](*arrays, count, blocks, threads, each, 3, num_warps=threads // 32)
+    _draw[(len(logits),)](*arrays, count, blocks, threads, each, num_warps=threads // 32)
     return tokens, log_probs
 
 
@@ -57,7 +57,7 @@ def _exponential(share):
 @triton.jit
 def _draw(
     logits, keys, index, may_end, is_end, temperature, tokens, log_probs,
-    count: tl.constexpr, BLOCKS: tl.constexpr, THREADS: tl.constexpr, EACH: tl.constexpr, STAGES: tl.constexpr,
+    count: tl.constexpr, BLOCKS: tl.constexpr, THREADS: tl.constexpr, EACH: tl.constexpr,
 ):  # fmt: skip
     row, heat, threads, own = tl.program_id(0), tl.load(temperature), tl.arange(0, THREADS), tl.arange(0, EACH)[None, :]
     seed = _hash(_hash(tl.load(keys + row).to(tl.uint32)) + tl.load(index + row).to(tl.uint32))
@@ -66,7 +66,7 @@ def _draw(
 
     bounds = tl.full([THREADS], float("-inf"), tl.float32)
     largest, total = tl.full([THREADS], -1e30, tl.float32), tl.zeros([THREADS], tl.float32)
-    for first in tl.range(0, count, THREADS * EACH, num_stages=STAGES):
+    for first in range(0, count, THREADS * EACH):
         scaled, share = _read(logits, first + threads[:, None] * EACH + own, count, seed, factor)
         bounds = tl.maximum(bounds, tl.max(scaled - _log2(share) * (heat > 0), 1))
         top = tl.maximum(largest, tl.max(scaled, 1))

@@ -25,6 +25,7 @@ from trainers.models.generation import Sampling
 
 _STEPS_BETWEEN_LOOKS = 16
 _FEWEST_ROWS = 16  # of a graph, as a step of fewer takes as long
+_ROW_BLOCK = 64  # products are slow on a part of so many rows
 
 
 class TorchEngine:
@@ -39,17 +40,20 @@ class TorchEngine:
     def read(self, reading: Reading, rows: Rows) -> Callable[[], Drawn]:
         tokens, log_probs = self._model.read(*to_device((reading, rows)))
         if self._has_graphs and not self._step.has_recorded:  # while the card reads
-            self._step(_filled_up(map_arrays(lambda own: own[:0], rows), self._slots))
+            self._step(_filled_up(map_arrays(lambda own: own[:0], rows), self._graph_rows(self._slots)))
         return lambda: (to_numpy(tokens)[:, None], to_numpy(log_probs)[:, None])
 
     def decode(self, rows: Rows, steps: int) -> Drawn:
         count = len(rows.token)
         if self._has_graphs:
-            rows = _filled_up(rows, min(self._slots, max(_FEWEST_ROWS, 1 << (count - 1).bit_length())))
+            rows = _filled_up(rows, self._graph_rows(count))
         else:
             rows = rows._replace(pages=rows.pages[:, : pages_for(rows.position.max() + steps)])
         tokens, log_probs = zip(*self._step.repeated(steps, rows), strict=True)
         return to_numpy(torch.stack(tokens, dim=1))[:count], to_numpy(torch.stack(log_probs, dim=1))[:count]
+
+    def _graph_rows(self, count: int) -> int:
+        return min(max(_FEWEST_ROWS, 1 << (count - 1).bit_length()), math.ceil(self._slots / _ROW_BLOCK) * _ROW_BLOCK)
 
 
 def _filled_up(rows: Rows, count: int) -> Rows:
@@ -91,8 +95,8 @@ class _CachedModel:
         position, lengths = rows.position, rows.position + 1
         places = PAGE * rows.pages.gather(1, position[:, None] // PAGE)[:, 0].long() + position % PAGE
 
-        def seen(query: Tensor, cache: Tensor) -> Tensor:
-            return (self.kernel or paged_attention.plain)(query, cache, rows.pages, lengths)
+        def seen(query: Tensor, cache: Tensor, *ahead: Tensor) -> Tensor:
+            return (self.kernel or paged_attention.plain)(query, cache, rows.pages, lengths, *ahead)
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             self._caches[layer].flatten(0, 1)[places] = key_value

@@ -24,7 +24,7 @@ def plain(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tenso
     return torch.cat([*map(attend, query.split(rows), pages.split(rows), lengths.split(rows))])
 
 
-def kernel_for(heads: int, cache: Tensor) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None:
+def kernel_for(heads: int, cache: Tensor) -> Callable[..., Tensor] | None:
     """The kernel that does what `plain` does, if it suits the heads and fits into the device's shared memory."""
     if (width := cache.shape[-1]) < 16 or width.bit_count() != 1:
         return None

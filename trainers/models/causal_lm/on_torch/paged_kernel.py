@@ -9,39 +9,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trainers.backends.on_torch.few_rows import EARLY, wait
+from trainers.backends.on_torch.few_rows import EARLY, prefetch, spans, wait
 
 _RANGE = 8  # pages
 _MERGED = 16  # ranges at once
+_MOST_AHEAD = 2**23  # bytes
 
 
-def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor) -> Tensor:
-    """All four tensors must be contiguous."""
+def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor, *ahead: Tensor) -> Tensor:
+    """At its end, the card's cache fetches the weights that are `ahead`, if they are small.
+
+    All tensors must be contiguous. `pages` and `lengths` are read while the kernel before this one still runs.
+    """
     (rows, heads, width), (_, page, _, kv_heads, _) = query.shape, cache.shape
     group, ranges, out = heads // kv_heads, triton.cdiv(pages.shape[1], _RANGE), torch.empty_like(query)
     parts = out if ranges == 1 else query.new_empty(rows, heads, ranges, width, dtype=torch.float32)
     log_totals = query.new_empty(rows, heads, ranges, dtype=torch.float32)
+    fetched = spans(*(weight for weight in ahead if weight.nbytes <= _MOST_AHEAD))
     _attend_to_range[rows, kv_heads, ranges](
-        query, cache, pages, lengths, parts, log_totals, pages.shape[1], ranges, width**-0.5,
-        kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, page // 2,
-        num_stages=5, num_warps=2, **EARLY,  # with fewer stages, no keys are read ahead of their turn
+        query, cache, pages, lengths, parts, log_totals, fetched if ranges == 1 else (), pages.shape[1], ranges,
+        width**-0.5, kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, page // 2,
+        num_stages=3, num_warps=2, **EARLY,
     )  # fmt: skip
     if ranges > 1:
         _merge[rows, heads](
-            parts, log_totals, lengths, out, ranges, heads, width, _RANGE * page, _MERGED, num_warps=1, **EARLY
+            parts, log_totals, lengths, out, fetched, ranges, heads, width, _RANGE * page, _MERGED, num_warps=1, **EARLY
         )
     return out
 
 
 @triton.jit
 def _attend_to_range(
-    query, cache, pages, lengths, parts, log_totals, pages_of_row, ranges, scale,
+    query, cache, pages, lengths, parts, log_totals, ahead, pages_of_row, ranges, scale,
     kv_heads: tl.constexpr, group: tl.constexpr, padded_group: tl.constexpr, width: tl.constexpr, page: tl.constexpr,
     span: tl.constexpr, block: tl.constexpr,
 ):  # fmt: skip
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    wait()
     first, end = part * span, tl.minimum(tl.load(lengths + row).to(tl.int32), (part + 1) * span)
+    starts = first + page * tl.arange(0, span // page)
+    numbers = tl.load(pages + row * pages_of_row + starts // page, starts < end, 0)
+    wait()
     if first < end:
         members, dims, offsets = tl.arange(0, padded_group), tl.arange(0, width)[None, :], tl.arange(0, block)
         own, is_member = (row * kv_heads + head) * group + members, members < group
@@ -52,7 +59,7 @@ def _attend_to_range(
         total = tl.zeros([padded_group], tl.float32)
         seen = tl.zeros([padded_group, width], tl.float32)
         for start in range(first, end, block):
-            number = tl.load(pages + row * pages_of_row + start // page).to(tl.int64)
+            number = tl.sum(tl.where(starts == start - start % page, numbers, 0)).to(tl.int64)
             at = cache + (number * page + start % page) * (2 * kv_heads * width) + within_block
             filled = start + offsets < end
             keys = tl.load(at, mask=filled[:, None], other=0.0)
@@ -64,6 +71,7 @@ def _attend_to_range(
             seen = seen * decay[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
             total, largest = total * decay + tl.sum(weights, 1), new_largest
 
+        prefetch(ahead)
         place = own.to(tl.int64) * ranges + part
         result = (seen / total[:, None]).to(parts.dtype.element_ty)
         tl.store(parts + place[:, None] * width + dims, result, mask=is_member[:, None])
@@ -72,12 +80,12 @@ def _attend_to_range(
 
 @triton.jit
 def _merge(
-    parts, log_totals, lengths, out, ranges,
+    parts, log_totals, lengths, out, ahead, ranges,
     heads: tl.constexpr, width: tl.constexpr, span: tl.constexpr, merged: tl.constexpr,
 ):  # fmt: skip
     row, dims = tl.program_id(0), tl.arange(0, width)
-    wait()
     own, used = (row * heads + tl.program_id(1)).to(tl.int64), tl.cdiv(tl.load(lengths + row).to(tl.int32), span)
+    wait()
     largest = tl.full([1], float("-inf"), tl.float32)
     total = tl.zeros([1], tl.float32)
     seen = tl.zeros([width], tl.float32)
@@ -91,3 +99,4 @@ def _merge(
         seen = seen * decay + tl.sum(weights[:, None] * values, 0)
         total, largest = total * decay + tl.sum(weights, 0), new_largest
     tl.store(out + own * width + dims, (seen / total).to(out.dtype.element_ty))
+    prefetch(ahead)

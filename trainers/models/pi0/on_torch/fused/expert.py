@@ -82,7 +82,7 @@ class _Transform(torch.autograd.Function):
             seen, log_totals = attention.seen(layer.output, layer.gate_up[0])
             y = normed(split_product(seen.flatten(1), layer.output, _NARROWING, _SPLITS))
             slopes = y.new_empty(2, len(y), len(layer.down)) if ctx.needs_input_grad[0] else None
-            opened = gated(y, layer.gate_up, "gelu", _WIDENING, slopes)
+            opened = gated(y, layer.gate_up, _WIDENING, slopes)
             y = normed(split_product(opened, layer.down, _NARROWING, _SPLITS))
             ctx.kept.append((attention, seen, log_totals, slopes))
         return y.view_as(x)
