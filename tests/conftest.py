@@ -1,4 +1,5 @@
 import atexit
+import importlib.metadata
 import os
 import shutil
 import signal
@@ -24,8 +25,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the other core has tests of its own
 else:
     # At these sizes JAX spends its time compiling. So it hardly optimises, and all processes share what it builds.
+    has_old_emitters = importlib.metadata.version("jaxlib").startswith("0.10.")
     os.environ.update(
-        XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+        XLA_FLAGS="--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * has_old_emitters,
         JAX_COMPILATION_CACHE_DIR=tempfile.mkdtemp(prefix="compiled-"),
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     )
