@@ -19,14 +19,14 @@ def taps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
     return sources.clip(max=old - 1), shares[..., None, None]
 
 
-def _blended(lines: np.ndarray, count: int) -> np.ndarray:
-    lines = np.ascontiguousarray(lines)
+def _blended(lines: Any, count: int) -> Any:
+    lines = lines.copy()  # so that each line is contiguous
     terms = (lines[sources] * shares for sources, shares in zip(*taps(len(lines), count), strict=True))
-    return np.right_shift(sum(terms, np.int32(2 ** (BITS - 1))), BITS).astype(np.uint8)
+    return (sum(terms, 2 ** (BITS - 1)) >> BITS).astype(np.uint8)
 
 
 def resampled(picture: Any, rows: int, columns: int, blended: Callable[[Any, int], Any] = _blended) -> Any:
-    """A uint8 picture [height, width, 3] at that size. `blended` does it for the first axis."""
+    """A uint8 picture [height, width, 3] at that size. `blended` does the first axis, by default in NumPy or JAX."""
     # Pillow 13 takes the rows first where they shrink much more. Each pass rounds, so the order shows.
     rows_first = picture.shape[0] - rows > max(0, 2 * (picture.shape[1] - columns))
     for axis in (0, 1) if rows_first else (1, 0):

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 _WORTH_A_THREAD = 2**19  # values of a picture
 
-Resampler = Callable[[np.ndarray, int, int], np.ndarray]
-"""Gives a uint8 picture so many rows and columns, with the bits of Pillow's bilinear filter."""
+Resampler = Callable[[np.ndarray, int, int], np.ndarray | None]
+"""Gives a uint8 picture so many rows and columns, with the bits of Pillow's bilinear filter. None declines."""
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -60,7 +60,8 @@ def resize_with_pad(
         return canvas
     top, left = (height - rows) // 2, (width - columns) // 2
     if antialias and picture.dtype == np.uint8:
-        inner = resampler(picture, rows, columns) if resampler else resized(picture)
+        inner = resampler(picture, rows, columns) if resampler else None
+        inner = resized(picture) if inner is None else inner
     else:  # in floats, also because `transform` would round integers down
         inner = np.dstack([resized(picture[..., channel].astype(np.float32)) for channel in range(3)])
     canvas[top : top + rows, left : left + columns] = inner.round() if picture.dtype == np.uint8 else inner

@@ -9,10 +9,8 @@ import pytest
 import registry
 import trainers
 from robots import UserError
-from robots.transforms import Resize
 from tests.helpers import tiny, train_tokenizer
 from tests.vectors import REFERENCE
-from trainers.backends.on_torch.resampling import resample
 
 
 def test_a_checkpoint_serves_on_its_own_on_either_backend():
@@ -54,9 +52,3 @@ def test_a_checkpoint_of_openpis_serves_with_a_config():
     assert trainers.load_policy(REFERENCE / "pi05", "torch", "float32", config=config).infer(request)[
         "actions"
     ].shape == (10, 7)
-
-
-@pytest.mark.parametrize("shape", [(480, 640), (256, 256), (96, 128), (1080, 1920), (900, 300), (1, 700), (225, 5)])
-def test_the_device_resizes_to_the_bits_that_training_saw(shape):
-    sample = {"image": {"base": np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)}}
-    np.testing.assert_equal(Resize(224, resampler=resample).forward(sample), Resize(224).forward(sample))

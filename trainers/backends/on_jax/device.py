@@ -25,7 +25,7 @@ _PINNED_BYTES = 2**28
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {
-        "xla_gpu_enable_triton_gemm": False,  # for a training step, cuBLAS needs no long tuning
+        "xla_gpu_enable_triton_gemm": False,  # cuBLAS needs no long tuning, and adds a bias and GELU as it writes
         "xla_gpu_dot_merger_threshold_mb": 0,  # to merge two products, XLA would copy their weights
     },
     "cpu": {"xla_backend_optimization_level": 1},  # compiles a third sooner, and runs as fast
@@ -40,6 +40,16 @@ def device() -> Device:
             check_cpu_is_meant("JAX", cuda, "Run `pip install '.[jax-cuda]'` in trainbook's clone.")
         return Device("CPU", host.available_memory(), is_accelerator=False)
     return Device(first.device_kind, first.memory_stats()["bytes_limit"], is_accelerator=True)
+
+
+def has_hopper_kernels(blueprint: Blueprint) -> bool:
+    """Whether a model may use the kernels that are cut to fit an H100 or H200.
+
+    Pallas promises no stable interface, so they are used only under the versions of JAX that they were tested with.
+    """
+    is_tested = (0, 10, 2) <= jax.__version_info__ < (0, 12)
+    is_suitable = is_tested and blueprint.dtype == "bfloat16" and blueprint.mesh is None
+    return is_suitable and getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
 
 
 @functools.cache
@@ -84,8 +94,6 @@ def compile_for(blueprint: Blueprint, function: Callable[..., Any], **options: A
 
     with_precision.__name__ = function.__name__
     defaults, users = _COMPILER_OPTIONS.get(jax.default_backend(), {}), os.environ.get("XLA_FLAGS", "")
-    if blueprint.options.served:  # XLA's own products are faster for few rows, and tuning them takes only seconds
-        defaults = {name: value for name, value in defaults.items() if name != "xla_gpu_enable_triton_gemm"}
     compiler_options = {name: value for name, value in defaults.items() if name not in users}
     if blueprint.options.deterministic and jax.default_backend() == "gpu":
         compiler_options = compiler_options | {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}

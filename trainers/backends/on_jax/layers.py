@@ -1,6 +1,7 @@
 """The small modules that transformers are made of. Weights are cast to their input's type where they are used."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax.sharded import gathered
 from trainers.backends.on_jax.stack import finished_together
 from trainers.backends.on_jax.weights import Weight, Weights
+from trainers.core.leaves import Scope
 
 
 class Dense(nnx.Module):
@@ -25,6 +27,12 @@ class Dense(nnx.Module):
         bias = _at_each_token(self.bias, y)
         # cuBLAS adds the bias, if it comes as rows. Fused into what makes this gradient, the bias's would slow that.
         return finished_together((y.reshape(bias.shape) + bias).reshape(y.shape))
+
+
+def side_by_side(layers: Sequence[Weights], axis: int) -> Weights:
+    """A copy of the weights of `Dense` layers with one input, as one layer. Their outputs lie along that axis."""
+    joined = {leaf: jnp.concatenate([own[leaf].read() for own in layers], axis) for leaf in ("kernel", "bias")}
+    return Scope({leaf: Weight(own) for leaf, own in joined.items()})
 
 
 class LayerNorm(nnx.Module):
@@ -57,7 +65,6 @@ class Attention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
         self.may_fuse = not blueprint.options.deterministic
-        self.pads = blueprint.options.served
 
     def __call__(
         self,
@@ -75,10 +82,6 @@ class Attention(nnx.Module):
             mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
         """
         fused = self.may_fuse and mask is None and _has_fused_attention(query.shape[-1], query.dtype)
-        if self.pads and mask is not None:  # XLA would pad for its split sums, in kernels of their own
-            missing = ((0, 0), (0, -key.shape[1] % 64), (0, 0), (0, 0))
-            key, value = jnp.pad(key, missing), jnp.pad(value, missing)
-            mask = jnp.pad(mask, ((0, 0), *missing[:2]))
         return jax.nn.dot_product_attention(
             query,
             key,

@@ -13,6 +13,8 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_jax import plain
 from trainers.backends.on_jax.device import compile_for, keep_compiled_code
 from trainers.backends.on_jax.packed import Packed
+from trainers.backends.on_jax.prebuilt import Bind, prebuilt
+from trainers.backends.on_jax.resampling import resample
 from trainers.backends.on_jax.sharded import OwnRows, by_rows, is_paired, shardings, spread
 from trainers.backends.on_jax.weights import Held, Weight
 from trainers.core.batch import Arrays
@@ -45,48 +47,52 @@ def _on_device(sharding: jax.sharding.Sharding | None, dtype: Any, piece: np.nda
     return copy() if sharding is None else jax.make_array_from_callback(piece.shape, sharding, copy)
 
 
+def _built(blueprint: Blueprint, weights: HeldSlices, seed: jax.Array) -> Any:
+    if not blueprint.plain:
+        return resolve(blueprint.builder)({key: Weight(held) for key, held in weights.items()}, blueprint)
+    module = plain.binder(blueprint)(weights, seed)
+    module.eval()
+    return module
+
+
 class JaxNetwork:
     """Runs a module's methods without gradients, each as one compiled program."""
 
-    resampler: Resampler | None = None  # a request with a new size of picture would wait for the compiler
-
-    def __init__(self, blueprint: Blueprint, weights: HeldSlices) -> None:
-        self._blueprint = blueprint
-        self._weights = weights
+    def __init__(self, blueprint: Blueprint, weights: Arrays, bind: Bind = _built) -> None:
+        self._blueprint, self._weights, self._bind = blueprint, weights, bind
+        self._is_busy = False
+        self.resampler: Resampler | None = self._resample if jax.default_backend() == "gpu" else None
 
     def call(self, method: str, *rows: Arrays, seed: int = 0, **shared: Any) -> np.ndarray:
         blueprint = self._blueprint
         arrays = {name: value for name, value in shared.items() if isinstance(value, np.ndarray)}
-        run = _compiled(blueprint, method, tuple(item for item in shared.items() if item[0] not in arrays))
+        run = _compiled(blueprint, self._bind, method, tuple(item for item in shared.items() if item[0] not in arrays))
         inputs = plain.seed_for(blueprint, seed), spread(rows, blueprint.mesh), arrays
-        result = run(self._weights, inputs if blueprint.mesh else Packed.of(inputs))
-        return OwnRows(result).numpy()[: len(jax.tree.leaves(rows)[0])]
+        try:
+            self._is_busy = True
+            result = run(self._weights, inputs if blueprint.mesh else Packed.of(inputs))
+            return OwnRows(result).numpy()[: len(jax.tree.leaves(rows)[0])]
+        finally:
+            self._is_busy = False
+
+    def _resample(self, picture: np.ndarray, rows: int, columns: int) -> np.ndarray | None:
+        """JAX runs programs in turn, so a busy card would keep a request waiting for another client's chunk."""
+        return None if self._is_busy else resample(picture, rows, columns)
 
 
 def load_network(blueprint: Blueprint, weights: Source) -> JaxNetwork:
-    axes, slices = _input_axes(blueprint), load_slices(blueprint, blueprint.leaves, weights)
-    return JaxNetwork(blueprint, {key: jnp.moveaxis(own, axes[key], 0) if key in axes else own for key, own in slices})
-
-
-def _input_axes(blueprint: Blueprint) -> dict[SliceKey, int]:
-    """A served model holds these axes first. A product would otherwise copy the weight at each use."""
-    leaves = blueprint.leaves if blueprint.options.served else ()
-    return {key: leaf.input_axis for leaf in leaves if leaf.input_axis for key in leaf.keys}
+    slices = load_slices(blueprint, blueprint.leaves, weights)
+    if blueprint.plain or blueprint.mesh or not blueprint.options.served:
+        return JaxNetwork(blueprint, dict(slices))
+    return JaxNetwork(blueprint, *prebuilt(blueprint, slices))
 
 
 @functools.cache
 def _compiled(
-    blueprint: Blueprint, method: str, constants: tuple[tuple[str, Hashable], ...]
+    blueprint: Blueprint, bind: Bind, method: str, constants: tuple[tuple[str, Hashable], ...]
 ) -> Callable[..., jax.Array]:
-    def run(blueprint: Blueprint, weights: HeldSlices, inputs: Any) -> jax.Array:
+    def run(blueprint: Blueprint, weights: Arrays, inputs: Any) -> jax.Array:
         seed, rows, arrays = inputs if blueprint.mesh else inputs.opened()
-        if blueprint.plain:
-            module = plain.binder(blueprint)(weights, seed)
-            module.eval()
-        else:
-            axes = _input_axes(blueprint)
-            slices = {key: Weight(array, input_axis=axes.get(key)) for key, array in weights.items()}
-            module = resolve(blueprint.builder)(slices, blueprint)
-        return by_rows(getattr(module, method)(*rows, **arrays, **dict(constants)))
+        return by_rows(getattr(bind(blueprint, weights, seed), method)(*rows, **arrays, **dict(constants)))
 
     return compile_for(blueprint, run)

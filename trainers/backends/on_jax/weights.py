@@ -27,15 +27,17 @@ class Total(nnx.Variable):
 
 
 class Weight(nnx.Module):
-    """One slice of a weight, with its gradient sum `total` unless it is frozen. `member` indexes its first axis.
-
-    A served one may be held with its `input_axis` first.
-    """
+    """One slice of a weight, with its gradient sum `total` unless it is frozen. `member` indexes its first axis."""
 
     def __init__(self, value: Held, total: Held | None = None, input_axis: int | None = None) -> None:
         self.input_axis = input_axis
         self.value = nnx.Variable(value)
         self.total = nnx.data(None if total is None else Total(total))
+
+    @classmethod
+    def served(cls, value: Held, input_axis: int | None) -> "Weight":
+        """A weight that is held with its `input_axis` first. A product would otherwise copy it at each use."""
+        return cls(jnp.moveaxis(value, input_axis, 0) if input_axis else value, input_axis=input_axis)
 
     def read(self) -> jax.Array:
         if self.input_axis:  # here, XLA cancels it against the product's own transposition

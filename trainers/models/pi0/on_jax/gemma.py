@@ -12,16 +12,14 @@ from flax import nnx
 
 from registry.schema.models.sizes import GemmaSize
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_jax.layers import Attention, Dense
+from trainers.backends.on_jax.device import has_hopper_kernels
+from trainers.backends.on_jax.layers import Attention, Dense, side_by_side
 from trainers.backends.on_jax.stack import Stage, costly, stack
 from trainers.backends.on_jax.weights import Weights
-from trainers.models.pi0.architecture import Architecture
-from trainers.models.pi0.inputs import rope_frequencies
-from trainers.models.pi0.on_jax.layers import Einsum, RMSNorm
+from trainers.models.pi0.architecture import FUSED_EXPERT, MOST_FUSED_ROWS, Architecture
+from trainers.models.pi0.inputs import Observation, rope_frequencies
+from trainers.models.pi0.on_jax.layers import Context, Einsum, KeyValue, RMSNorm, Rotation, Transform
 from trainers.models.pi0.projections import gemma_projections, modulators
-
-KeyValue = tuple[jax.Array, jax.Array]
-Rotation = tuple[jax.Array, jax.Array]
 
 
 def rotation_at(positions: jax.Array, head_dim: int) -> Rotation:
@@ -102,16 +100,10 @@ class LanguageModel(nnx.Module):
 
 
 def read_on(
-    layers: Iterable[Stage],
-    size: GemmaSize,
-    x: jax.Array,
-    cache: list[KeyValue],
-    positions: jax.Array,
-    mask: jax.Array,
-    modulations: Sequence[jax.Array] = (),
+    layers: Iterable[Stage], x: jax.Array, context: Context, modulations: Sequence[jax.Array] = ()
 ) -> tuple[jax.Array, list[KeyValue]]:
     """Transform a suffix `x` [B, U, width] that attends to the cache. Also gives its own keys and values."""
-    rotation, own = rotation_at(positions, size.head_dim), []
+    (cache, rotation, mask), own = context, []
     for index, (layer, prefix) in enumerate(zip(layers, cache, strict=True)):
         pair = tuple(modulations[2 * index : 2 * index + 2]) or (None, None)
         x, key_value = layer(x, rotation, mask=mask, prefix=prefix, modulations=pair)
@@ -127,11 +119,26 @@ class ActionExpert(nnx.Module):
         self.size = blueprint.architecture.expert
         self.layers = stack((GemmaLayer(layer, self.size, "_1", blueprint) for layer in layers), blueprint)
         self.norm = RMSNorm(weights / "final_norm_1")
-        self.modulators = nnx.List(map(Dense, modulators(weights, layers) if blueprint.architecture.pi05 else ()))
+        dense = modulators(weights, layers) if blueprint.architecture.pi05 else []
+        if dense and blueprint.options.served:
+            dense = [side_by_side(dense, -1)]
+        self.modulators = nnx.List(map(Dense, dense))
+        self.is_fused = self.size == FUSED_EXPERT and has_hopper_kernels(blueprint)
 
-    def __call__(
-        self, x: jax.Array, cache: list[KeyValue], start: jax.Array, mask: jax.Array, modulations: Sequence[jax.Array]
-    ) -> jax.Array:
-        """Transform the suffix `x` [B, U, width], whose positions count from `start` [B]."""
-        x, _ = read_on(self.layers, self.size, x, cache, start[:, None] + jnp.arange(x.shape[1]), mask, modulations)
-        return self.norm(x, modulations[-1] if modulations else None)[0]
+    def transform_for(self, observation: Observation, cache: list[KeyValue], *, differentiable: bool) -> Transform:
+        """The expert for one observation. All Euler steps share it."""
+        mask = observation.suffix_mask
+        positions = observation.prefix.length[:, None] + jnp.arange(mask.shape[1])
+        context = Context(cache, rotation_at(positions, self.size.head_dim), mask)
+        if self.is_fused and not differentiable and positions.size <= MOST_FUSED_ROWS:
+            from trainers.models.pi0.on_jax.fused.expert import transform_for
+
+            return transform_for(self, context)
+
+        def transform(x: jax.Array, modulations: Sequence[jax.Array]) -> jax.Array:
+            if len(modulations) == 1:
+                modulations = jnp.split(modulations[0], 2 * self.size.depth + 1, axis=-1)
+            x, _ = read_on(self.layers, x, context, modulations)
+            return self.norm(x, modulations[-1] if modulations else None)[0]
+
+        return transform

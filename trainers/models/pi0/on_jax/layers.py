@@ -1,4 +1,7 @@
-"""Gemma's projections and its norm."""
+"""Gemma's projections and its norm, and what its layers pass on."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +10,21 @@ from flax import nnx
 from trainers.backends.on_jax.weights import Weights
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
+
+EPSILON = 1e-6
+
+KeyValue = tuple[jax.Array, jax.Array]
+Rotation = tuple[jax.Array, jax.Array]
+Transform = Callable[[jax.Array, Sequence[jax.Array]], jax.Array]
+"""Transforms a suffix [B, U, width], given the modulation of each norm or all of those side by side."""
+
+
+class Context(NamedTuple):
+    """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
+
+    cache: list[KeyValue]
+    rotation: Rotation
+    mask: jax.Array
 
 
 class Einsum(nnx.Module):
@@ -38,7 +56,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array, modulation: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
         wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + EPSILON)
         if self.scale is not None:
             return (normed * (1 + self.scale.like(wide))).astype(x.dtype), 1.0
         assert modulation is not None

@@ -9,7 +9,8 @@ from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import layers_of, unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.inputs import Prefix
-from trainers.models.pi0.on_jax.gemma import KeyValue, LanguageModel
+from trainers.models.pi0.on_jax.gemma import LanguageModel
+from trainers.models.pi0.on_jax.layers import KeyValue
 from trainers.models.pi0.on_jax.siglip import SigLIP
 
 

@@ -1,5 +1,7 @@
 """pi0 and pi0.5. `trainers.models.pi0.inputs` names the axes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +12,8 @@ from trainers.core.leaves import layers_of, unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.inputs import FlowBatch, Observation
-from trainers.models.pi0.on_jax.gemma import ActionExpert, KeyValue
+from trainers.models.pi0.on_jax.gemma import ActionExpert
+from trainers.models.pi0.on_jax.layers import Transform
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 
@@ -37,7 +40,7 @@ class Pi0(PaliGemma):
         return [modulator(condition) for modulator in self.expert.modulators]
 
     def velocity(
-        self, observation: Observation, cache: list[KeyValue], actions: jax.Array, timing: list[jax.Array]
+        self, observation: Observation, expert: Transform, actions: jax.Array, timing: list[jax.Array]
     ) -> jax.Array:
         """The predicted velocity at noisy `actions` [B, T, A], for the `timing` of B times or of one."""
         tokens = self.action_in(actions)
@@ -45,8 +48,7 @@ class Pi0(PaliGemma):
             timed = jnp.concatenate([tokens, jnp.broadcast_to(by_step(timing[0]), tokens.shape)], axis=-1)
             state = self.state_in(observation.state)[:, None]
             tokens = jnp.concatenate([state, self.time_out(jax.nn.silu(self.time_in(timed)))], axis=1)
-        start, modulations = observation.prefix.length, timing if self.pi05 else ()
-        out = self.expert(tokens.astype(self.dtype), cache, start, observation.suffix_mask, modulations)
+        out = expert(tokens.astype(self.dtype), timing if self.pi05 else ())
         return self.action_out(out[:, -actions.shape[1] :].astype(jnp.float32))
 
     def loss(self, batch: FlowBatch) -> jax.Array:
@@ -55,14 +57,15 @@ class Pi0(PaliGemma):
         timing = self.timing(batch.time_embedding)
         if batch.clean:
             timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
-        predicted = self.velocity(batch.observation, cache, batch.noisy_actions, timing)
+        expert = self.expert.transform_for(batch.observation, cache, differentiable=True)
+        predicted = self.velocity(batch.observation, expert, batch.noisy_actions, timing)
         return jnp.mean(batch.loss_weight * jnp.square(predicted - batch.velocity), axis=-1).reshape(rows, -1)
 
     def sample(self, observation: Observation, noise: jax.Array, time_embeddings: jax.Array) -> jax.Array:
-        cache = self.encode(observation.prefix)
+        expert = self._expert_for(observation)
 
         def euler_step(actions: jax.Array, timing: list[jax.Array]) -> tuple[jax.Array, None]:
-            return actions - self.velocity(observation, cache, actions, timing) / len(time_embeddings), None
+            return actions - self.velocity(observation, expert, actions, timing) / len(time_embeddings), None
 
         return jax.lax.scan(euler_step, noise, self._timings(time_embeddings))[0]
 
@@ -75,12 +78,13 @@ class Pi0(PaliGemma):
         times_and_gains: jax.Array,
         jacobian: bool,
     ) -> jax.Array:
-        cache = self.encode(observation.prefix)
+        expert = self._expert_for(observation, differentiable=jacobian)
 
         def euler_step(actions: jax.Array, step: tuple[list[jax.Array], jax.Array]) -> tuple[jax.Array, None]:
             timing, (time, gain) = step
-            velocity, vjp = jax.vjp(lambda point: self.velocity(observation, cache, point, timing), actions)
-            pull_back = (lambda error: vjp(error)[0]) if jacobian else None
+            velocity_at = functools.partial(self.velocity, observation, expert, timing=timing)
+            velocity, vjp = jax.vjp(velocity_at, actions) if jacobian else (velocity_at(actions), None)
+            pull_back = (lambda error: vjp(error)[0]) if vjp else None
             return actions - guide.steered(actions, velocity, pull_back, time, gain) / len(time_embeddings), None
 
         return jax.lax.scan(euler_step, noise, (self._timings(time_embeddings), times_and_gains))[0]
@@ -88,13 +92,16 @@ class Pi0(PaliGemma):
     def continued(
         self, observation: Observation, noise: jax.Array, given: jax.Array, clean: Clean, time_embeddings: jax.Array
     ) -> jax.Array:
-        cache, at_zero = self.encode(observation.prefix), self.timing(clean.time_embedding)
+        expert, at_zero = self._expert_for(observation), self.timing(clean.time_embedding)
 
         def euler_step(actions: jax.Array, timing: list[jax.Array]) -> tuple[jax.Array, None]:
-            velocity = self.velocity(observation, cache, actions, clean.timing(at_zero, timing))
+            velocity = self.velocity(observation, expert, actions, clean.timing(at_zero, timing))
             return clean.mixed(given, actions - velocity / len(time_embeddings)), None
 
         return jax.lax.scan(euler_step, clean.mixed(given, noise), self._timings(time_embeddings))[0]
+
+    def _expert_for(self, observation: Observation, *, differentiable: bool = False) -> Transform:
+        return self.expert.transform_for(observation, self.encode(observation.prefix), differentiable=differentiable)
 
     def _timings(self, time_embeddings: jax.Array) -> list[jax.Array]:
         """The `timing` of each Euler step, from one pass over the weights."""

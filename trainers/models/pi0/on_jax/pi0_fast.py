@@ -10,8 +10,8 @@ from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
-from trainers.models.pi0.on_jax.gemma import KeyValue, read_on
-from trainers.models.pi0.on_jax.layers import RMSNorm
+from trainers.models.pi0.on_jax.gemma import read_on, rotation_at
+from trainers.models.pi0.on_jax.layers import Context, KeyValue, RMSNorm
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 _Progress = tuple[jax.Array, jax.Array, jax.Array, list[KeyValue]]
@@ -29,7 +29,8 @@ class Pi0Fast(PaliGemma):
     ) -> tuple[jax.Array, list[KeyValue]]:
         """The logits [B, U, vocabulary] of what follows each of `tokens`, and their keys and values."""
         language = self.language
-        x, own = read_on(language.layers, language.size, language.embed(tokens), cache, positions, mask)
+        context = Context(cache, rotation_at(positions, language.size.head_dim), mask)
+        x, own = read_on(language.layers, language.embed(tokens), context)
         head = language.embedding.like(x)
         return jnp.einsum("bud,vd->buv", self.norm(x, None)[0], head, preferred_element_type=jnp.float32), own
 

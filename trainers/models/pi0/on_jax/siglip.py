@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_jax.layers import Attention, Dense, LayerNorm
+from trainers.backends.on_jax.layers import Attention, Dense, LayerNorm, side_by_side
 from trainers.backends.on_jax.stack import costly, stack
 from trainers.backends.on_jax.weights import Weights
 from trainers.models.pi0.architecture import Architecture
@@ -19,9 +19,10 @@ class EncoderBlock(nnx.Module):
     def __init__(self, weights: Weights, blueprint: Blueprint[Architecture]) -> None:
         heads = weights / "MultiHeadDotProductAttention_0"
         self.attention_norm = LayerNorm(weights / "LayerNorm_0")
-        self.query = Dense(heads / "query")
-        self.key = Dense(heads / "key")
-        self.value = Dense(heads / "value")
+        inputs = [heads / name for name in ("query", "key", "value")]
+        if blueprint.options.served:  # the weights stay as they are, so one product can stand for three
+            inputs = [side_by_side(inputs, -2)]
+        self.inputs = nnx.List(map(Dense, inputs))
         self.attention = Attention(blueprint)
         self.output = Dense(heads / "out", axes=2)
         self.mlp_norm = LayerNorm(weights / "LayerNorm_1")
@@ -30,8 +31,8 @@ class EncoderBlock(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.attention_norm(x)
-        heads = self.attention(costly(self.query(y)), costly(self.key(y)), costly(self.value(y)))
-        x = costly(x + self.output(heads))
+        heads = [costly(project(y)) for project in self.inputs]
+        x = costly(x + self.output(self.attention(*(heads if len(heads) == 3 else jnp.split(heads[0], 3, axis=-2)))))
         return x + self.down(jax.nn.gelu(costly(self.up(self.mlp_norm(x))), approximate=True))
 
 

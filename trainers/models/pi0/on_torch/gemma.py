@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from registry.schema.models.sizes import GEMMA_SIZES, GemmaSize
+from registry.schema.models.sizes import GemmaSize
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch import fp8_mlp
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
@@ -20,13 +20,12 @@ from trainers.backends.on_torch.device import to_device
 from trainers.backends.on_torch.layers import Dense, Rotation, gelu, rotate, side_by_side
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
-from trainers.models.pi0.architecture import Architecture
+from trainers.models.pi0.architecture import FUSED_EXPERT, MOST_FUSED_ROWS, Architecture
 from trainers.models.pi0.inputs import Observation, rope_frequencies
 from trainers.models.pi0.on_torch.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
 KeyValue = tuple[Tensor, Tensor]
-_MOST_FUSED_ROWS = 512  # the kernels are cut for few
 
 
 def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
@@ -152,7 +151,7 @@ class ActionExpert(nn.Module):
         if dense and blueprint.options.served:
             dense = [side_by_side(dense, -1)]
         self.modulators = nn.ModuleList(map(Dense, dense))
-        self.is_fused = self.size == GEMMA_SIZES["gemma_300m"] and has_hopper_kernels(blueprint)
+        self.is_fused = self.size == FUSED_EXPERT and has_hopper_kernels(blueprint)
 
     def modulations(self, condition: Tensor) -> list[Tensor]:
         """The modulation of each norm."""
@@ -167,7 +166,7 @@ class ActionExpert(nn.Module):
 
     def forward(self, x: Tensor, context: Context, modulations: Sequence[Tensor]) -> Tensor:
         """Transform the suffix `x` [B, U, width]."""
-        if self.is_fused and not self.training and x.shape[:2].numel() <= _MOST_FUSED_ROWS:
+        if self.is_fused and not self.training and x.shape[:2].numel() <= MOST_FUSED_ROWS:
             from trainers.models.pi0.on_torch.fused.expert import transform
 
             return transform(self, x, *context, modulations)
