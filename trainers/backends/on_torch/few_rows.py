@@ -56,8 +56,13 @@ def prefetch(spans):
             start, size = spans[index]
             share = tl.cdiv(size, 128 * blocks) * 128
             if block * share < size:
-                own = [start.to(tl.int64) + block * share, tl.minimum(share, size - block * share)]
-                tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", own, tl.int32, is_pure=False, pack=1)
+                prefetch_bytes(start.to(tl.int64) + block * share, tl.minimum(share, size - block * share))
+
+
+@triton.jit
+def prefetch_bytes(start, count):
+    if _OVERLAPS:
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [start.to(tl.int64), count], tl.int32, is_pure=False, pack=1)
 
 
 class Tile(NamedTuple):

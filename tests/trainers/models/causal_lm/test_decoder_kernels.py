@@ -16,12 +16,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 
 
 @needs_triton
-@pytest.mark.parametrize(("family", "few"), [("qwen2", 64), ("qwen3", 64), ("llama", 0)])
-def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, few, monkeypatch):
+@pytest.mark.parametrize(("family", "cores"), [("qwen2", 132), ("qwen3", 22), ("llama", 0)])
+def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, cores, monkeypatch):
+    """With 22 cores, a block of the gate has two pieces and may reach past the weights. With none, Torch multiplies."""
     from trainers.models.causal_lm.on_torch import decoder_kernels, product_kernel
 
-    for limit in ("_FEW", "_FEW_GATED", "_SMALL"):
-        monkeypatch.setattr(product_kernel, limit, few)
+    monkeypatch.setattr(product_kernel, "_CORES", cores)
     sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
     model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
     monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))
@@ -52,6 +52,21 @@ def test_the_kernel_draws_the_same_tokens(temperature):
         )
         arrays = *rows, torch.rand(9001) < 0.3, torch.tensor(temperature)
     torch.testing.assert_close(drawing_kernel.draw(*arrays), draw(*arrays))
+
+
+@needs_hopper
+@pytest.mark.parametrize("pair", [1, 2])
+@pytest.mark.parametrize("rows", [16, 32, 64, 128])
+def test_every_block_gives_a_product_the_same_bits(rows, pair):
+    from trainers.models.causal_lm.on_torch.product_kernel import _COLUMNS, _Block, _parts
+
+    torch.manual_seed(0)
+    x, weights = (torch.randn(shape, device="cuda").bfloat16() / 6 for shape in ((200, 1024), (pair, 640, 1024)))
+    first, *others = (_parts(x, weights, 1, _Block(rows, columns), ())[0] for columns in _COLUMNS)
+    products = (x.double() @ weights.double().mT).bfloat16()
+    expected = products[0] if pair == 1 else torch.nn.functional.silu(products[0].float()) * products[1]
+    torch.testing.assert_close(first, expected.bfloat16(), rtol=2**-6, atol=1e-3)
+    assert all(torch.equal(first, other) for other in [*others, _parts(x, weights, 1, _Block(16, 64), ())[0]])
 
 
 @needs_hopper

@@ -78,18 +78,17 @@ class Decoder:
         self.layers = [layer(f"model.layers.{index}.") for index in range(self.size.depth)]
         self._embedding, self.norm = merged(EMBEDDING), scale("model.norm")
         self._head = self._embedding if self.size.tied else merged(HEAD)
-        self._rotations = rotations(blueprint)
+        self.rotations = rotations(blueprint)
         self._before, self._after, self._logits = (
             compiled(function, blueprint.compile_mode) for function in (_before_attention, _after_attention, _logits)
         )
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The first layer's input, and RoPE's cosines and sines."""
-        return F.embedding(tokens, self._embedding), [varying(table[positions], 0) for table in self._rotations]
+    def embed(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self._embedding)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
         """The last layer's output at the `wanted` tokens, or at all."""
-        x, (cos, sin) = self.embed(tokens, positions)
+        x, (cos, sin) = self.embed(tokens), (varying(table[positions], 0) for table in self.rotations)
         for number, layer in enumerate(self.layers):
             query, key_value = self._before(varying(x, 0), layer, cos, sin, self.size.kv_heads, self.size.norm_epsilon)
             seen = attend(number, query, key_value)

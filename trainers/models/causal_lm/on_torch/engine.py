@@ -49,8 +49,8 @@ class TorchEngine:
             rows = _filled_up(rows, self._graph_rows(count))
         else:
             rows = rows._replace(pages=rows.pages[:, : pages_for(rows.position.max() + steps)])
-        tokens, log_probs = zip(*self._step.repeated(steps, rows), strict=True)
-        return to_numpy(torch.stack(tokens, dim=1))[:count], to_numpy(torch.stack(log_probs, dim=1))[:count]
+        tokens, log_probs = (torch.stack(own, dim=1) for own in zip(*self._step.repeated(steps, rows), strict=True))
+        return to_numpy(tokens)[:count], to_numpy(log_probs)[:count]
 
     def _graph_rows(self, count: int) -> int:
         return min(max(_FEWEST_ROWS, 1 << (count - 1).bit_length()), math.ceil(self._slots / _ROW_BLOCK) * _ROW_BLOCK)
@@ -93,7 +93,6 @@ class _CachedModel:
     def step(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Read each row's last token, and move `rows` on to the next in place."""
         position, lengths = rows.position, rows.position + 1
-        places = PAGE * rows.pages.gather(1, position[:, None] // PAGE)[:, 0].long() + position % PAGE
 
         def seen(query: Tensor, cache: Tensor, *ahead: Tensor) -> Tensor:
             return (self.kernel or paged_attention.plain)(query, cache, rows.pages, lengths, *ahead)
@@ -105,13 +104,14 @@ class _CachedModel:
         if self._is_fused:
             from trainers.models.causal_lm.on_torch import decoder_kernels
 
-            hidden = decoder_kernels.hidden(self._decoder, rows.token, position, self._caches, places, seen)
+            hidden = decoder_kernels.hidden(self._decoder, rows, self._caches, seen)
         else:
+            places = PAGE * rows.pages.gather(1, position[:, None] // PAGE)[:, 0].long() + position % PAGE
             hidden = self._decoder.hidden(rows.token, position, attend)
         token, log_prob = self._next(hidden, rows)
         rows.token.copy_(token)
         rows.drawn.add_(1)
-        position.copy_(lengths.clamp(max=self._capacity - 1))
+        torch.clamp(lengths, max=self._capacity - 1, out=position)
         return token, log_prob
 
     def _next(self, hidden: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:

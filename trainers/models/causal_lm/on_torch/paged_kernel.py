@@ -13,11 +13,10 @@ from trainers.backends.on_torch.few_rows import EARLY, prefetch, spans, wait
 
 _RANGE = 8  # pages
 _MERGED = 16  # ranges at once
-_MOST_AHEAD = 2**23  # bytes
 
 
 def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor, *ahead: Tensor) -> Tensor:
-    """At its end, the card's cache fetches the weights that are `ahead`, if they are small.
+    """At its end, the card's cache fetches the weights that are `ahead`.
 
     All tensors must be contiguous. `pages` and `lengths` are read while the kernel before this one still runs.
     """
@@ -25,7 +24,7 @@ def attend(query: Tensor, cache: Tensor, pages: Tensor, lengths: Tensor, *ahead:
     group, ranges, out = heads // kv_heads, triton.cdiv(pages.shape[1], _RANGE), torch.empty_like(query)
     parts = out if ranges == 1 else query.new_empty(rows, heads, ranges, width, dtype=torch.float32)
     log_totals = query.new_empty(rows, heads, ranges, dtype=torch.float32)
-    fetched = spans(*(weight for weight in ahead if weight.nbytes <= _MOST_AHEAD))
+    fetched = spans(*ahead)
     _attend_to_range[rows, kv_heads, ranges](
         query, cache, pages, lengths, parts, log_totals, fetched if ranges == 1 else (), pages.shape[1], ranges,
         width**-0.5, kv_heads, group, max(16, triton.next_power_of_2(group)), width, page, _RANGE * page, page // 2,
