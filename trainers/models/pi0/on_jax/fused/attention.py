@@ -32,7 +32,8 @@ def in_ranges(prefix: jax.Array) -> jax.Array:
 def bias_for(mask: jax.Array, heads: int) -> jax.Array:
     """A `mask` [B, U, S + U] as `attend` takes it: what is added to each query's score of each key in the ranges."""
     prefix, own = jnp.split(padded(mask, 1), [mask.shape[2] - mask.shape[1]], axis=2)
-    sees = jnp.concatenate([padded(prefix, 2, _SPAN), padded(padded(own, 2)[..., ::-1], 2, _SPAN)[..., ::-1]], axis=2)
+    own = jnp.flip(padded(jnp.flip(padded(own, 2), 2), 2, _SPAN), 2)  # its ranges are filled up in front
+    sees = jnp.concatenate([padded(prefix, 2, _SPAN), own], axis=2)
     # Not infinite, as a whole range may be hidden. The merge then gives it no weight.
     return jnp.tile(jnp.where(sees, 0, jnp.float32(-1e30)), (1, heads, 1))
 

@@ -43,6 +43,7 @@ def transform_for(expert: Any, context: Context) -> Transform:
     layers, bias = list(map(Layer.of, plain, context.cache)), bias_for(context.mask, heads)
     norms = [*(norm for own in plain for norm in (own.attention_norm, own.mlp_norm)), expert.norm]
     scales = [norm.scale.read() for norm in norms if norm.scale is not None]
+    # pi0's norms are not modulated: they shift nothing, and their gates are open.
     constant = jnp.array([[own, jnp.zeros_like(own), jnp.ones_like(own)] for own in scales]).reshape(1, -1)
     turning = _turning(context.rotation, heads)
 
@@ -59,10 +60,8 @@ def transform_for(expert: Any, context: Context) -> Transform:
 
 def _turning(rotation: Rotation, heads: int) -> Rotation:
     """RoPE for all of a row's heads [B, N + 2, U, 2, H / 2]: the factors of each half, and of the other half."""
-    (cos, sin), turns = (
-        (padded(own, 1)[:, None] for own in rotation),
-        jnp.arange(heads + 2).reshape(-1, 1, 1, 1) <= heads,
-    )
+    cos, sin = (padded(own, 1)[:, None] for own in rotation)
+    turns = jnp.arange(heads + 2).reshape(-1, 1, 1, 1) <= heads  # all but the value
     return jnp.where(turns, cos, 1), jnp.where(turns, jnp.concatenate([-sin, sin], axis=-2), 0)
 
 
