@@ -19,6 +19,9 @@ from registry.schema.models.sizes import (
 from robots.spec import SLOTS
 from trainers.core.batch import BatchShape
 
+EPSILON = 1e-6
+"""The epsilon of Gemma's norm."""
+
 FUSED_EXPERT, MOST_FUSED_ROWS = GEMMA_SIZES["gemma_300m"], 512
 """The expert, and the action tokens in a batch, for which each backend's kernels are cut."""
 

@@ -38,6 +38,14 @@ class Observation(NamedTuple):
     suffix_mask: Array  # bool [B, U, S + U]
 
 
+class Context(NamedTuple):
+    """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
+
+    cache: list[tuple[Array, Array]]  # each layer's keys and values
+    rotation: tuple[Array, Array]  # RoPE's cosines and sines
+    mask: Array  # bool [B, U, S + U]
+
+
 class FlowBatch(NamedTuple):
     """An observation, a point on the path from actions to noise, and the velocity to predict there.
 

@@ -17,8 +17,8 @@ from trainers.backends.on_jax.layers import Attention, Dense, side_by_side
 from trainers.backends.on_jax.stack import Stage, costly, stack
 from trainers.backends.on_jax.weights import Weights
 from trainers.models.pi0.architecture import FUSED_EXPERT, MOST_FUSED_ROWS, Architecture
-from trainers.models.pi0.inputs import Observation, rope_frequencies
-from trainers.models.pi0.on_jax.layers import Context, Einsum, KeyValue, RMSNorm, Rotation, Transform
+from trainers.models.pi0.inputs import Context, Observation, rope_frequencies
+from trainers.models.pi0.on_jax.layers import Einsum, KeyValue, RMSNorm, Rotation, Transform
 from trainers.models.pi0.projections import gemma_projections, modulators
 
 

@@ -1,30 +1,20 @@
-"""Gemma's projections and its norm, and what its layers pass on."""
+"""Gemma's projections and its norm, and the types that its layers pass on."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backends.on_jax.weights import Weights
+from trainers.models.pi0.architecture import EPSILON
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
-
-EPSILON = 1e-6
 
 KeyValue = tuple[jax.Array, jax.Array]
 Rotation = tuple[jax.Array, jax.Array]
 Transform = Callable[[jax.Array, Sequence[jax.Array]], jax.Array]
 """Transforms a suffix [B, U, width], given the modulation of each norm or all of those side by side."""
-
-
-class Context(NamedTuple):
-    """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
-
-    cache: list[KeyValue]
-    rotation: Rotation
-    mask: jax.Array
 
 
 class Einsum(nnx.Module):

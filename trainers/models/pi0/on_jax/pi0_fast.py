@@ -10,8 +10,9 @@ from trainers.backends.on_jax.weights import Slices
 from trainers.core.leaves import unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
+from trainers.models.pi0.inputs import Context
 from trainers.models.pi0.on_jax.gemma import read_on, rotation_at
-from trainers.models.pi0.on_jax.layers import Context, KeyValue, RMSNorm
+from trainers.models.pi0.on_jax.layers import KeyValue, RMSNorm
 from trainers.models.pi0.on_jax.paligemma import PaliGemma
 
 _Progress = tuple[jax.Array, jax.Array, jax.Array, list[KeyValue]]

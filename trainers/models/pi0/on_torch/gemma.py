@@ -6,7 +6,6 @@ the action expert reads them: in training and in sampling alike.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from trainers.backends.on_torch.layers import Dense, Rotation, gelu, rotate, sid
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
 from trainers.models.pi0.architecture import FUSED_EXPERT, MOST_FUSED_ROWS, Architecture
-from trainers.models.pi0.inputs import Observation, rope_frequencies
+from trainers.models.pi0.inputs import Context, Observation, rope_frequencies
 from trainers.models.pi0.on_torch.layers import Einsum, RMSNorm
 from trainers.models.pi0.projections import gemma_projections, modulators
 
@@ -116,14 +115,6 @@ class LanguageModel(nn.Module):
             x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1 and not whole)
             cache.append(key_value)
         return x, cache
-
-
-class Context(NamedTuple):
-    """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
-
-    cache: list[KeyValue]
-    rotation: Rotation
-    mask: Tensor
 
 
 def read_on(

@@ -5,10 +5,9 @@ from torch import Tensor, nn
 
 from trainers.backends.on_torch.fp8 import Fp8Product
 from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.models.pi0.architecture import EPSILON
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.projections import Projection
-
-EPSILON = 1e-6
 
 
 class Einsum(nn.Module):

@@ -14,8 +14,8 @@ from trainers.core.leaves import layers_of, unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.flow import NoisyStep, Steps, log_density
-from trainers.models.pi0.inputs import FlowBatch, Observation
-from trainers.models.pi0.on_torch.gemma import ActionExpert, Context
+from trainers.models.pi0.inputs import Context, FlowBatch, Observation
+from trainers.models.pi0.on_torch.gemma import ActionExpert
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 

@@ -10,7 +10,8 @@ from trainers.backends.on_torch.holding import Parameters
 from trainers.core.leaves import unstacked
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.fast_inputs import Decoding, TokenBatch
-from trainers.models.pi0.on_torch.gemma import Context, KeyValue, read_on, rotation_at
+from trainers.models.pi0.inputs import Context
+from trainers.models.pi0.on_torch.gemma import KeyValue, read_on, rotation_at
 from trainers.models.pi0.on_torch.layers import RMSNorm
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from trainers.backends.on_torch.few_rows import EARLY, Norm, Tile, add_and_norm, gated, split_product, sum_of, wait
 from trainers.backends.on_torch.layers import Rotation
 from trainers.core.batch import map_arrays
+from trainers.models.pi0.architecture import EPSILON
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.on_torch.fused.attention import Attention, heads_of
-from trainers.models.pi0.on_torch.layers import EPSILON
 
 _NARROWING, _WIDENING = Tile(64, 64, 6), Tile(32, 64, 6)
 _SPLITS = 8  # of a narrowing product
