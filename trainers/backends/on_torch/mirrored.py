@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.holding import Tensors
+from trainers.backends.on_torch.overlap import Overlap
 from trainers.backends.on_torch.runner import Runner
 from trainers.backends.on_torch.spread import SpreadHolding
 from trainers.core.leaves import Leaf
@@ -39,7 +40,9 @@ class MirroredHolding(SpreadHolding):
     def build(self, weights: Tensors) -> tuple[Runner, Tensors]:
         sharded = (leaf for leaf in self._blueprint.leaves if not self.is_whole(leaf))
         self._mirror = {key: self.whole(leaf, weights[key]) for leaf in sharded for key in leaf.keys}
-        return super().build(weights | self._mirror)[0], weights
+        runner, _ = super().build(weights | self._mirror)
+        self._overlap = Overlap(runner, self._parameters)
+        return runner, weights
 
     def attach(self, gradients: Tensors) -> None:
         self._totals = {key: torch.zeros_like(whole, dtype=torch.float32) for key, whole in self._mirror.items()}
@@ -56,13 +59,15 @@ class MirroredHolding(SpreadHolding):
         self._shown = None
 
     def reduce(self, gradients: Tensors) -> None:
-        for key, own in gradients.items():
-            if (total := self._totals.get(key)) is None:
-                _average(own, dist.group.WORLD)
-                continue
-            _reduce_scatter(part := torch.empty_like(own), total.view(-1), dist.ReduceOp.AVG, self._group)
-            own += _average(part, self._mesh.get_group("replica"))
-            total.zero_()
+        self._overlap.when_summed(gradients, lambda key: self._reduce(gradients[key], self._totals.get(key)))
+
+    def _reduce(self, own: Tensor, total: Tensor | None) -> None:
+        if total is None:
+            _average(own, dist.group.WORLD)
+            return
+        _reduce_scatter(part := torch.empty_like(own), total.view(-1), dist.ReduceOp.AVG, self._group)
+        own += _average(part, self._mesh.get_group("replica"))
+        total.zero_()
 
     def _gather(self, own: Tensor, whole: Tensor) -> Tensor:
         _all_gather(whole.view(-1), own, self._group)
