@@ -2,22 +2,13 @@
 
 import types
 
-import attrs
 import pytest
 import torch
 
-import registry
-from registry.schema.models.sizes import GEMMA_SIZES, VISION_SIZES
 from tests.helpers import needs_gpu
-from tests.trainers.learners import pi0_blueprint
-from tests.vectors import REFERENCE, read_arrays
+from tests.trainers.learners import tiny_pi05
 from trainers.backends import interface as backends
 from trainers.backends.on_torch import overlap
-from trainers.checkpoint.folder import Checkpoint
-from trainers.core.batch import BatchShape
-from trainers.core.leaves import fresh_weights
-from trainers.models.pi0.inputs import flow_batch
-from trainers.models.pi0.sizes import architecture_of
 
 
 def once(module, batch, _):
@@ -34,22 +25,11 @@ def penalised(module, batch, _):
     return module.loss(batch).mean(1) + penalty, {}
 
 
-def followed(dtype, **options):
-    """A learner whose passes leave marks, its gradient sums and a batch."""
-    architecture, given = architecture_of(Checkpoint(REFERENCE / "pi05"))[0], read_arrays("pi05/vectors.npz")["in"]
-    sizes = {"vision": VISION_SIZES["tiny"], "language": GEMMA_SIZES["tiny"], "expert": GEMMA_SIZES["tiny"]}
-    blueprint = pi0_blueprint(attrs.evolve(architecture, **sizes), "torch", dtype, **options)
-    weights = {"params": fresh_weights(0, noise_for_zeros=True)}
-    learner = backends.load("torch").learner(blueprint, registry.AdamW(), None, weights, 0)
-    batch = flow_batch(given, given["noise"], given["time"], BatchShape.covering(given, 5), blueprint.architecture)
-    return learner, learner._state["gradient"], batch
-
-
 @pytest.mark.parametrize("objective", [once, twice, penalised])
 @pytest.mark.parametrize(("dtype", "recompute"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
 def test_a_gradient_is_whole_at_the_marks_that_its_exchange_waits_for(monkeypatch, objective, dtype, recompute):
-    learner, sums, batch = followed(dtype, recompute=recompute)
-    moments, waited, early = [], [], set()
+    learner, batch = tiny_pi05(dtype, recompute=recompute)
+    sums, moments, waited, early = learner._state["gradient"], [], [], set()
 
     class Mark:
         def record(self):
@@ -74,7 +54,8 @@ def test_a_gradient_is_whole_at_the_marks_that_its_exchange_waits_for(monkeypatc
 @needs_gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_recorded_pass_is_still_running_when_whole_gradients_are_exchanged(dtype):
-    learner, sums, batch = followed(dtype)
+    learner, batch = tiny_pi05(dtype)
+    sums = learner._state["gradient"]
     marked, found = overlap.Overlap(learner._runner, learner._holding._parameters), {}
 
     def slow_down(_stage, _args, result):

@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainers.backends.on_torch import norms
 from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.core.leaves import Scope
 
 Rotation = tuple[Tensor, Tensor]
 """RoPE's cosines and sines."""
+
+_EPSILON = 1e-6
 
 
 class Dense(nn.Module):
@@ -63,9 +66,15 @@ class LayerNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
         scale, bias = like(wide, self.scale), like(wide, self.bias)
-        if torch.compiler.is_compiling():  # the compiler's own variance divides at each value
-            return (rms_norm(wide - wide.mean(dim=-1, keepdim=True), scale, 1e-6) + bias).to(x.dtype)
-        return F.layer_norm(wide, scale.shape, scale, bias, eps=1e-6).to(x.dtype)
+        if torch.compiler.is_compiling():
+            return norms.layer_norm(x, scale, bias, _EPSILON)
+        return F.layer_norm(wide, scale.shape, scale, bias, eps=_EPSILON).to(x.dtype)
+
+    def forked(self, x: Tensor, readers: int) -> Sequence[Tensor]:
+        """`x` for the residual path, and its norm for each of so many `readers`."""
+        if norms.has_kernel(x):
+            return norms.forked(x, like(x.float(), self.scale), like(x.float(), self.bias), _EPSILON, readers)
+        return x, *[self(x)] * readers
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -74,12 +83,6 @@ def gelu(x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
     wide = x.float()
     return (wide * torch.sigmoid(wide * (1.5957691216 + 0.0713548163 * wide * wide))).to(x.dtype)
-
-
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    """Llama's norm."""
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + epsilon) * scale).to(x.dtype)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

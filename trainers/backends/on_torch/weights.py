@@ -46,15 +46,27 @@ def like(x: Tensor, weight: Tensor, member: int | None = None) -> Tensor:
     return part(weight, member).to(x.dtype)
 
 
-def product(x: Tensor, weight: Tensor, axes: int, member: int | None = None, bias: Tensor | None = None) -> Tensor:
-    """The product of `x` with a weight, over the last `axes` axes of `x`."""
+def product(
+    x: Tensor,
+    weight: Tensor,
+    axes: int,
+    member: int | None = None,
+    bias: Tensor | None = None,
+    *,
+    bias_apart: bool = False,
+) -> Tensor:
+    """The product of `x` with a weight, over the last `axes` axes of `x`. A `bias_apart` is left to the next kernel."""
     rows, shape = x.flatten(-axes).flatten(0, -2), part(weight, member).shape[axes:]
     bias = None if bias is None else like(x, bias).flatten()
     if weight.dtype == torch.bfloat16 and (total := total_of(weight)) is not None:
-        y = _Product.apply(rows, weight, bias, total, member)
+        y = _Product.apply(rows, weight, bias, total, member, bias_apart)
     else:
-        y = F.linear(rows, like(x, weight, member).reshape(rows.shape[1], -1).T, bias)
+        y = _linear(rows, like(x, weight, member).reshape(rows.shape[1], -1), bias, bias_apart)
     return y.view(*x.shape[:-axes], *shape)
+
+
+def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None, bias_apart: bool) -> Tensor:
+    return rows @ matrix + bias if bias_apart and bias is not None else F.linear(rows, matrix.T, bias)
 
 
 def rows_of(table: Tensor, indices: Tensor) -> Tensor:
@@ -88,18 +100,19 @@ def add_product(total: Tensor, rows: Tensor, dy: Tensor, member: int | None) -> 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor, member: int | None
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor, member: int | None, bias_apart: bool
     ) -> Tensor:
         ctx.save_for_backward(rows, weight)
         ctx.total, ctx.member, ctx.has_bias = total, member, bias is not None
-        return F.linear(rows, part(weight, member).view(rows.shape[1], -1).T, bias)
+        return _linear(rows, part(weight, member).view(rows.shape[1], -1), bias, bias_apart)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         add_product(ctx.total, rows, dy, ctx.member)
         dx = dy @ part(weight, ctx.member).view(rows.shape[1], -1).T
-        return dx, None, dy.sum(dim=0) if ctx.has_bias else None, None, None
+        # The sum comes last, so that the compiler reads `dy` and does not compute it again.
+        return dx, None, dy.sum(dim=0) if ctx.has_bias else None, None, None, None
 
 
 class _Read(torch.autograd.Function):

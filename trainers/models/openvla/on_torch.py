@@ -9,7 +9,8 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.holding import Parameters
-from trainers.backends.on_torch.layers import Linear, Rotation, rms_norm, rotate
+from trainers.backends.on_torch.layers import Linear, Rotation, rotate
+from trainers.backends.on_torch.norms import rms_norm
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights
 from trainers.core.leaves import Scope

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.compiler import compiled, varying
-from trainers.backends.on_torch.layers import rms_norm
+from trainers.backends.on_torch.norms import rms_norm
 from trainers.core.leaves import Leaf
 from trainers.models.causal_lm.architecture import EMBEDDING, HEAD, Sized
 from trainers.models.causal_lm.on_torch.model import rotations

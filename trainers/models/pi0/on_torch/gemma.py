@@ -62,28 +62,27 @@ class GemmaLayer(nn.Module):
         keys_only: bool = False,
     ) -> tuple[Tensor | None, KeyValue]:
         """The next `x` [B, S, width] unless `keys_only`, and this layer's own keys and values."""
-        y, gate = self.attention_norm(x, modulations[0])
+        x, y, again, gate = self.attention_norm.forked(x, modulations[0])
         key, value = self.key_value(y).unbind(2)
         own = key, value = rotate(key, rotation), value.contiguous()
         if keys_only:
             return None, own
-        query = rotate(self.query(y), rotation)
+        query = rotate(self.query(again), rotation)
         if prefix is None:
             heads = prefix_attention(query, key, value, mask)
         else:
             key, value = torch.cat([prefix[0], key], dim=1), torch.cat([prefix[1], value], dim=1)
             heads = few_queries_attention(query, key, value, mask)
-        x = _add(x, gate, self.output(heads))
+        return self._after_mlp(_add(x, gate, self.output(heads)), modulations[1]), own
 
-        y, gate = self.mlp_norm(x, modulations[1])
-        return _add(x, gate, self._mlp(y)), own
-
-    def _mlp(self, x: Tensor) -> Tensor:
+    def _after_mlp(self, x: Tensor, modulation: Tensor | None) -> Tensor:
         gate_up, down = self.gate_up.in_fp8, self.down.in_fp8
         if gate_up is not None and down is not None and self.down.lora_a is None and fp8_mlp.is_possible(x, down):
-            return fp8_mlp.gated_mlp(x, gate_up, down)
-        opening, content = self.gate_up.pair(x)
-        return self.down(gelu(opening) * content)
+            y, gate = self.mlp_norm(x, modulation)
+            return _add(x, gate, fp8_mlp.gated_mlp(y, gate_up, down))
+        x, y, again, gate = self.mlp_norm.forked(x, modulation)
+        opening, content = self.gate_up.pair(y, again)
+        return _add(x, gate, self.down(gelu(opening) * content))
 
 
 def _add(x: Tensor, gate: Tensor | None, branch: Tensor) -> Tensor:

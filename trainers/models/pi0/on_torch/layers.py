@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from trainers.backends.on_torch import norms
 from trainers.backends.on_torch.fp8 import Fp8Product
 from trainers.backends.on_torch.weights import Weights, like, product
 from trainers.models.pi0.architecture import EPSILON
@@ -24,11 +25,11 @@ class Einsum(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self._adapted(x, self.in_fp8(x) if self.in_fp8 else self._product(x, None), None)
 
-    def pair(self, x: Tensor) -> list[Tensor]:
-        """The results of the two projections that the weight stacks."""
+    def pair(self, x: Tensor, again: Tensor) -> list[Tensor]:
+        """The results of the two projections that the weight stacks. The second reads `x` as `again`."""
         if self.in_fp8:
             return [self._adapted(x, y, member) for member, y in enumerate(self.in_fp8(x).chunk(2, dim=-1))]
-        return [self._adapted(x, self._product(x, member), member) for member in (0, 1)]
+        return [self._adapted(own, self._product(own, member), member) for member, own in enumerate((x, again))]
 
     def _product(self, x: Tensor, member: int | None) -> Tensor:
         if self.projection.axes:
@@ -58,3 +59,11 @@ class RMSNorm(nn.Module):
         assert modulation is not None
         scale, shift, gate = by_step(modulation).chunk(3, dim=-1)
         return (normed * (1 + scale.float()) + shift).to(x.dtype), gate
+
+    def forked(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """`x` for the residual path, its norm for each of two readers, and the gate."""
+        if self.scale is not None and norms.has_kernel(x):
+            x, y, again = norms.forked(x, 1 + like(x.float(), self.scale), None, EPSILON, 2)
+            return x, y, again, None
+        y, gate = self(x, modulation)
+        return x, y, y, gate

@@ -9,7 +9,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch.attention import attention
 from trainers.backends.on_torch.layers import Dense, LayerNorm, gelu, side_by_side
 from trainers.backends.on_torch.stack import Stack
-from trainers.backends.on_torch.weights import Weights, like, product
+from trainers.backends.on_torch.weights import Weights, product
 from trainers.models.pi0.architecture import Architecture
 
 
@@ -30,12 +30,12 @@ class EncoderBlock(nn.Module):
         self.down = Dense(weights / "MlpBlock_0/Dense_1")
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.attention_norm(x)
-        heads = [project(y) for project in self.inputs]
+        x, *normed = self.attention_norm.forked(x, len(self.inputs))
+        heads = [project(y) for project, y in zip(self.inputs, normed, strict=True)]
         x = x + self.output(attention(*(heads if len(heads) == 3 else heads[0].chunk(3, dim=-2))))
+        x, y = self.mlp_norm.forked(x, 1)
         # The compiler pads these rows, and cuBLAS would then need the bias copied into each. GELU's kernel adds it.
-        y = product(self.mlp_norm(x), self.up.kernel, 1) + like(x, self.up.bias)
-        return x + self.down(gelu(y))
+        return x + self.down(gelu(product(y, self.up.kernel, 1, bias=self.up.bias, bias_apart=True)))
 
 
 class SigLIP(nn.Module):
