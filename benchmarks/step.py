@@ -39,7 +39,7 @@ class Training:
         if card_bytes:
             self.device = limited(self.device, config.backend, card_bytes)
         model, _ = workload.random_batches(config, 1, self.rng)
-        self.fit = memory.fit(model, self.device)
+        self.fit = memory.fit(model, self.device, uneven=True)
         options = self.placement.options(config, recompute=self.fit.recompute, mirrored=self.fit.mirrored)
         blueprint = model.blueprint(options)
         state = {"params": workload.random_weights}
@@ -49,13 +49,14 @@ class Training:
 
     def batches(self, batch_size: int) -> list[list[FlowBatch]]:
         model, batches = workload.random_batches(attrs.evolve(self.config, batch_size=batch_size), 2, self.rng)
-        return [split(model.collate(batch), self.fit.micro_batch_size) for batch in batches]
+        return [split(model.collate(batch), self.fit.sizes(batch_size)) for batch in batches]
 
     def step(self, batches: list[list[FlowBatch]], index: int, *, wait: bool = True) -> None:
         """Unless it waits, it returns while the optimizer runs, and the host prepares the next step as in `train`."""
         rate, clip = self.config.lr_schedule.learning_rate(index), self.config.optimizer.clip_gradient_norm
         parts = batches[index % 2]
-        how = {"weight": 1 / len(parts), "learning_rate": rate, "max_norm": clip}
+        rows = [len(part.velocity) for part in parts]
+        how = {"weight": [own / sum(rows) for own in rows], "learning_rate": rate, "max_norm": clip}
         self.updates.append(update(self.learner, self.objective, parts, self.placement, **how))
         if wait:
             self.learner.peak_memory_bytes()

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,9 @@ class LearnerTraining(abc.ABC):
         self.others[name] = self.placement.backend.learner(blueprint, self.config.optimizer, None, state, updates)
         return self.others[name]
 
-    def update(self, step: int, micro_batches: Iterable[Arrays], weight: float, *, replayable: bool = False) -> Update:
+    def update(
+        self, step: int, micro_batches: Iterable[Arrays], weight: float | Sequence[float], *, replayable: bool = False
+    ) -> Update:
         """Take one update of the served learner on the algorithm's objective, at the learning rate of `step`."""
         config = self.config
         objective = Objective(config.algorithm.code_on(config.backend), config.algorithm, replayable)

@@ -1,7 +1,8 @@
 """One optimizer update, from any number of micro-batches."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,15 +45,16 @@ def update(
     micro_batches: Iterable[Arrays],
     placement: Placement,
     *,
-    weight: float,
+    weight: float | Sequence[float],
     learning_rate: float,
     max_norm: float,
 ) -> Update:
-    """Update the weights along the sum of the micro-batches' gradients, each times `weight`.
+    """Update the weights along the sum of the micro-batches' gradients, each times `weight` or its own of those.
 
     All processes must have equally many micro-batches.
     """
-    pending = [learner.accumulate(objective, batch, weight) for batch in watchdog.paced(micro_batches)]
+    weights = iter(weight) if isinstance(weight, Sequence) else itertools.repeat(weight)
+    pending = [learner.accumulate(objective, batch, next(weights)) for batch in watchdog.paced(micro_batches)]
     grad_norm = learner.descend(learning_rate, max_norm)
     if not pending:
         return Update([], {}, grad_norm)

@@ -1,5 +1,6 @@
 """Batches of NumPy arrays: their shape, and cutting and joining them by rows."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,11 +79,14 @@ def join(parts: Sequence[Arrays]) -> Arrays:
     return map_arrays(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def split(batch: Arrays, size: int) -> list[Arrays]:
-    """Split a batch into micro-batches of `size` rows, which are views."""
+def split(batch: Arrays, size: int | Sequence[int]) -> list[Arrays]:
+    """Split a batch into micro-batches of `size` rows, or of each one's own size. They are views."""
     lengths: list[int] = []
     map_arrays(lambda array: lengths.append(len(array)), batch)
-    return [map_arrays(operator.itemgetter(slice(start, start + size)), batch) for start in range(0, lengths[0], size)]
+    starts = list(
+        itertools.accumulate(size[:-1], initial=0) if isinstance(size, Sequence) else range(0, lengths[0], size)
+    )
+    return [map_arrays(operator.itemgetter(slice(*own)), batch) for own in itertools.pairwise([*starts, None])]
 
 
 def copy_of_row(batch: Arrays, row: int) -> Arrays:

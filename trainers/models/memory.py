@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import attrs
 import numpy as np
@@ -18,6 +19,7 @@ GIB = 2**30
 _HEADROOM = 0.97  # for the libraries' workspaces
 _BUSY_TOKENS = 2048  # in a smaller micro-batch, its fixed costs exceed those of recomputing
 _BUSY_TOKENS_WITH_GATHERS = 8192  # where each also exchanges all weights and gradients
+_FEWER_PASSES = 0.75  # that micro-batches of two sizes must take, as each size is compiled
 
 
 @attrs.frozen
@@ -28,6 +30,10 @@ class Fit:
     recompute: bool
     estimated_bytes: int | None
     mirrored: bool
+
+    def sizes(self, share: int) -> list[int]:
+        """The micro-batches of a device's share of a batch, the larger ones first. They differ by one row at most."""
+        return [len(rows) for rows in np.array_split(range(share), math.ceil(share / self.micro_batch_size))]
 
 
 def value_bytes(dtype: str) -> int:
@@ -75,7 +81,13 @@ def micro_batch_sizes(batch_size: int, at_most: int | None) -> list[int]:
 
 
 def fit(
-    spec: PolicySpec, device: Device, *, devices: int = 1, at_most: int | None = None, earlier: int | None = None
+    spec: PolicySpec,
+    device: Device,
+    *,
+    devices: int = 1,
+    at_most: int | None = None,
+    earlier: int | None = None,
+    uneven: bool = False,
 ) -> Fit:
     """Choose the micro-batch: the config's, or else the fastest that fits.
 
@@ -86,21 +98,22 @@ def fit(
 
     Args:
         earlier: The micro-batch of the run that is being resumed, which is kept if it still fits.
+        uneven: Whether the micro-batch may leave a remainder, where that saves enough passes. See `Fit.sizes`.
     """
     config = spec.config
     if not is_spread(config) and (devices > 1 or cluster.is_wanted(config)):  # the estimate reads only the config
         config = attrs.evolve(config, cluster=attrs.evolve(config.cluster, workers=devices))
-    best = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier)
+    best = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier, uneven)
     if best.estimated_bytes and not (best.mirrored or config.fsdp_gather):
         with contextlib.suppress(UserError):
             config = attrs.evolve(config, fsdp_gather="step")
-            other = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier)
+            other = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier, uneven)
             is_busy = other.micro_batch_size >= min(best.micro_batch_size, _BUSY_TOKENS / spec.longest_sequence)
             return other if is_busy and _has_room(device, other.estimated_bytes) else best
     return best
 
 
-def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, earlier: int | None) -> Fit:
+def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, earlier: int | None, uneven: bool) -> Fit:
     config, way = spec.config, functools.partial(Fit, mirrored=is_mirrored(spec.config))
     share = max(1, config.batch_size // devices)
     sizes = micro_batch_sizes(share, earlier or at_most)
@@ -111,7 +124,9 @@ def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, ea
     if fits := [way(*how, need) for how, need in needs.items() if _has_room(device, need)]:
         fewest = (_BUSY_TOKENS_WITH_GATHERS if gathers_layers(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)
-        return fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])
+        best = fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])
+        may_grow = uneven and not (best.recompute or config.micro_batch_size)
+        return _grown(best, spec, device, share, earlier or at_most or share) if may_grow else best
     if config.micro_batch_size and state_bytes(spec) < device.memory_bytes:
         return way(config.micro_batch_size, True, needed)  # only an estimate speaks against what was asked for
 
@@ -122,6 +137,15 @@ def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, ea
         f"weights and optimizer state, and the {device.name} has {device.memory_bytes / GIB:.0f} GiB free. Use a "
         f"larger device, or {', or '.join(fixes)}."
     )
+
+
+def _grown(even: Fit, spec: PolicySpec, device: Device, share: int, at_most: int) -> Fit:
+    """The fit with the fewest passes over the `share`, if its micro-batches need not be equal."""
+    for passes in range(1, 1 + int(_FEWER_PASSES * share / even.micro_batch_size)):
+        size = math.ceil(share / passes)
+        if size <= at_most and _has_room(device, needed := spec.step_bytes(size, device, recompute=False)):
+            return attrs.evolve(even, micro_batch_size=size, estimated_bytes=needed)
+    return even
 
 
 def _has_room(device: Device, needed: int | None) -> bool:

@@ -26,8 +26,11 @@ def step_bytes(
     working = list(map(_working, towers))
     if recompute:
         kept, gaps = [tokens * size.width for size, tokens, _ in towers], _FRAGMENTATION
+    elif compiled:
+        kept, gaps = list(map(_products, towers)), _COMPILED_FRAGMENTATION
+        working = [whole - own for whole, own in zip(working, kept, strict=True)]
     else:
-        kept, gaps = (list(map(_products, towers)), _COMPILED_FRAGMENTATION) if compiled else (working, _FRAGMENTATION)
+        kept, gaps = working, _FRAGMENTATION
     values = max(working) + sum(size.depth * layer for (size, _, _), layer in zip(towers, kept, strict=True))
     activations = (
         values * memory.value_bytes(spec.config.model.dtype) + 3 * 4 * logits

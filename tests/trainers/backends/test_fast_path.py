@@ -164,3 +164,20 @@ def test_a_recorded_function_runs_once_a_call_on_that_calls_input():
     add = Replayed(lambda x: total.add_(x.sum()).clone(), records=True)
     results = [add(np.full(size, value, np.float32)) for size, value in ((2, 1), (2, 10), (3, 100), (2, 1000))]
     assert [float(result) for result in results] == [2, 22, 322, 2322]
+
+
+@needs_gpu
+@pytest.mark.parametrize("sizes", [(3, 3, 2), (3, 2, 2)])
+def test_graphs_make_room_on_a_full_card_until_the_largest_is_recorded_first(monkeypatch, sizes):
+    total, runs = torch.zeros((), device="cuda"), []
+
+    def function(x):
+        runs.append(len(x))
+        return total.add_(x.repeat(2**24).amax()).clone()
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (-(2**40), 0))
+    add = Replayed(function, records=True)
+    assert [float(add(np.ones(size, np.float32))) for size in sizes * 3] == list(range(1, 10))
+    assert runs == [3, 3, 2, 2, 3, 2]
+    add.make_room()
+    assert not add.has_recorded

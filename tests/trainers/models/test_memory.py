@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 import registry
-from robots import UserError
+from robots import SLOTS, UserError
 from tests.helpers import outline
 from trainers.backends import interface as backends
 from trainers.core.batch import BatchShape
@@ -27,6 +27,23 @@ def test_the_micro_batch_is_the_fastest_that_fits():
     assert fit(75, micro_batch_size=64) == (64, True)
     with pytest.raises(UserError, match=r"62 of them for weights.*LoRA"):
         fit(40)
+
+
+def test_micro_batches_differ_by_a_row_where_that_saves_a_quarter_of_the_passes():
+    def sizes(gib, share=32, *, shape=LIBERO_SHAPE, earlier=None, **changes):
+        config = attrs.evolve(registry.get("pi05_libero"), batch_size=share, **changes)
+        model, card = attrs.evolve(outline(config), shape=shape), backends.Device("card", int(gib * memory.GIB), True)
+        fit = memory.fit(model, card, earlier=earlier, uneven=True)
+        assert fit.estimated_bytes < card.memory_bytes
+        assert memory.fit(model, card, earlier=fit.micro_batch_size, uneven=True) == fit
+        return fit.sizes(share)
+
+    assert sizes(78.5) == sizes(139, earlier=11) == [11, 11, 10]
+    assert sizes(78.5, shape=BatchShape(SLOTS, prompt_length=88, action_horizon=50)) == [7, 7, 6, 6, 6]
+    assert sizes(78.7, algorithm=registry.Supervised(noise_draws=8)) == [8] * 4  # each copies the prefix's keys
+    assert sizes(78.5, 256) == [11] * 16 + [10] * 8
+    assert sizes(77, 256) == [8] * 32  # 9 fit, and would save 3 passes
+    assert sizes(75) == sizes(75, earlier=11) == sizes(78.5, earlier=8) == sizes(78.5, micro_batch_size=8) == [8] * 4
 
 
 @pytest.mark.parametrize(("devices", "address"), [(8, ""), (1, "auto")])

@@ -1,5 +1,6 @@
 """Supervised training: a step is one update on a batch of recorded actions."""
 
+import collections
 import contextlib
 import logging
 import math
@@ -38,9 +39,10 @@ class SupervisedTraining(LearnerTraining):
     def __init__(self, ingredients: SupervisedIngredients, placement: Placement) -> None:
         config, model, team = ingredients.config, ingredients.model, placement.team
         earlier = ingredients.earlier.get("micro_batch_size")
-        self._fit = memory.fit(model, placement.device, devices=placement.devices, earlier=earlier)
+        self._fit = memory.fit(model, placement.device, devices=placement.devices, earlier=earlier, uneven=True)
         super().__init__(ingredients, placement, {"micro_batch_size": self._fit.micro_batch_size})
-        self._rows_at_once, self._batches = self._fit.micro_batch_size * placement.own_devices, ingredients.batches()
+        self._sizes = [size * placement.own_devices for size in self._fit.sizes(config.batch_size // placement.devices)]
+        self._batches = ingredients.batches()
         self._damage = DamageLog(ingredients.data, config.data.max_damaged_fraction)
         self._describe()
 
@@ -62,13 +64,13 @@ class SupervisedTraining(LearnerTraining):
         start, damage = time.perf_counter(), Damage()
         with watchdog.phase(f"waiting for the data of step {step + 1}"), self.placement.fetching_batch():
             try:
-                micro_batches = split(self._loader.get(step, damage), self._rows_at_once)
+                micro_batches = split(self._loader.get(step, damage), self._sizes)
                 self._damage.note(damage)
                 self._damage.check()
             except (UserError, WorkerError) as error:
                 raise NoBatchError(str(error)) from error
         waited = time.perf_counter() - start
-        result = self.update(step, micro_batches, 1 / len(micro_batches), replayable=True)
+        result = self.update(step, micro_batches, [size / sum(self._sizes) for size in self._sizes], replayable=True)
         if not result.was_applied:
             raise SkippedUpdate(self._blame(step, result))
         means = {name: total / len(result.losses) for name, total in result.sums.items()}
@@ -77,7 +79,7 @@ class SupervisedTraining(LearnerTraining):
     def evaluate(self) -> Metrics:
         metrics, placement = dict[str, float](), self.placement
         if len(self._batches.validation_rows):
-            size, network, damage = self._rows_at_once * placement.team.size, self.learner.served, Damage()
+            size, network, damage = self._sizes[0] * placement.team.size, self.learner.served, Damage()
             metrics |= val_loss(self._batches, network, placement, size, damage)
             metrics |= val_action_error(self._batches, self._ingredients.model, network, placement, size, damage)
             self._damage.note(damage)
@@ -122,11 +124,12 @@ class SupervisedTraining(LearnerTraining):
         origin = "borrowed" if statistics.is_borrowed(config.data) else "fresh"
         origin = "the checkpoint's" if self._ingredients.resumed else origin
         log.info("Statistics (%s): %s.", origin, self._ingredients.statistics.file)
-        at_once, pictures = self._fit.micro_batch_size * self.placement.devices, model.token_counts().get("pictures")
+        passes, pictures = collections.Counter(self._sizes), model.token_counts().get("pictures")
         log.info(
-            "Step: %s on %s in %s; batch %d as %d x %d; %sactivations %s. Training %s.",
+            "Step: %s on %s in %s; batch %d as %s; %sactivations %s. Training %s.",
             *(config.backend, self.placement.describe(), config.model.dtype),
-            *(config.batch_size, config.batch_size // at_once, at_once),
+            config.batch_size,
+            " + ".join(f"{times} x {size * self.placement.team.size}" for size, times in passes.items()),
             "" if pictures is None else f"{pictures + model.shape.prompt_length} prefix tokens a sample; ",
             "recomputed" if self._fit.recompute else "kept",
             count([leaf for leaf in model.leaves if leaf.trained]),

@@ -1,7 +1,8 @@
 """Runs a function as a CUDA graph: one launch in place of thousands, for which the card would wait."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ class Replayed:
     def __init__(self, function: Callable[..., Arrays], *, records: bool) -> None:
         self._function, self._records = function, records
         self._recordings: dict[Any, _Recording] = {}
+        self._compiled: set[Any] = set()  # the shapes that have run once, which compiles what recording could not
+        self._graph_bytes = 0
 
     @property
     def has_recorded(self) -> bool:
@@ -53,36 +56,57 @@ class Replayed:
                 tensor.copy_(pinned(array), non_blocking=True)
             return [recording.replay() for _ in range(times)]
 
-        inputs = to_device(arrays)
+        inputs, results = to_device(arrays), []
         if not self._records or len(self._recordings) == _MOST_GRAPHS:
             return [self._function(*inputs) for _ in range(times)]
+        # A first run cannot use the graphs' memory, and a larger shape's graph does not fit into its pieces.
+        is_new = shapes not in self._compiled
+        if is_new or all(_bytes(earlier.inputs) < _bytes(flat) for earlier in self._recordings.values()):
+            self.make_room()
+        if is_new:
+            self._compiled.add(shapes)
+            with _on_recording_stream():
+                results.append(self._function(*inputs))
+        recording = self._recordings[shapes] = self._record(inputs)
+        return results + [recording.replay() for _ in range(times - len(results))]
+
+    def make_room(self) -> None:
+        """Drop the graphs if the card lacks as much memory again as they keep to themselves. Calls record them anew."""
+        if self.has_recorded and torch.cuda.mem_get_info()[0] + _cached_bytes() < 2 * self._graph_bytes:
+            self._recordings, self._graph_bytes = {}, 0
+            torch.cuda.empty_cache()
+
+    def _record(self, inputs: Arrays) -> _Recording:
+        # A graph cannot use the memory that earlier runs have left in Torch's cache. Returning that is slow.
+        if torch.cuda.mem_get_info()[0] < 2 * _cached_bytes():
+            torch.cuda.empty_cache()
         # The graphs take turns, and each result is copied at once, so they can share their memory.
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
-        result, graph, output = _run_and_record(lambda: self._function(*inputs), pool)
-        recording = self._recordings[shapes] = _Recording(graph, pytree.tree_leaves(inputs), output)
-        return [result, *(recording.replay() for _ in range(times - 1))]
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
+        with _on_recording_stream():
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                output = self._function(*inputs)
+            finally:
+                graph.capture_end()
+        self._graph_bytes += torch.cuda.memory_reserved() - before
+        return _Recording(graph, pytree.tree_leaves(inputs), output)
 
 
-def _run_and_record(function: Callable[[], Any], pool: Any) -> tuple[Any, torch.cuda.CUDAGraph, Any]:
-    """Run a function once, which compiles what recording could not, and then record it as a CUDA graph.
+def _bytes(arrays: Iterable[Any]) -> int:
+    return sum(array.nbytes for array in arrays)
 
-    Returns that run's result, the graph, and the tensors in which the graph leaves its result.
-    """
-    graph, stream = torch.cuda.CUDAGraph(), _recording_stream()
-    stream.wait_stream(torch.cuda.current_stream())
+
+def _cached_bytes() -> int:
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+@contextlib.contextmanager
+def _on_recording_stream() -> Iterator[None]:
+    (stream := _recording_stream()).wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        result = function()
+        yield
     torch.cuda.current_stream().wait_stream(stream)
-    # A graph cannot use the memory that this run has left in Torch's cache. Returning that is slow.
-    if torch.cuda.mem_get_info()[0] < 2 * (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()):
-        torch.cuda.empty_cache()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            output = function()
-        finally:
-            graph.capture_end()
-    return result, graph, output
 
 
 @functools.cache

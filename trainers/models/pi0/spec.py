@@ -27,7 +27,7 @@ from trainers.data.chain import seen_robot
 from trainers.data.interface import DataSpec
 from trainers.models import towers
 from trainers.models.interface import Attempts, ExploringSpec, ImitatingSpec
-from trainers.models.memory import gathers_layers
+from trainers.models.memory import gathers_layers, value_bytes
 from trainers.models.pi0 import action_tokenizer, fast_inputs, flow, foreign, inputs
 from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.model import FastModel, Model
@@ -87,7 +87,10 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         logits = 0 if self.architecture.expert else self.shape.action_tokens * self.vocab_size
         size, keeps_fp8 = self.architecture.language, self.model.dtype == "float8" and not gathers_layers(self.config)
         rounded = keeps_fp8 * 2 * size.depth * 3 * size.width * size.mlp_dim  # a byte for either pass
-        return rounded + towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
+        cache = 2 * size.depth * self.architecture.prefix_length(self.shape) * size.num_kv_heads * size.head_dim
+        copies = (self._draws > 1) * self._draws * rows * cache * value_bytes(self.model.dtype)  # one for each draw
+        step = towers.step_bytes(self, self._towers, logits, rows, recompute=recompute, compiled=compiled)
+        return rounded + copies + step
 
     def token_counts(self) -> dict[str, int]:
         """The most tokens of the pictures, the prompt and the actions. pi0-FAST's actions are counted in its prompt."""
@@ -122,14 +125,17 @@ class PaliGemmaSpec(PromptedSpec, ImitatingSpec):
         return getattr(self.model, "preparation", None) is not None
 
     @property
+    def _draws(self) -> int:
+        return getattr(self.config.algorithm, "noise_draws", None) or 1
+
+    @property
     def _towers(self) -> list[towers.Tower]:
-        architecture = self.architecture
+        architecture, language = self.architecture, self.architecture.language
         prefix, suffix = architecture.prefix_length(self.shape), architecture.suffix_length(self.shape)
-        draws = getattr(self.config.algorithm, "noise_draws", None) or 1
         return [
             (architecture.vision, architecture.picture_tokens(self.shape), architecture.tokens_per_image),
-            (architecture.language, prefix, prefix),
-            (architecture.expert or architecture.language, draws * suffix, prefix + suffix),
+            (attrs.evolve(language, depth=language.depth - 1), prefix, prefix),  # its last layer gives only keys
+            (architecture.expert or language, self._draws * suffix, prefix + suffix),
         ]
 
 

@@ -10,6 +10,8 @@ import pytest
 import registry
 import trainers
 from tests.helpers import column, record, sample_dataset, slow_on_jax, tiny
+from trainers.models import memory
+from trainers.models.pi0.spec import FlowSpec
 
 
 def assert_same_curves(run, other, rtol):
@@ -77,6 +79,20 @@ def test_workers_and_micro_batches_do_not_change_the_result():
     whole = trainers.train(tiny("pi05_aloha", "--num-train-steps=4", "--data.val-fraction=0.1"))
     split = attrs.evolve(whole.config, exp_name="split", num_workers=2, micro_batch_size=4)
     assert_same_curves(trainers.train(split), whole, rtol=1e-5)
+
+
+@slow_on_jax
+def test_micro_batches_of_two_sizes_give_the_whole_batchs_result_and_stay_in_a_resumed_run(monkeypatch, backend):
+    flags = ("--backend", backend, "--batch-size=14", "--data.val-fraction=0.1")
+    whole = trainers.train(tiny("pi05_libero", *flags, "--num-train-steps=4", "--exp-name=whole"))
+    monkeypatch.setattr(memory, "_BUSY_TOKENS", 1)
+    with monkeypatch.context() as small_card:
+        small_card.setattr(FlowSpec, "step_bytes", lambda _, rows, *__, **___: 1 if rows <= 5 else 2**60)
+        trainers.train(tiny("pi05_libero", *flags))
+    uneven = trainers.train(tiny("pi05_libero", *flags, "--num-train-steps=4", "--resume"))
+    assert (uneven.path / "train.log").read_text().count("batch 14 as 2 x 5 + 1 x 4;") == 2
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column(uneven, name), column(whole, name), rtol=1e-5)
 
 
 @pytest.mark.slow
