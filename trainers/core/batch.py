@@ -83,10 +83,11 @@ def split(batch: Arrays, size: int | Sequence[int]) -> list[Arrays]:
     """Split a batch into micro-batches of `size` rows, or of each one's own size. They are views."""
     lengths: list[int] = []
     map_arrays(lambda array: lengths.append(len(array)), batch)
-    starts = list(
-        itertools.accumulate(size[:-1], initial=0) if isinstance(size, Sequence) else range(0, lengths[0], size)
+    bounds = (
+        [0, *itertools.accumulate(size)] if isinstance(size, Sequence) else [*range(0, lengths[0], size), lengths[0]]
     )
-    return [map_arrays(operator.itemgetter(slice(*own)), batch) for own in itertools.pairwise([*starts, None])]
+    assert bounds[-1] == lengths[0]
+    return [map_arrays(operator.itemgetter(slice(*own)), batch) for own in itertools.pairwise(bounds)]
 
 
 def copy_of_row(batch: Arrays, row: int) -> Arrays:

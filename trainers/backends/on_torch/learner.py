@@ -131,8 +131,9 @@ class TorchLearner:
         return float(self._holding.norm_of_all(sharded, replicated))
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
-        for recorded in self._passes.values():  # a save joins several halved slices at once
-            recorded.make_room()
+        if not layer:  # a save joins or gathers several of a leaf's slices at once
+            for recorded in self._passes.values():
+                recorded.make_room()
         return functools.partial(copy_to_host, self.whole(group, leaf, layer))
 
     def whole(self, group: Group, leaf: Leaf, layer: int | None = None) -> Tensor:

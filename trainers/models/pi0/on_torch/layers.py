@@ -53,12 +53,11 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor | None]:
         wide = x.float()
-        normed = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + EPSILON)
         if self.scale is not None:
-            return (normed * (1 + like(wide, self.scale))).to(x.dtype), None
+            return norms.rms_norm(wide, 1 + like(wide, self.scale), EPSILON).to(x.dtype), None
         assert modulation is not None
         scale, shift, gate = by_step(modulation).chunk(3, dim=-1)
-        return (normed * (1 + scale.float()) + shift).to(x.dtype), gate
+        return (norms.rms_norm(wide, 1 + scale.float(), EPSILON) + shift).to(x.dtype), gate
 
     def forked(self, x: Tensor, modulation: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """`x` for the residual path, its norm for each of two readers, and the gate."""
