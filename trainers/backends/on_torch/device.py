@@ -115,11 +115,13 @@ def to_device(arrays: Arrays) -> Arrays:
 
 
 class Arriving:
-    """A GPU's tensor on its way to the host. Reading it does not wait for what is queued later."""
+    """A tensor on its way to the host. Reading it does not wait for what is queued later."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._copy, self._arrival = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        self._copy = tensor.to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
 
     def tolist(self) -> Any:
-        self._arrival.synchronize()
+        if self._arrival is not None:
+            self._arrival.synchronize()
         return self._copy.tolist()

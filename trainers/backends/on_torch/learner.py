@@ -99,7 +99,7 @@ class TorchLearner:
         self._micro_step += 1
         with precision_for(self.blueprint), plain.seeded(self.blueprint, self._step, self._micro_step, _rank()):
             pending = self._passes[objective](batch, np.array([weight], np.float32))
-        return map_arrays(Arriving, pending) if torch.cuda.is_available() else pending
+        return map_arrays(Arriving, pending)
 
     def descend(self, learning_rate: float, max_norm: float) -> float:
         norm = self.norm("gradient", self.blueprint.trained)

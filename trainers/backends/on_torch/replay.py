@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -45,20 +46,20 @@ class Replayed:
         return bool(self._recordings)
 
     def __call__(self, *arrays: Arrays) -> Arrays:
-        return self.repeated(1, *arrays)[0]
+        return next(self.repeated(1, *arrays))
 
-    def repeated(self, times: int, *arrays: Arrays) -> list[Arrays]:
-        """The results of so many calls. Each finds the arguments as the one before has left them."""
+    def repeated(self, times: int, *arrays: Arrays) -> Iterator[Arrays]:
+        """Up to so many calls, made as their results are taken. Each finds the arguments as the last has left them."""
         flat: list[np.ndarray] = pytree.tree_leaves(arrays) if self._records else []
         shapes = tuple((array.shape, array.dtype) for array in flat)
         if recording := self._recordings.get(shapes):
             for tensor, array in zip(recording.inputs, flat, strict=True):
                 tensor.copy_(pinned(array), non_blocking=True)
-            return [recording.replay() for _ in range(times)]
+            return (recording.replay() for _ in range(times))
 
         inputs, results = to_device(arrays), []
         if not self._records or len(self._recordings) == _MOST_GRAPHS:
-            return [self._function(*inputs) for _ in range(times)]
+            return (self._function(*inputs) for _ in range(times))
         # A first run cannot use the graphs' memory, and a larger shape's graph does not fit into its pieces.
         is_new = shapes not in self._compiled
         if is_new or all(_bytes(earlier.inputs) < _bytes(flat) for earlier in self._recordings.values()):
@@ -68,7 +69,7 @@ class Replayed:
             with _on_recording_stream():
                 results.append(self._function(*inputs))
         recording = self._recordings[shapes] = self._record(inputs)
-        return results + [recording.replay() for _ in range(times - len(results))]
+        return itertools.chain(results, (recording.replay() for _ in range(times - len(results))))
 
     def make_room(self) -> None:
         """Drop the graphs if the card lacks as much memory again as they keep to themselves. Calls record them anew."""

@@ -1,7 +1,7 @@
 """Decides which responses the sampler works on, and keeps what it has drawn.
 
-The host looks at the device's work every few steps. It then collects the finished responses, starts waiting ones, and
-gives pages to those that have grown. If the pages run out, the shortest response is set aside and read again later.
+The device decodes until a response ends. The host then collects the finished responses, starts waiting ones, and gives
+pages to those that will grow. If the pages run out, the shortest response is set aside and read again later.
 """
 
 import collections
@@ -16,7 +16,6 @@ from trainers.models.causal_lm.pages import Pages, pages_for
 from trainers.models.generation import Completion, Packed, Sampling
 
 _REFILL_SHARE = 8  # prompts are read once one slot in so many is free, as reading few is slow
-_LONG = 512  # for each so many tokens that all responses have, the host waits longer before it looks
 _HEAD_START = 512  # a response begins with room for so many tokens, so that it is not set aside at once
 
 Drawn = tuple[np.ndarray, np.ndarray]
@@ -43,7 +42,7 @@ class Reading(NamedTuple):
 
 
 class Engine(Protocol):
-    """A model with a paged cache. It is looked at after every `steps` tokens, or a few times as many."""
+    """A model with a paged cache. It is asked for `steps` tokens at most."""
 
     steps: int
 
@@ -51,14 +50,13 @@ class Engine(Protocol):
         """Start to fill the cache, and to draw the token after each row's text. The function waits for those."""
 
     def decode(self, rows: Rows, steps: int) -> Drawn:
-        """Draw so many tokens for each row, even past its end."""
+        """Draw so many tokens for each row. It may stop early once a row has ended, and draw past that end."""
 
 
 class Rollout:
     """The responses to some prompts, one for each of the `keys` [prompts, group].
 
     Attributes:
-        capacity: The tokens of the longest prompt with its longest response.
         page_count: The pages that the engine's cache must have, besides page 0. They hold one group at least.
     """
 
@@ -67,11 +65,11 @@ class Rollout:
         self._keys, self._end_ids = keys.ravel().astype(np.int64), np.array(settings.end_ids, np.int64)
         self._starts = np.repeat([len(prompt) for prompt in prompts], self._group).astype(np.int64)
         self.slots = min(settings.slots, keys.size)
-        self.capacity = int(self._starts.max(initial=0)) + settings.max_tokens
-        each = pages_for(self.capacity)
+        capacity = int(self._starts.max(initial=0)) + settings.max_tokens
+        each = pages_for(capacity)
         allowed = self.slots * each if settings.cache_tokens is None else pages_for(settings.cache_tokens)
         self.page_count = min(self.slots * each, max(allowed, self._group * each))
-        self._pages = Pages(self.page_count, keys.size, self.capacity)
+        self._pages = Pages(self.page_count, keys.size, capacity)
 
         self._drawn, self._live = np.zeros(keys.size, np.int64), np.arange(0)
         self._tokens = np.zeros((keys.size, settings.max_tokens), np.int64)
@@ -129,8 +127,7 @@ class Rollout:
         return engine.read(reading, self._rows(responses))
 
     def _decode(self, engine: Engine) -> None:
-        fewest = int(self._drawn[self._live].min())
-        steps = min(engine.steps * min(4, 1 + fewest // _LONG), self._settings.max_tokens - fewest)
+        steps = min(engine.steps, self._settings.max_tokens - int(self._drawn[self._live].max()))
         while not self._pages.take(self._live, self._length_after(self._live, steps)):
             shortest = self._live[[(self._starts + self._drawn)[self._live].argmin()]]
             self._pages.release(shortest)
@@ -140,14 +137,12 @@ class Rollout:
 
     def _keep(self, responses: np.ndarray, drawn: Drawn) -> np.ndarray:
         """Add the new tokens to the responses, up to each one's end. Returns the responses that go on."""
-        tokens, log_probs = drawn
-        index = self._drawn[responses, None] + np.arange(tokens.shape[1])
-        is_last = np.isin(tokens, self._end_ids, kind="table") | (index >= self._settings.max_tokens - 1)
-        counts = is_last.cumsum(axis=1) == is_last
-        at = responses[np.nonzero(counts)[0]], index[counts]
-        self._tokens[at], self._log_probs[at] = tokens[counts], log_probs[counts]
-        self._drawn[responses] += counts.sum(axis=1)
-        self._pages.release(responses[has_ended := is_last.any(axis=1)])
+        steps, is_end = drawn[0].shape[1], np.isin(drawn[0], self._end_ids, kind="table")
+        at = responses[:, None], self._drawn[responses, None] + np.arange(steps)
+        self._tokens[at], self._log_probs[at] = drawn
+        self._drawn[responses] += np.where(has_ended := is_end.any(axis=1), is_end.argmax(axis=1) + 1, steps)
+        has_ended |= self._drawn[responses] == self._settings.max_tokens
+        self._pages.release(responses[has_ended])
         return responses[~has_ended]
 
     def _rows(self, responses: np.ndarray) -> Rows:

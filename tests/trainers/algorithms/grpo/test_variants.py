@@ -67,10 +67,8 @@ def test_the_overlong_penalty_is_verls():
 @pytest.mark.parametrize(("top_k", "top_p"), [(3, None), (None, 0.7), (4, 0.8), (None, 1e-9), (99, 1.0)])
 def test_top_k_and_top_p_give_transformers_distribution(top_k, top_p):
     logits, rows = torch.tensor([[0.3, 2, -1, 1.5, 0, 1, 9]]), 20_000
-    is_end, never = torch.arange(7) == 6, torch.zeros(rows, dtype=torch.bool)
-    tokens, _ = draw(
-        logits.expand(rows, -1), torch.arange(rows), never.long(), never, is_end, torch.tensor(2.0), top_k, top_p
-    )
+    is_end, first = torch.arange(7) == 6, torch.zeros(rows, dtype=torch.long)
+    tokens, _ = draw(logits.expand(rows, -1), torch.arange(rows), first, is_end, 1, torch.tensor(2.0), top_k, top_p)
     theirs = transformers.TopKLogitsWarper(top_k or 7)(None, logits.masked_fill(is_end, -torch.inf) / 2)
     expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, theirs).softmax(dim=1)[0]
     assert set(tokens.tolist()) == set(expected.nonzero().flatten().tolist())

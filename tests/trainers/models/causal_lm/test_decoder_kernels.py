@@ -9,7 +9,7 @@ from tests.language import save_model
 from tests.trainers.models.causal_lm.ours import PROMPTS, Ours
 from trainers.backends.on_torch.device import torch_device
 from trainers.backends.on_torch.replay import Replayed
-from trainers.models.causal_lm.on_torch import engine
+from trainers.models.causal_lm.on_torch import decoder, engine
 from trainers.models.causal_lm.on_torch.drawing import draw
 
 pytestmark = [pytest.mark.slow, pytest.mark.kernel]
@@ -25,8 +25,8 @@ def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(f
     sizes = {"hidden_size": 128, "intermediate_size": 1536, "head_dim": 32}
     model, steps, hidden = save_model("model", family, **sizes), [], decoder_kernels.hidden
     monkeypatch.setattr(decoder_kernels, "hidden", lambda *args: steps.append(1) or hidden(*args))
-    for name in ("can_compile", "has_hopper_kernels"):
-        monkeypatch.setattr(engine, name, lambda _: True)
+    monkeypatch.setattr(engine, "can_compile", lambda _: True)
+    monkeypatch.setattr(decoder, "has_hopper_kernels", lambda _: True)
     monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=torch.cuda.is_available()))
     ours = Ours(pytorch_compile_mode=None).sample([[0]] * 3, 3, 0, PROMPTS[1:4], max_tokens=5, end_ids=[])
     assert steps
@@ -44,14 +44,24 @@ def test_the_kernel_draws_the_same_tokens(temperature):
 
     torch.manual_seed(0)
     with torch_device():
-        rows = (
-            (3 * torch.randn(40, 9001)).round(),
-            torch.randint(2**32, (40,)),
-            torch.randint(20_000, (40,)),
-            torch.rand(40) < 0.5,
-        )
-        arrays = *rows, torch.rand(9001) < 0.3, torch.tensor(temperature)
+        rows = (3 * torch.randn(40, 9001)).round(), torch.randint(2**32, (40,)), torch.randint(20_000, (40,))
+        arrays = *rows, torch.rand(9001) < 0.3, 10_000, torch.tensor(temperature)
     torch.testing.assert_close(drawing_kernel.draw(*arrays), draw(*arrays))
+
+
+@needs_triton
+def test_many_rows_are_gated_as_few_are(monkeypatch):
+    """The rows end within a tile of the second band."""
+    from trainers.models.causal_lm.on_torch import product_kernel
+
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
+    x, weight = (torch.randn(shape, device=torch_device(), dtype=dtype) / 4 for shape in ((300, 128), (512, 128)))
+    few = product_kernel.gated(x, weight)
+    for name, value in (("_CORES", 2), ("_MANY_ROWS", 1), ("_BAND", 2)):
+        monkeypatch.setattr(product_kernel, name, value)
+    exactly = {"rtol": 0, "atol": 0} if x.is_cuda else {}
+    torch.testing.assert_close(product_kernel.gated(x, weight), few, **exactly)
 
 
 @needs_hopper

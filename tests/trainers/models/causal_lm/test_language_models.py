@@ -83,6 +83,23 @@ def test_a_response_depends_on_its_key_and_not_on_its_slot_or_neighbours():
     assert all(not set(tokens[:-1]) & set(ENDS) and (tokens[-1] in ENDS or len(tokens) == 20) for tokens in responses)
 
 
+def decode_as_on_a_gpu(monkeypatch):
+    """With idle rows, and with steps past a response's end."""
+    monkeypatch.setattr(engine, "can_compile", bool)
+    monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=False))
+    monkeypatch.setattr(paged_attention, "kernel_for", lambda *_: paged_attention.plain)
+
+
+@pytest.mark.parametrize(("min_tokens", "steps"), [(2, [17]), (40, [49]), (140, [128, 17]), (200, [128, 71])])
+def test_the_device_decodes_until_soon_after_a_response_ends(min_tokens, steps, monkeypatch):
+    save_model("model")
+    decode_as_on_a_gpu(monkeypatch)
+    decode, drawn = engine.TorchEngine.decode, []
+    monkeypatch.setattr(engine.TorchEngine, "decode", lambda *args: drawn.append(decode(*args)) or drawn[-1])
+    Ours().sample([[0]], 1, prompts=PROMPTS[1:2], min_tokens=min_tokens, max_tokens=200, end_ids=range(0, 260, 2))
+    assert [tokens.shape[1] for tokens, _ in drawn] == steps
+
+
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_long_responses_in_a_small_cache_are_those_of_a_large_one(as_on_a_gpu, monkeypatch):
     model, ours, keys = save_model("model"), Ours(), np.arange(9).reshape(3, 3)
@@ -91,10 +108,8 @@ def test_long_responses_in_a_small_cache_are_those_of_a_large_one(as_on_a_gpu, m
     roomy = ours.sample(keys, 9, **long)
 
     monkeypatch.setattr(rollout, "_HEAD_START", 1)
-    if as_on_a_gpu:  # with idle rows, and with steps past a response's end
-        monkeypatch.setattr(engine, "can_compile", bool)
-        monkeypatch.setattr(engine, "Replayed", lambda step, records: Replayed(step, records=False))
-        monkeypatch.setattr(paged_attention, "kernel_for", lambda *_: paged_attention.plain)
+    if as_on_a_gpu:
+        decode_as_on_a_gpu(monkeypatch)
     read, rows_read = engine.TorchEngine.read, []
     monkeypatch.setattr(engine.TorchEngine, "read", lambda *args: rows_read.extend(args[2].drawn) or read(*args))
     tight = ours.sample(keys, 9, cache_tokens=1, **long)
@@ -125,13 +140,7 @@ def test_the_cache_is_freed_when_sampling_ends_and_not_by_a_later_collection(mon
 def test_tokens_are_drawn_with_their_probabilities(varied):
     count, logits = 100_000, torch.linspace(-6, 2, 40)
     inputs = {"keys": torch.full((count,), 7), "index": torch.full((count,), 3)} | {varied: torch.arange(count)}
-    tokens, _ = draw(
-        logits.expand(count, -1),
-        **inputs,
-        may_end=torch.ones(count, dtype=bool),
-        is_end=logits > 9,
-        temperature=torch.tensor(2.0),
-    )
+    tokens, _ = draw(logits.expand(count, -1), **inputs, is_end=logits > 9, min_tokens=0, temperature=torch.tensor(2.0))
     expected = count * (logits / 2).softmax(0)
     chi_square = ((torch.bincount(tokens, minlength=40) - expected) ** 2 / expected).sum()
     assert 15 < chi_square < 75  # holds 99.9% of the time, at 39 degrees of freedom

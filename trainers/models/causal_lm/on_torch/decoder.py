@@ -1,5 +1,6 @@
 """The sampler's copy of the model: whole, in the compute type, with adapters merged and projections fused."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_torch.compiler import compiled, varying
+from trainers.backends.on_torch.compiler import compiled, has_hopper_kernels, varying
 from trainers.backends.on_torch.norms import rms_norm
 from trainers.core.leaves import Leaf
 from trainers.models.causal_lm.architecture import EMBEDDING, HEAD, Sized
@@ -47,7 +48,11 @@ def merged_weight(blueprint: Blueprint[Sized], whole: Callable[[Leaf], Tensor]) 
 
 
 class Decoder:
-    """Runs a copy of the model for sampling. `whole` gives the present values of a leaf."""
+    """Runs a copy of the model for sampling. `whole` gives the present values of a leaf.
+
+    Attributes:
+        has_kernels: Whether the card and the model's widths suit `decoder_kernels`.
+    """
 
     def __init__(self, blueprint: Blueprint[Sized], whole: Callable[[Leaf], Tensor]) -> None:
         leaves, self.size = {leaf.name: leaf for leaf in blueprint.leaves}, blueprint.architecture.size
@@ -79,26 +84,33 @@ class Decoder:
         self._embedding, self.norm = merged(EMBEDDING), scale("model.norm")
         self._head = self._embedding if self.size.tied else merged(HEAD)
         self.rotations = rotations(blueprint)
-        self._before, self._after, self._logits = (
-            compiled(function, blueprint.compile_mode) for function in (_before_attention, _after_attention, _logits)
+        self._before, self._norm, self._gated = (
+            compiled(function, blueprint.compile_mode) for function in (_before_attention, rms_norm, _gated)
         )
+        widths = math.gcd(*self.layers[0].qkv.shape, *self.layers[0].output.shape, self.size.mlp_width)
+        self.has_kernels = widths % 128 == 0 and has_hopper_kernels(blueprint)
+        if self.has_kernels:
+            from trainers.models.causal_lm.on_torch.product_kernel import gated
+
+            self._gated = gated
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self._embedding)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
-        """The last layer's output at the `wanted` tokens, or at all."""
+        """The head's input at the `wanted` tokens, or at all."""
         x, (cos, sin) = self.embed(tokens), (varying(table[positions], 0) for table in self.rotations)
+        epsilon = self.size.norm_epsilon
         for number, layer in enumerate(self.layers):
-            query, key_value = self._before(varying(x, 0), layer, cos, sin, self.size.kv_heads, self.size.norm_epsilon)
-            seen = attend(number, query, key_value)
+            seen = attend(number, *self._before(varying(x, 0), layer, cos, sin, self.size.kv_heads, epsilon))
             if wanted is not None and layer is self.layers[-1]:
                 x, seen = varying(x[wanted], 0), seen[wanted]
-            x = self._after(x, varying(seen, 0), layer, self.size.norm_epsilon)
-        return x
+            x.addmm_(seen.flatten(1), layer.output.T)
+            x.addmm_(self._gated(varying(self._norm(x, layer.mlp_norm, epsilon), 0), layer.gate_up), layer.down.T)
+        return self._norm(x, self.norm, epsilon)
 
-    def logits(self, x: Tensor) -> Tensor:
-        return self._logits(varying(x, 0), self.norm, self._head, self.size.norm_epsilon)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self._head)
 
 
 def _before_attention(
@@ -116,11 +128,6 @@ def _before_attention(
     return rotated(query, layer.query_norm).contiguous(), torch.stack([rotated(key, layer.key_norm), value], dim=1)
 
 
-def _after_attention(x: Tensor, seen: Tensor, layer: Layer, epsilon: float) -> Tensor:
-    x = x + F.linear(seen.flatten(1), layer.output)
-    gate, content = F.linear(rms_norm(x, layer.mlp_norm, epsilon), layer.gate_up).chunk(2, dim=-1)
-    return x + F.linear(F.silu(gate) * content, layer.down)
-
-
-def _logits(x: Tensor, scale: Tensor, head: Tensor, epsilon: float) -> Tensor:
-    return F.linear(rms_norm(x, scale, epsilon), head)
+def _gated(x: Tensor, weight: Tensor) -> Tensor:
+    gate, content = F.linear(x, weight).chunk(2, dim=-1)
+    return F.silu(gate) * content

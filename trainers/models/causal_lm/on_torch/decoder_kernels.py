@@ -15,7 +15,7 @@ _AHEAD = 6 * 2**20  # bytes that a kernel has the card's cache fetch for a later
 
 
 def hidden(decoder: Decoder, rows: Rows, caches: Sequence[Tensor], attend: Callable[..., Tensor]) -> Tensor:
-    """The last layer's output for each row's last token, whose keys and values go into the caches."""
+    """The head's input for each row's last token, whose keys and values go into the caches."""
     epsilon, layers, x, branch = decoder.size.norm_epsilon, decoder.layers, decoder.embed(rows.token)[:, None], None
     for layer, after, cache in zip(layers, layers[1:] + layers[:1], caches, strict=True):
         x, y = add_and_norm(x, branch, Norm(epsilon, layer.attention_norm))
@@ -23,7 +23,7 @@ def hidden(decoder: Decoder, rows: Rows, caches: Sequence[Tensor], attend: Calla
         seen = attend(query, cache, _start(layer.output)).flatten(1)
         x, y = add_and_norm(x, product(seen, layer.output, _start(layer.gate_up)), Norm(epsilon, layer.mlp_norm))
         branch = product(gated(y, layer.gate_up, _start(layer.down)), layer.down, _start(after.qkv))
-    return add_and_norm(x, branch, Norm(epsilon, decoder.norm))[0][:, 0]
+    return add_and_norm(x, branch, Norm(epsilon, decoder.norm))[1]
 
 
 def _start(weight: Tensor) -> Tensor:

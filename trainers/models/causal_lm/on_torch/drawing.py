@@ -8,8 +8,8 @@ def draw(
     logits: Tensor,
     keys: Tensor,
     index: Tensor,
-    may_end: Tensor,
     is_end: Tensor,
+    min_tokens: int,
     temperature: Tensor,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -24,7 +24,7 @@ def draw(
     bits = _hash(_hash(_hash(keys) + index)[:, None] ^ candidates)
     exponential = -torch.log1p(-((bits >> 1) + 0.5).float().clamp(max=2.0**31 - 128) / 2**31)  # exact where it is small
     scores = scaled - exponential.log() * (temperature > 0)
-    barred = is_end & ~may_end[:, None]
+    barred = is_end & (index[:, None] < min_tokens)
     if top_k or top_p:
         barred = barred | (scaled < _least_kept(scaled.masked_fill(barred, -torch.inf), top_k, top_p))
     token = scores.masked_fill(barred, -torch.inf).argmax(dim=1)

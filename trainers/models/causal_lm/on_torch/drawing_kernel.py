@@ -18,10 +18,10 @@ _LN_2 = tl.constexpr(math.log(2))
 
 
 def draw(
-    logits: Tensor, keys: Tensor, index: Tensor, may_end: Tensor, is_end: Tensor, temperature: Tensor
+    logits: Tensor, keys: Tensor, index: Tensor, is_end: Tensor, min_tokens: int, temperature: Tensor
 ) -> tuple[Tensor, Tensor]:
     tokens, log_probs = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.float32)
-    arrays = logits.contiguous(), keys, index, may_end, is_end, temperature, tokens, log_probs
+    arrays = logits.contiguous(), keys, index, is_end, min_tokens, temperature, tokens, log_probs
     count, threads, each = logits.shape[1], 512, 8
     blocks = triton.next_power_of_2(triton.cdiv(count, threads * each))
     _draw[(len(logits),)](*arrays, count, blocks, threads, each, num_warps=threads // 32)
@@ -56,13 +56,13 @@ def _exponential(share):
 
 @triton.jit
 def _draw(
-    logits, keys, index, may_end, is_end, temperature, tokens, log_probs,
+    logits, keys, index, is_end, min_tokens, temperature, tokens, log_probs,
     count: tl.constexpr, BLOCKS: tl.constexpr, THREADS: tl.constexpr, EACH: tl.constexpr,
 ):  # fmt: skip
     row, heat, threads, own = tl.program_id(0), tl.load(temperature), tl.arange(0, THREADS), tl.arange(0, EACH)[None, :]
     seed = _hash(_hash(tl.load(keys + row).to(tl.uint32)) + tl.load(index + row).to(tl.uint32))
     logits, factor = logits + row * count, 1 / (tl.where(heat > 0, heat, 1.0) * _LN_2)
-    bars_ends = ~tl.load(may_end + row)
+    bars_ends = tl.load(index + row) < min_tokens
 
     bounds = tl.full([THREADS], float("-inf"), tl.float32)
     largest, total = tl.full([THREADS], -1e30, tl.float32), tl.zeros([THREADS], tl.float32)

@@ -1,7 +1,8 @@
-"""The products of a decoding step, for a Hopper card, whose copy engine reads the blocks.
+"""The sampler's products, for a Hopper card, whose copy engine reads the blocks.
 
 Each core takes one block, which starts while the kernel before it ends. A product that is too large for that goes to
-cuBLAS. Both sum in the same order, so a row's bits do not depend on which of them its batch takes.
+cuBLAS, or with a gate and a prompt's many rows to a second kernel. All sum in the same order, so a row's bits do not
+depend on which of them its batch takes.
 """
 
 import math
@@ -18,6 +19,8 @@ from trainers.backends.on_torch.few_rows import EARLY, launch_next, prefetch, sp
 
 _CORES, _BLOCK_BYTES = 132, 220 * 1024  # of the card, and of a core's shared memory
 _COLUMNS = (32, 64, 80, 96, 128, 144, 160, 192, 256, 272, 288)  # of a block: one power of two, or two
+_MANY_ROWS = 2048  # from which each core has enough tiles to be busy until the end
+_BAND = 16  # tiles of rows that go through all weights together, and stay in the card's cache meanwhile
 
 
 class _Block(NamedTuple):
@@ -44,8 +47,16 @@ def gated(x: Tensor, weight: Tensor, *ahead: Tensor) -> Tensor:
     """The SiLU of the first half of `x @ weight.T`, times its second half."""
     if block := _block_for(len(x), len(weight), 1):
         return _parts(x, weight.unflatten(0, (2, -1)), 1, block, ahead)[0]
-    both, out = F.linear(x, weight), x.new_empty(len(x), len(weight) // 2)
-    _gate[len(x), triton.cdiv(out.shape[1], 2048)](both, out, out.shape[1], 2048, **EARLY)
+    out = x.new_empty(len(x), width := len(weight) // 2)
+    if len(x) < _MANY_ROWS:
+        _gate[len(x), triton.cdiv(width, 2048)](F.linear(x, weight), out, width, 2048, **EARLY)
+        return out
+    side, step = 256 // x.itemsize, 128 // x.itemsize
+    tiles = (x, [side, step]), (weight.unflatten(0, (2, -1)), [2, side, step]), (out, [side, side])
+    _multiply_and_gate[(_CORES,)](
+        *(TensorDescriptor.from_tensor(*own) for own in tiles), len(x), width, x.shape[1], side, step, _BAND,
+        num_stages=4, num_warps=8,
+    )  # fmt: skip
     return out
 
 
@@ -53,7 +64,7 @@ def _block_for(count: int, width: int, splits: int) -> _Block | None:
     """The block that reads least, among those that leave none waiting for a core."""
 
     def fits(block: _Block) -> bool:
-        return triton.cdiv(count, block.rows) * triton.cdiv(width, block.columns) * splits <= _CORES
+        return math.ceil(count / block.rows) * math.ceil(width / block.columns) * splits <= _CORES
 
     enough = max(16, triton.next_power_of_2(count))
     blocks = (_Block(min(rows, enough), columns) for rows in (64, 128) for columns in _COLUMNS)
@@ -100,6 +111,26 @@ def _multiply(
         _store(more, starts, rows < count, column + COLUMNS, width, pair)
 
 
+@triton.jit(do_not_specialize=["count"])
+def _multiply_and_gate(
+    x, weights, out, count, width: tl.constexpr, depth: tl.constexpr,
+    SIDE: tl.constexpr, STEP: tl.constexpr, BAND: tl.constexpr,
+):  # fmt: skip
+    down, across = tl.cdiv(count, SIDE), width // SIDE
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        first, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+        height, total = tl.minimum(BAND, down - first), tl.zeros([SIDE, 2 * SIDE], tl.float32)
+        row, column = (first + place % height) * SIDE, place // height * SIDE
+        for start in range(0, depth, STEP):
+            total = _added(total, x.load([row, start]), weights.load([0, column, start]))
+        out.store([row, column], _opened(*_halves(total.to(out.dtype))).to(out.dtype))
+
+
+@triton.jit
+def _halves(pairs):
+    return pairs.reshape(pairs.shape[0], 2, pairs.shape[1] // 2).permute(0, 2, 1).split()
+
+
 @triton.jit
 def _added(total, x, piece):
     return tl.dot(x, piece.reshape(total.shape[1], x.shape[1]).T, total, input_precision="ieee")
@@ -109,8 +140,7 @@ def _added(total, x, piece):
 def _store(total, starts, is_row, column, width: tl.constexpr, pair: tl.constexpr):
     out = total.to(starts.dtype.element_ty)
     if pair == 2:
-        opening, content = out.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
-        out = _opened(opening, content).to(starts.dtype.element_ty)
+        out = _opened(*_halves(out)).to(starts.dtype.element_ty)
     columns = column + tl.arange(0, out.shape[1])[None, :]
     tl.store(starts + columns, out, is_row & (columns < width))
 
