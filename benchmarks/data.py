@@ -33,6 +33,12 @@ NO_NETWORK = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "disabled",
 }
+# A child's peak counts that of its parent, so a small process stands between.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def copy_recording(source: Path, root: Path, cameras: list[str], width: int, repeats: int) -> int:
@@ -77,13 +83,9 @@ def statistics_command(root: Path) -> tuple[float, float]:
     flags = ["pi0_aloha_pen_uncap", "--data.repo-id", root, "--assets-base-dir", root.parent / "assets"]
     if not (root / "videos").exists():
         flags += [f"--data.cameras.{name}=None" for name in ("base", "left-wrist", "right-wrist")]
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [Path(sys.executable).with_name("compute-norm-stats"), *flags], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    start, command = time.perf_counter(), Path(sys.executable).with_name("compute-norm-stats")
+    peak_kib = int(subprocess.check_output([sys.executable, "-c", PEAK, command, *flags]))
+    return time.perf_counter() - start, peak_kib * 1024 / 1e9
 
 
 def samples_per_second(root: Path, *flags: str) -> float:
