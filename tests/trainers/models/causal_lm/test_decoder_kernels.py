@@ -16,9 +16,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.kernel]
 
 
 @needs_triton
-@pytest.mark.parametrize(("family", "cores"), [("qwen2", 132), ("qwen3", 22), ("llama", 0)])
+@pytest.mark.parametrize(("family", "cores"), [("qwen2", 132), ("qwen3", 22), ("llama", 1)])
 def test_the_decoders_kernels_give_the_responses_and_log_probs_of_transformers(family, cores, monkeypatch):
-    """With 22 cores, a block of the gate has two pieces and may reach past the weights. With none, Torch multiplies."""
+    """With 22 cores, a block of the gate has two pieces and may reach past the weights. With one, no block fits."""
     from trainers.models.causal_lm.on_torch import decoder_kernels, product_kernel
 
     monkeypatch.setattr(product_kernel, "_CORES", cores)
@@ -51,14 +51,14 @@ def test_the_kernel_draws_the_same_tokens(temperature):
 
 @needs_triton
 def test_many_rows_are_gated_as_few_are(monkeypatch):
-    """The rows end within a tile of the second band."""
+    """The rows end within a block of the second band."""
     from trainers.models.causal_lm.on_torch import product_kernel
 
     torch.manual_seed(0)
     dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32
     x, weight = (torch.randn(shape, device=torch_device(), dtype=dtype) / 4 for shape in ((300, 128), (512, 128)))
-    few = product_kernel.gated(x, weight)
-    for name, value in (("_CORES", 2), ("_MANY_ROWS", 1), ("_BAND", 2)):
+    few = product_kernel.gated(x, weight := product_kernel.in_reading_order(weight))
+    for name, value in (("_CORES", 2), ("_BAND", 2)):
         monkeypatch.setattr(product_kernel, name, value)
     exactly = {"rtol": 0, "atol": 0} if x.is_cuda else {}
     torch.testing.assert_close(product_kernel.gated(x, weight), few, **exactly)
@@ -68,13 +68,14 @@ def test_many_rows_are_gated_as_few_are(monkeypatch):
 @pytest.mark.parametrize("pair", [1, 2])
 @pytest.mark.parametrize("rows", [16, 32, 64, 128])
 def test_every_block_gives_a_product_the_same_bits(rows, pair):
-    from trainers.models.causal_lm.on_torch.product_kernel import _COLUMNS, _Block, _parts
+    from trainers.models.causal_lm.on_torch.product_kernel import _COLUMNS, _Block, _parts, in_reading_order
 
     torch.manual_seed(0)
     x, weights = (torch.randn(shape, device="cuda").bfloat16() / 6 for shape in ((200, 1024), (pair, 640, 1024)))
+    products = x.double() @ weights.double().mT
+    expected = products[0] if pair == 1 else torch.nn.functional.silu(products[0]) * products[1]
+    weights = weights if pair == 1 else in_reading_order(weights.flatten(0, 1))
     first, *others = (_parts(x, weights, 1, _Block(rows, columns), ())[0] for columns in _COLUMNS)
-    products = (x.double() @ weights.double().mT).bfloat16()
-    expected = products[0] if pair == 1 else torch.nn.functional.silu(products[0].float()) * products[1]
     torch.testing.assert_close(first, expected.bfloat16(), rtol=2**-6, atol=1e-3)
     assert all(torch.equal(first, other) for other in [*others, _parts(x, weights, 1, _Block(16, 64), ())[0]])
 

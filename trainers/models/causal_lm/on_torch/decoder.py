@@ -90,9 +90,11 @@ class Decoder:
         widths = math.gcd(*self.layers[0].qkv.shape, *self.layers[0].output.shape, self.size.mlp_width)
         self.has_kernels = widths % 128 == 0 and has_hopper_kernels(blueprint)
         if self.has_kernels:
-            from trainers.models.causal_lm.on_torch.product_kernel import gated
+            from trainers.models.causal_lm.on_torch.product_kernel import gated, in_reading_order
 
             self._gated = gated
+            for number, own in enumerate(self.layers):  # one by one, as the card may lack room for a second copy
+                self.layers[number] = own._replace(gate_up=in_reading_order(own.gate_up))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self._embedding)

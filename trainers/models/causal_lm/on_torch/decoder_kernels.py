@@ -21,13 +21,14 @@ def hidden(decoder: Decoder, rows: Rows, caches: Sequence[Tensor], attend: Calla
         x, y = add_and_norm(x, branch, Norm(epsilon, layer.attention_norm))
         query = _queries(product(y, layer.qkv), layer, decoder.rotations, cache, rows, epsilon)
         seen = attend(query, cache, _start(layer.output)).flatten(1)
-        x, y = add_and_norm(x, product(seen, layer.output, _start(layer.gate_up)), Norm(epsilon, layer.mlp_norm))
+        branch = product(seen, layer.output, _start(layer.gate_up, _AHEAD // 2))
+        x, y = add_and_norm(x, branch, Norm(epsilon, layer.mlp_norm))
         branch = product(gated(y, layer.gate_up, _start(layer.down)), layer.down, _start(after.qkv))
     return add_and_norm(x, branch, Norm(epsilon, decoder.norm))[1]
 
 
-def _start(weight: Tensor) -> Tensor:
-    return weight.view(-1)[: _AHEAD // weight.itemsize]
+def _start(weight: Tensor, size: int = _AHEAD) -> Tensor:
+    return weight.view(-1)[: size // weight.itemsize]
 
 
 def _queries(
