@@ -11,7 +11,7 @@ from typing import Self
 
 import attrs
 
-from robots.files import read_json, write_json
+from robots.files import read_json, write_bytes, write_json
 from trainers.runs.run import Run
 
 VARIABLE = "TRAINBOOK_HYPERBAND"
@@ -46,8 +46,14 @@ class Hyperband:
         return len(values) in self.bands and self.is_behind(run.path.name, len(values), values[-1])
 
     def is_behind(self, trial: str, band: int, value: float) -> bool:
-        """Leave a trial's value at a band, and say whether it is outside the best share of those so far."""
+        """Leave a trial's value at a band, and say whether it is outside the best share of those so far.
+
+        A pass stands. Otherwise a trial that resumes from an earlier step would be judged again, among more rivals.
+        """
         folder, sign = Path(self.folder) / str(band), -1 if self.maximize else 1
         write_json(folder / f"{trial}.json", value)
         ranked = sorted(sign * read_json(file) for file in folder.glob("[!.]*.json"))
-        return sign * value > ranked[max(0, int(len(ranked) / self.eta) - 1)]
+        passed = folder / f"{trial}.passed"
+        if sign * value <= ranked[max(0, int(len(ranked) / self.eta) - 1)]:
+            write_bytes(passed, b"")
+        return not passed.exists()

@@ -71,6 +71,13 @@ def test_hyperband_saves_half_of_the_steps_and_keeps_a_good_trial(tmp_path):
     assert max(losses) < 0.2
 
 
+def test_a_trial_that_comes_to_a_band_again_after_a_kill_keeps_its_verdict(tmp_path):
+    rule = Hyperband(folder=str(tmp_path), metric="loss", maximize=False, bands=[2], eta=3)
+    losses = {"early": 2.0, "better": 1.0, "worse": 3.0}
+    for _ in range(2):
+        assert [trial for trial, loss in losses.items() if rule.is_behind(trial, 2, loss)] == ["worse"]
+
+
 def test_an_ablation_crosses_entries_values_and_seeds(book):
     book.add("entries.py", "registry.register(attrs.evolve(registry.get('pick'), name='place', ema_decay=0.5))")
     line = ("sweep", "pick", "place", "--seeds", 0, 1, "--vary", "data.exclude-episodes=[],[8,9]", "--batch-size", 2)
