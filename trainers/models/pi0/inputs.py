@@ -7,7 +7,8 @@ Axes: B batch, C cameras, L prompt tokens, S prefix tokens (pictures, then promp
 U suffix tokens (T, and for pi0 one more, the state), E width of the action expert.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -41,7 +42,7 @@ class Observation(NamedTuple):
 class Context(NamedTuple):
     """What a suffix attends to, where its tokens stand, and which keys each of them sees."""
 
-    cache: list[tuple[Array, Array]]  # each layer's keys and values
+    cache: Iterable[tuple[Array, Array]]  # each layer's keys and values. For a single pass, an iterator will do
     rotation: tuple[Array, Array]  # RoPE's cosines and sines
     mask: Array  # bool [B, U, S + U]
 
@@ -59,15 +60,19 @@ class FlowBatch(NamedTuple):
     loss_weight: Array  # float32 [B, T, A], with a mean of 1 in each sample
     clean: Clean | tuple[()] = ()
 
-    def by_draw(self, cache: Arrays, repeat: Callable[[Array, int], Array]) -> tuple["FlowBatch", Arrays]:
-        """The batch and its prefix's `cache` with a row for each draw. `repeat` repeats each row of an array."""
+    def by_draw(self, cache: Iterable[Arrays], repeat: Callable[[Array, int], Array]) -> tuple["FlowBatch", Arrays]:
+        """The batch and its prefix's `cache` with a row for each draw. `repeat` repeats each row of an array.
+
+        The cache can be read once, and each layer is taken only then.
+        """
         if self.velocity.ndim == 3:
             return self, cache
         drawn = (array.reshape(-1, *array.shape[2:]) for array in self[1:4])
         (prefix, state, mask), draws = self.observation, self.velocity.shape[1]
-        shared = prefix.length, state, mask, self.loss_weight, self.clean, tuple(cache)
-        length, state, mask, weight, clean, cache = map_arrays(lambda array: repeat(array, draws), shared)
-        return FlowBatch(Observation(prefix._replace(length=length), state, mask), *drawn, weight, clean), list(cache)  # type: ignore[call-arg]
+        repeated = functools.partial(map_arrays, lambda array: repeat(array, draws))
+        length, state, mask, weight, clean = repeated((prefix.length, state, mask, self.loss_weight, self.clean))
+        observation = Observation(prefix._replace(length=length), state, mask)
+        return FlowBatch(observation, *drawn, weight, clean), map(repeated, cache)  # type: ignore[call-arg]
 
 
 def prefix_of(batch: Batch, cameras: Sequence[str], prompt_length: int, architecture: Architecture) -> Prefix:

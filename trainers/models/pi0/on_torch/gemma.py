@@ -5,7 +5,7 @@ the action expert reads them: in training and in sampling alike.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from trainers.backends.interface import Blueprint
 from trainers.backends.on_torch import fp8_mlp
 from trainers.backends.on_torch.attention import few_queries_attention, prefix_attention, prefix_mask
 from trainers.backends.on_torch.compiler import has_hopper_kernels
-from trainers.backends.on_torch.device import to_device
+from trainers.backends.on_torch.device import from_numpy, torch_device
 from trainers.backends.on_torch.layers import Dense, Rotation, gelu, rotate, side_by_side
 from trainers.backends.on_torch.stack import Stack
 from trainers.backends.on_torch.weights import Weights, rows_of
@@ -35,7 +35,7 @@ def rotation_at(positions: Tensor, head_dim: int) -> Rotation:
 
 @functools.cache
 def _frequencies(head_dim: int) -> Tensor:
-    return to_device(rope_frequencies(head_dim))
+    return from_numpy(rope_frequencies(head_dim)).to(torch_device())  # waits for the copy, as any stream may read it
 
 
 class GemmaLayer(nn.Module):
@@ -103,17 +103,15 @@ class LanguageModel(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return (rows_of(self.embedding, tokens).float() * self.size.width**0.5).to(self.dtype)
 
-    def forward(self, x: Tensor, positions: Tensor, length: Tensor, whole: bool) -> tuple[Tensor, list[KeyValue]]:
-        """Every layer's keys and values, [B, S, K, H] each, for tokens of which the first `length` are valid.
+    def forward(self, x: Tensor, positions: Tensor, length: Tensor, whole: bool) -> Iterator[tuple[Tensor, KeyValue]]:
+        """Each layer's output, keys and values [B, S, K, H], for tokens of which the first `length` are valid.
 
-        Before them comes the last layer's output, which is computed only if `whole`.
+        A layer runs when it is asked for. The last one's output is computed only if `whole`.
         """
-        rotation = rotation_at(positions, self.size.head_dim)
-        mask, cache = prefix_mask(x, length), []
+        rotation, mask = rotation_at(positions, self.size.head_dim), prefix_mask(x, length)
         for index in range(self.size.depth):
             x, key_value = self.layers[index](x, rotation, mask, keys_only=index == self.size.depth - 1 and not whole)
-            cache.append(key_value)
-        return x, cache
+            yield x, key_value
 
 
 def read_on(
@@ -148,7 +146,7 @@ class ActionExpert(nn.Module):
         outputs = [modulator(condition) for modulator in self.modulators]
         return list(outputs[0].split(3 * self.size.width, dim=-1)) if len(outputs) == 1 else outputs
 
-    def context(self, observation: Observation, cache: list[KeyValue]) -> Context:
+    def context(self, observation: Observation, cache: Iterable[KeyValue]) -> Context:
         """All Euler steps share it."""
         mask = observation.suffix_mask
         positions = observation.prefix.length[:, None] + torch.arange(mask.shape[1], device=mask.device)

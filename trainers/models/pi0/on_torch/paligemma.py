@@ -1,5 +1,7 @@
 """PaliGemma, with which all of the pi0 family starts: a vision tower and a language model."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -26,10 +28,12 @@ class PaliGemma(nn.Module):
 
     def encode(self, prefix: Prefix, positions: Tensor | None = None) -> list[KeyValue]:
         """The keys and values of the pictures and the prompt. Without `positions`, only valid tokens count."""
-        return self.read(prefix, positions, whole=False)[1]
+        return [key_value for _, key_value in self.read(prefix, positions)]
 
-    def read(self, prefix: Prefix, positions: Tensor | None, *, whole: bool) -> tuple[Tensor, list[KeyValue]]:
-        """`encode`, and before its result the language model's outputs, if it is run `whole`."""
+    def read(
+        self, prefix: Prefix, positions: Tensor | None = None, *, whole: bool = False
+    ) -> Iterator[tuple[Tensor, KeyValue]]:
+        """`encode` layer by layer, with each layer's output. The last one has that only if it is run `whole`."""
         tokens = self.language.embed(prefix.tokens)
         size, cameras = prefix.images.shape[:2]
         if cameras:

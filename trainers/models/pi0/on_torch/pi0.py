@@ -1,13 +1,14 @@
 """pi0 and pi0.5. `trainers.models.pi0.inputs` names the axes."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainers.backends.interface import Blueprint
+from trainers.backends.on_torch.beside import beside
 from trainers.backends.on_torch.holding import Parameters
 from trainers.backends.on_torch.layers import Dense
 from trainers.core.leaves import layers_of, unstacked
@@ -15,7 +16,7 @@ from trainers.models.pi0.architecture import Architecture
 from trainers.models.pi0.chunking import Clean, Guide, by_step
 from trainers.models.pi0.flow import NoisyStep, Steps, log_density
 from trainers.models.pi0.inputs import Context, FlowBatch, Observation
-from trainers.models.pi0.on_torch.gemma import ActionExpert
+from trainers.models.pi0.on_torch.gemma import ActionExpert, KeyValue
 from trainers.models.pi0.on_torch.paligemma import PaliGemma
 
 
@@ -28,6 +29,7 @@ class Pi0(PaliGemma):
         super().__init__(parameters, blueprint)
         weights = unstacked(parameters)
         self.pi05 = blueprint.architecture.pi05
+        self.overlaps = blueprint.passes_are_local  # FSDP gathers one layer ahead, which a short one would not hide
         self.expert = ActionExpert(weights / "PaliGemma/llm", layers_of(parameters, "PaliGemma/llm/layers"), blueprint)
         self.action_in = Dense(weights / "action_in_proj")
         self.action_out = Dense(weights / "action_out_proj")
@@ -59,7 +61,12 @@ class Pi0(PaliGemma):
         return out[:, -actions.shape[1] :].float()
 
     def loss(self, batch: FlowBatch) -> Tensor:
-        rows, cache = len(batch.velocity), self.encode(batch.observation.prefix)
+        """Each layer of the expert runs as soon as its keys are there, beside the language model's next one."""
+        cache = (key_value for _, key_value in self.read(batch.observation.prefix))
+        errors = functools.partial(self._errors, batch)
+        return (beside(errors, cache) if self.overlaps else errors(list(cache))).reshape(len(batch.velocity), -1)
+
+    def _errors(self, batch: FlowBatch, cache: Iterable[KeyValue]) -> Tensor:
         batch, cache = batch.by_draw(
             cache, lambda own, count: own[:, None].expand(-1, count, *own.shape[1:]).flatten(0, 1)
         )
@@ -67,7 +74,7 @@ class Pi0(PaliGemma):
         if batch.clean:
             timing = batch.clean.timing(self.timing(batch.clean.time_embedding), timing)
         predicted = self.velocity(batch.observation, context, batch.noisy_actions, timing)
-        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1).reshape(rows, -1)
+        return (batch.loss_weight * (predicted - batch.velocity).square()).mean(dim=-1)
 
     def sample(self, observation: Observation, noise: Tensor, time_embeddings: Tensor) -> Tensor:
         context, actions = self.context(observation), noise
@@ -112,8 +119,10 @@ class Pi0(PaliGemma):
         Those are the mean output of pi0.5's language model, or of pi0's expert at the first step, as only that sees the
         state. Neither depends on the step that explores.
         """
-        (tokens, cache), path = self.read(observation.prefix, None, whole=features and self.pi05), [noise]
-        context, outputs = self.expert.context(observation, cache), []
+        cache, path, outputs = [], [noise], []
+        for tokens, key_value in self.read(observation.prefix, whole=features and self.pi05):  # noqa: B007
+            cache.append(key_value)
+        context = self.expert.context(observation, cache)
         for timing, keep, push, kick in zip(self._timings(time_embeddings), *steps, strict=True):
             outputs.append(self._outputs(observation, context, path[-1], timing))
             path.append(keep * path[-1] - push * self.action_out(outputs[-1]) + kick)

@@ -1,6 +1,6 @@
 """The expert's layers, in eight kernels each. Guidance goes back through them, to the input alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ class Suffix(NamedTuple):
 
 
 def transform(
-    expert: Any, x: Tensor, cache: Sequence[Any], rotation: Rotation, mask: Tensor, modulations: Sequence[Tensor]
+    expert: Any, x: Tensor, cache: Iterable[Any], rotation: Rotation, mask: Tensor, modulations: Sequence[Tensor]
 ) -> Tensor:
     """What an `ActionExpert` gives."""
     plain = [stage.layer for stage in expert.layers]
