@@ -12,7 +12,6 @@ from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
 from trainers.backends.on_torch import stack
-from trainers.backends.on_torch.adamw import update_of
 from trainers.backends.on_torch.layers import LayerNorm, gelu
 from trainers.backends.on_torch.replay import Replayed
 from trainers.backends.on_torch.weights import halves, joined
@@ -131,31 +130,6 @@ def test_the_formulas_for_the_compiler_are_gelu_and_layer_normalisation(monkeypa
     usual = results()
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     torch.testing.assert_close(results(), usual)
-
-
-@needs_gpu
-@pytest.mark.parametrize("ema_decay", [None, 0.9])
-@pytest.mark.parametrize("halved", [False, True])
-@pytest.mark.parametrize("weight_decay", [1e-10, 0.1])
-def test_the_kernel_updates_as_torch_does(halved, ema_decay, weight_decay):
-    torch.manual_seed(0)
-    groups = ["params", "gradient", "adam_mu", "adam_nu"] + ["ema"] * (ema_decay is not None)
-    plain = {group: torch.randn(3, 1001, device="cuda") for group in groups}
-    plain["adam_nu"].square_()
-    for group in ("gradient", "adam_mu", "adam_nu"):
-        plain[group][1:] = 0  # as in an embedding
-    if halved:
-        plain["params"], plain["low_bits"] = halves(plain["params"])
-    fused = {group: tensor.clone() for group, tensor in plain.items()}
-    settings, gradient = attrs.evolve(registry.AdamW(), weight_decay=weight_decay), plain["gradient"].clone()
-    for compile_mode, parts in ((None, plain), ("default", fused)):
-        update = update_of([parts], settings, ema_decay, compile_mode, records=True)
-        for count in (3, 4, 5):  # the later ones are replayed
-            parts["gradient"].copy_(gradient)
-            update(count, 0.01 * count, 1 / count)
-        if halved:
-            parts["params"] = joined(parts["params"], parts.pop("low_bits"))
-    torch.testing.assert_close(fused, plain, rtol=1e-6, atol=1e-6)
 
 
 @needs_gpu

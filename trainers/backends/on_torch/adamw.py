@@ -24,7 +24,8 @@ def update_of(
         return functools.partial(plain_update, slices, settings, ema_decay)
     from trainers.backends.on_torch import adamw_kernel
 
-    update = Replayed(functools.partial(adamw_kernel.update, slices, settings, ema_decay), records=records)
+    marked = list(map(adamw_kernel.with_marks, slices))
+    update = Replayed(functools.partial(adamw_kernel.update, marked, settings, ema_decay), records=records)
     return lambda *step: update(adamw_kernel.factors(settings, *step))
 
 
