@@ -23,6 +23,7 @@ BACKENDS = ("jax", "torch")
 RATE, CHUNK, CLOCK = "batches/32/samples_per_second", "seconds/median", "on_device/min"
 LIBERO, WIDE, FP8 = "step --batch-sizes 32 256", "latency --entry=pi05_aloha --whole-prompt", " --model.dtype=float8"
 ALOHA, LORA = "step --entry=pi05_aloha --samples=192", "step --entry=pi05_lerobot_lora --card-gb=22 --samples=192"
+SFT = "step --entry=libero_sft --samples=192"
 
 
 class Row(NamedTuple):
@@ -46,15 +47,15 @@ ROWS = [
     Row("At batch 256", LIBERO, "batches/256/samples_per_second"),
     Row("Its peak memory, GiB", LIBERO, "peak_bytes", 2**-30),
     Row("`pi05_aloha` at batch 32, samples/s", ALOHA, RATE, 1, ALOHA, "aloha/samples_per_second"),
-    Row("`libero_sft` at batch 32, samples/s", "step --entry=libero_sft", RATE),
-    Row("The same as a team of one", "step --entry=libero_sft --cluster.workers=1", RATE),
+    Row("`libero_sft` at batch 32, samples/s", SFT, RATE, 1, SFT),
+    Row("The same as a team of one", SFT + " --cluster.workers=1", RATE, 1, "release team --samples=192"),
     Row("`train pi05_libero` from video at batch 32, samples/s", "launch .", "samples_per_second"),
     Row("Its wait for data, % of the time", "launch .", "share_waiting", 100),
     Row("Its second launch until the first step is done, s", "launch .", "seconds_to_first_step"),
     Row("`pi05_lerobot_lora` at batch 32 in 22 GB, samples/s", LORA, RATE),
     Row("Its peak memory, GB", LORA, "peak_bytes", 1e-9),
     Row("One action chunk at batch 1, ms", "latency", CHUNK, 1e3, "latency", "latency/" + CHUNK),
-    Row("The same at flash-vla's shape", WIDE, CHUNK, 1e3),
+    Row("The same at flash-vla's shape", WIDE, CHUNK, 1e3, "release wide"),
     Row("The same by its clock", WIDE, CLOCK, 1e3, backends=("torch",)),
     Row("The same in FP8", WIDE + FP8, CLOCK, 1e3, backends=("torch",)),
     Row("Eight clients of a server, chunks/s", "serving", "8 clients/chunks_per_second"),
@@ -96,7 +97,8 @@ class Measurements:
         print("Running", whose, script, *flags, file=sys.stderr, flush=True)
         root, peer = self.roots[whose], [self.openpi()] if script == "openpi_speed" else []
         paths = os.pathsep.join(map(str, filter(None, [*peer, root, os.environ.get("PYTHONPATH")])))
-        command, environment = [sys.executable, root / "benchmarks" / f"{script}.py", *flags], {"PYTHONPATH": paths}
+        scripts = self.roots["ours" if script == "release" else whose] / "benchmarks"
+        command, environment = [sys.executable, scripts / f"{script}.py", *flags], {"PYTHONPATH": paths}
         done = subprocess.run(
             command, cwd=self.folder, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=False
         )
