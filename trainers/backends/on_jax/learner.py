@@ -95,7 +95,8 @@ class JaxLearner:
         self.apply(0, math.nan)
 
     def fetch(self, group: Group, leaf: Leaf, layer: int | None) -> Callable[[], np.ndarray]:
-        self._reduce()
+        if group == "gradient":
+            self._reduce()
         parts = self._state.get((leaf.name, layer)) or {group: self._frozen[leaf.name, layer]}
         held = parts[group]
         if group == "params" and "low_bits" in parts:
@@ -126,7 +127,8 @@ class JaxLearner:
         return {key: parts[group] for key, parts in self._state.items() if group in parts}
 
     def _squares(self, group: Group, keys: Iterable[SliceKey]) -> jax.Array:
-        self._reduce()
+        if group == "gradient":
+            self._reduce()
         held, add_squares = self._frozen | self._group(group), compiled(self.blueprint, adamw.add_squares)
         runs = ([held[key] for key in run.values()] for run in in_runs(keys))
         return functools.reduce(add_squares, runs, jnp.float32(0))

@@ -1,6 +1,6 @@
 """Shards only the optimizer's work. Passes run on whole copies of the weights and the gradient sum, as on one device.
 
-Between a pass and the next use of the gradient, each device has a sum of its own. Those lie along a new first axis.
+Except while the gradient is read, each device has a sum of its own. Those lie along a new first axis.
 """
 
 import functools
@@ -31,12 +31,16 @@ class MirroredLearner(JaxLearner):
     def apply(self, learning_rate: float, gradient_scale: float | jax.Array) -> None:
         self._mirror = None
         super().apply(learning_rate, gradient_scale)
+        self._unreduce()  # while the optimizer runs, or the device would wait for the host before the next pass
 
     def _pass(self) -> Callable[..., Any]:
+        self._unreduce()
+        return compiled(self.blueprint, _on_each_device, static_argnums=0, donate_argnums=1)
+
+    def _unreduce(self) -> None:
         if self._is_reduced:
             self._convert_gradient(_unreduced)
         self._is_reduced = False
-        return compiled(self.blueprint, _on_each_device, static_argnums=0, donate_argnums=1)
 
     def _reduce(self) -> None:
         if not self._is_reduced:
@@ -57,14 +61,15 @@ class MirroredLearner(JaxLearner):
         return {key: held for run in runs for key, held in run.items()}
 
     def _convert_gradient(self, function: Callable[..., HeldSlices]) -> None:
-        for keys in in_runs(self._state):  # so that only one run is held twice
-            for key, held in self._converted(function, "gradient", keys).items():
+        """Without shards, a sum stays in its buffer. With them, one run at a time is held twice."""
+        for keys in in_runs(self._state):
+            for key, held in self._converted(function, "gradient", keys, donate_argnums=0).items():
                 self._state[key]["gradient"] = held
 
     def _converted(
-        self, function: Callable[..., HeldSlices], group: str, keys: Mapping[SliceKey, SliceKey]
+        self, function: Callable[..., HeldSlices], group: str, keys: Mapping[SliceKey, SliceKey], **options: Any
     ) -> HeldSlices:
-        new = compiled(self.blueprint, function)({at: self._state[key][group] for at, key in keys.items()})
+        new = compiled(self.blueprint, function, **options)({at: self._state[key][group] for at, key in keys.items()})
         return {key: new[at] for at, key in keys.items()}
 
 
