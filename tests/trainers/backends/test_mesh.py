@@ -92,3 +92,18 @@ def test_a_mesh_learns_and_serves_what_one_device_does(backend, dtype, mesh, mir
     for found in results:
         errors = {name: np.linalg.norm(found[name] - own) / np.linalg.norm(own) for name, own in expected.items()}
         assert max(errors.values()) < LIMITS.get((backend, dtype, mirrored), 1e-4), errors
+
+
+def test_without_shards_jax_exchanges_its_gradient_sums_in_their_buffers():
+    checkpoint = Checkpoint(REFERENCE / "pi05")
+    blueprint = pi0_blueprint(architecture_of(checkpoint)[0], "jax", "float32", mesh=Mesh(1, 1), mirrored=True)
+    learner = backends.load("jax").learner(blueprint, registry.AdamW(), None, {"params": checkpoint.weights}, 0)
+
+    def buffers():
+        sums = (held if isinstance(held, list) else [held] for held in learner._group("gradient").values())
+        return [array.unsafe_buffer_pointer() for arrays in sums for array in arrays]
+
+    learner.discard()
+    before = buffers()
+    assert learner.norm("gradient", blueprint.trained) == 0
+    assert buffers() == before
