@@ -6,56 +6,17 @@ the rows that it has, and what comes of the others never leaves it. Nothing is s
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-Ref = Any
-"""Within a kernel, an array in the card's memory or in the block's."""
+from trainers.backends.on_jax.kernels import GRAIN, ROWS, Ref, fetch, kernel, nth, store
 
-GRAIN = 8
-"""Rows are copied in multiples of this."""
-
-ROWS = 64
 _COLUMNS, _DEPTH = 64, 128  # of the piece of a weight that is read at once
 _STAGES = 4  # reads that overlap
-
-
-def kernel(body: Callable[..., None], out_type: Any, **grid: int) -> Callable[..., Any]:
-    """A kernel whose `body` takes its inputs, its outputs, and by name the block's place on each axis of the `grid`."""
-
-    @functools.wraps(body)
-    def block(*refs: Ref) -> None:
-        body(*refs, **{name: jax.lax.axis_index(name) for name in grid})
-
-    options = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup, approx_math=True)
-    return plgpu.kernel(
-        block, out_type=out_type, grid=tuple(grid.values()), grid_names=tuple(grid), compiler_params=options
-    )
-
-
-def nth(index: jax.Array | int, size: int) -> pl.Slice | slice:
-    return pl.ds(index * size, size)
-
-
-def fetch(source: Ref, tile: Ref, arrived: Ref) -> None:
-    """Start to copy `source` into the first rows of a `tile` in the block's memory."""
-    plgpu.copy_gmem_to_smem(source, tile.at[: source.shape[0]], arrived)
-
-
-def store(value: jax.Array, target: Ref) -> None:
-    """Write the first rows of a `value` to `target`."""
-
-    def through(tile: Ref) -> None:
-        tile[...] = value.astype(tile.dtype)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(tile.at[: target.shape[0]], target)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-    pl.run_scoped(through, plgpu.SMEM(value.shape, target.dtype))
 
 
 def split_product(x: jax.Array, weights: Sequence[jax.Array], splits: int) -> jax.Array:

@@ -1,21 +1,19 @@
 """The expert's Pallas kernels beside its plain layers. Without a GPU they are interpreted, and lowered for one."""
 
-import functools
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tests.trainers.learners import pi0_blueprint
 from tests.trainers.models.pi0.experts import actions_of, with_expert
+from tests.trainers.pallas import interpret, needs_hopper, on_a_cpu
 from trainers.backends.on_jax import few_rows
 from trainers.backends.on_jax.network import load_network
 from trainers.core.leaves import fresh_weights
 from trainers.models.pi0.on_jax import gemma
-from trainers.models.pi0.on_jax.fused import attention, expert
+from trainers.models.pi0.on_jax.fused import expert
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +23,6 @@ CASES = [
     ("pi0_libero", 65, "nudged", True),
 ]
 SMALL = {"width": 256, "mlp_dim": 256}
-needs_hopper = pytest.mark.skipif("getattr(jax.devices()[0], 'compute_capability', 0) != '9.0'", reason="needs Hopper")
-on_a_cpu = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="the card runs the kernels themselves")
 
 
 def sampled(entry, horizon, method, served, dtype, *, fused, **sizes):
@@ -45,16 +41,10 @@ def transform_for(monkeypatch):
     jax.clear_caches()
 
 
-def product(left, right):
-    """JAX's interpreter has no tensor cores for a transposed tile, or for one in registers."""
-    return left[...] @ (right.ref[...].T if hasattr(right, "transforms") else right[...])
-
-
 @on_a_cpu
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_kernels_compute_what_the_layers_do(case, transform_for, monkeypatch):
-    monkeypatch.setattr(plgpu, "kernel", functools.partial(plgpu.kernel, interpret=InterpretGPUParams()))
-    monkeypatch.setattr(attention, "_product", product)
+    interpret(monkeypatch)
     monkeypatch.setattr(few_rows, "_STAGES", 1)
     monkeypatch.setattr(expert, "_SPLITS", 2)
     fused, plain = (sampled(*case, "float32", fused=fused, **SMALL) for fused in (True, False))

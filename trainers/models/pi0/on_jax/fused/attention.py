@@ -14,14 +14,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from trainers.backends.on_jax.few_rows import GRAIN, ROWS, Ref, fetch, kernel, nth, store
+from trainers.backends.on_jax import kernels
+from trainers.backends.on_jax.kernels import GRAIN, ROWS, Ref, fetch, kernel, nth, padded, store
 
 _SPAN = 64  # keys in a range
 _COLUMNS = 128  # of the values, in a block
-
-
-def padded(array: jax.Array, axis: int, multiple: int = GRAIN) -> jax.Array:
-    return jnp.pad(array, [(0, -size % multiple * (own == axis)) for own, size in enumerate(array.shape)])
 
 
 def in_ranges(prefix: jax.Array) -> jax.Array:
@@ -63,11 +60,11 @@ def attend(own: jax.Array, prefix: Sequence[jax.Array], bias: jax.Array) -> jax.
             fetch(own.at[sample, rows], query, arrived)
             fetch(bias.at[sample, rows, nth(part, _SPAN)], hidden, arrived)
             plgpu.barrier_wait(arrived)
-            scores = _product(query, key.transpose((1, 0))) * width**-0.5 + hidden[...]
+            scores = kernels.product(query, key.transpose((1, 0))) * width**-0.5 + hidden[...]
             largest = scores.max(axis=1)
             weights = jnp.exp(scores - _for_each_key(largest))
             total = weights.sum(axis=1)
-            seen = _product((weights / _for_each_key(total)).astype(dtype), value)
+            seen = kernels.product((weights / _for_each_key(total)).astype(dtype), value)
             logs[sample, part, rows] = largest + jnp.log(total)
             store(seen, parts.at[sample, part, rows, columns])
 
@@ -92,11 +89,3 @@ def _merge(parts: Ref, logs: Ref, seen: Ref, *, sample: Any, token: Any, head: A
 
 def _for_each_key(values: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(values, (ROWS, _SPAN), [0])
-
-
-def _product(left: Ref | jax.Array, right: Ref) -> jax.Array:
-    def run(total: Ref) -> jax.Array:
-        plgpu.wgmma(total, left, right)
-        return total[...]
-
-    return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1])))

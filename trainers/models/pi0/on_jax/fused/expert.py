@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from trainers.backends.on_jax.few_rows import Ref, gated, kernel, split_product
+from trainers.backends.on_jax.few_rows import gated, split_product
+from trainers.backends.on_jax.kernels import Ref, kernel, padded
 from trainers.models.pi0.architecture import EPSILON
 from trainers.models.pi0.chunking import by_step
 from trainers.models.pi0.inputs import Context
-from trainers.models.pi0.on_jax.fused.attention import attend, bias_for, in_ranges, padded
+from trainers.models.pi0.on_jax.fused.attention import attend, bias_for, in_ranges
 from trainers.models.pi0.on_jax.layers import KeyValue, Rotation, Transform
 
 _HEAD_SPLITS, _SPLITS = 2, 8  # of the product that gives the heads, and of a narrowing one
