@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -22,6 +23,7 @@ if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
 _PINNED_BYTES = 2**28
+_SMALL_ARRAYS_BYTES = 2**26
 
 _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {
@@ -48,7 +50,7 @@ def has_hopper_kernels(blueprint: Blueprint) -> bool:
     Pallas promises no stable interface, so they are used only under the versions of JAX that they were tested with.
     """
     is_tested = (0, 10, 2) <= jax.__version_info__ < (0, 12)
-    is_suitable = is_tested and blueprint.dtype == "bfloat16" and blueprint.mesh is None
+    is_suitable = is_tested and blueprint.dtype == "bfloat16"
     return is_suitable and getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
 
 
@@ -61,6 +63,17 @@ def keep_compiled_code() -> None:
         jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)  # cuDNN's differs in each launch
         compilation_cache.set_cache_dir(str(compile_cache.folder_for("jax")))
         compilation_cache.reset_cache()
+
+
+def fence_off_small_arrays() -> list[jax.Array]:
+    """Leave a gap in each GPU's memory, which stays apart from the rest for as long as the result is held.
+
+    XLA's allocator takes the smallest gap that fits, so batches and results then go there. Otherwise they would shift a
+    pass's working memory, and XLA would rewrite the pass's CUDA graph each time, which takes a host 27 ms for pi0.5.
+    """
+    gpus = [own for own in jax.local_devices() if own.platform == "gpu"]
+    gaps_and_fences = [[jnp.zeros(_SMALL_ARRAYS_BYTES, jnp.uint8, device=gpu) for _ in range(2)] for gpu in gpus]
+    return [fence for _, fence in jax.block_until_ready(gaps_and_fences)]
 
 
 def copy_to_host(array: jax.Array) -> np.ndarray:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backends.interface import Blueprint
-from trainers.backends.on_jax.sharded import gathered
+from trainers.backends.on_jax.device import has_hopper_kernels
+from trainers.backends.on_jax.norms import layer_norm
+from trainers.backends.on_jax.sharded import gathered, is_spread
 from trainers.backends.on_jax.stack import finished_together
 from trainers.backends.on_jax.weights import Weight, Weights
 from trainers.core.leaves import Scope
@@ -43,10 +45,7 @@ class LayerNorm(nnx.Module):
         self.bias = weights["bias"]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normed = (wide - wide.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(wide.var(axis=-1, keepdims=True) + 1e-6)
-        scale, bias = (_at_each_token(weight, wide).reshape(x.shape) for weight in (self.scale, self.bias))
-        return (normed * scale + bias).astype(x.dtype)
+        return layer_norm(x, self.scale.read(), self.bias.read(), 1e-6)
 
 
 def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:
@@ -65,6 +64,7 @@ class Attention(nnx.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         # In deterministic mode, XLA crashes on a program that has cuDNN's backward pass twice: openxla/xla#46500.
         self.may_fuse = not blueprint.options.deterministic
+        self.has_kernel = has_hopper_kernels(blueprint)
 
     def __call__(
         self,
@@ -82,6 +82,11 @@ class Attention(nnx.Module):
             mask: bool [B, T, S], for the few queries that need more than a length. No fused kernel is used with it.
         """
         fused = self.may_fuse and mask is None and _has_fused_attention(query.shape[-1], query.dtype)
+        if fused and self.has_kernel and length is not None and not is_spread():
+            from trainers.backends.on_jax import shared_keys
+
+            if shared_keys.suits(query, key):
+                return shared_keys.attend(query, key, value, length)
         return jax.nn.dot_product_attention(
             query,
             key,

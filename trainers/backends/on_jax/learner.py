@@ -14,7 +14,7 @@ from registry.schema import AdamW
 from trainers.backends.interface import Blueprint, Group, Objective, Pending
 from trainers.backends.on_jax import optimizer as adamw
 from trainers.backends.on_jax import plain
-from trainers.backends.on_jax.device import compile_for, copy_to_host
+from trainers.backends.on_jax.device import compile_for, copy_to_host, fence_off_small_arrays
 from trainers.backends.on_jax.network import HeldSlices, JaxNetwork, load_slices
 from trainers.backends.on_jax.sharded import OwnRows, by_rows, by_shards, gathered, spread, whole
 from trainers.backends.on_jax.weights import Held, Weight
@@ -46,6 +46,7 @@ class JaxLearner:
         for group in sorted(state.keys() - {"params"}):
             for key, held in load(trained, state[group]):
                 self._state[key][group] = held
+        self._fences = fence_off_small_arrays()
 
     @property
     def served(self) -> JaxNetwork:

@@ -36,9 +36,9 @@ def stack(layers: Iterable[nnx.Module], blueprint: Blueprint) -> nnx.List[Stage]
 
 
 def costly(x: jax.Array) -> jax.Array:
-    """Mark a matrix product's result as worth keeping for the backward pass.
+    """Mark the result of a matrix product, or a norm's statistic, as worth keeping for the backward pass.
 
-    What lies between products is recomputed.
+    What lies between those is recomputed.
     """
     return checkpoint_name(x, "costly")
 

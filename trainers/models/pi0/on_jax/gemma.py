@@ -63,11 +63,12 @@ class GemmaLayer(nnx.Module):
         if prefix is not None:
             key, value = jnp.concatenate([prefix[0], key], axis=1), jnp.concatenate([prefix[1], value], axis=1)
         heads = self.attention(costly(rotate(self.query(y), rotation)), key, value, length=length, mask=mask)
-        x = costly(x + gate * self.output(heads))
+        kept = (lambda own: own) if prefix is None else costly  # a suffix is small, and a gate's gradient reads these
+        x = costly(x + gate * kept(self.output(kept(heads))))
 
         y, gate = self.mlp_norm(x, modulations[1])
         opening, content = costly(self.gate_up(y, 0)), costly(self.gate_up(y, 1))
-        return x + gate * self.down(jax.nn.gelu(opening, approximate=True) * content), own
+        return x + gate * kept(self.down(jax.nn.gelu(opening, approximate=True) * content)), own
 
     def keys_only(self, x: jax.Array, rotation: Rotation) -> KeyValue:
         return self._key_and_value(self.attention_norm(x, None)[0], rotation)
@@ -123,7 +124,7 @@ class ActionExpert(nnx.Module):
         if dense and blueprint.options.served:
             dense = [side_by_side(dense, -1)]
         self.modulators = nnx.List(map(Dense, dense))
-        self.is_fused = self.size == FUSED_EXPERT and has_hopper_kernels(blueprint)
+        self.is_fused = self.size == FUSED_EXPERT and blueprint.mesh is None and has_hopper_kernels(blueprint)
 
     def transform_for(self, observation: Observation, cache: list[KeyValue], *, differentiable: bool) -> Transform:
         """The expert for one observation. All Euler steps share it."""
