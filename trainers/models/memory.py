@@ -109,7 +109,7 @@ def fit(
             config = attrs.evolve(config, fsdp_gather="step")
             other = _fit(attrs.evolve(spec, config=config), device, devices, at_most, earlier, uneven)
             is_busy = other.micro_batch_size >= min(best.micro_batch_size, _BUSY_TOKENS / spec.longest_sequence)
-            return other if is_busy and _has_room(device, other.estimated_bytes) else best
+            return other if is_busy and _has_room(config, device, other.estimated_bytes) else best
     return best
 
 
@@ -121,7 +121,7 @@ def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, ea
     needs = {(size, again): spec.step_bytes(size, device, recompute=again) for size in sizes for again in (False, True)}
     if (needed := needs[sizes[-1], True]) is None:
         return way(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
-    if fits := [way(*how, need) for how, need in needs.items() if _has_room(device, need)]:
+    if fits := [way(*how, need) for how, need in needs.items() if _has_room(config, device, need)]:
         fewest = (_BUSY_TOKENS_WITH_GATHERS if gathers_layers(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)
         best = fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])
@@ -143,13 +143,16 @@ def _grown(even: Fit, spec: PolicySpec, device: Device, share: int, at_most: int
     """The fit with the fewest passes over the `share`, if its micro-batches need not be equal."""
     for passes in range(1, 1 + int(_FEWER_PASSES * share / even.micro_batch_size)):
         size = math.ceil(share / passes)
-        if size <= at_most and _has_room(device, needed := spec.step_bytes(size, device, recompute=False)):
+        needed = spec.step_bytes(size, device, recompute=False)
+        if size <= at_most and _has_room(spec.config, device, needed):
             return attrs.evolve(even, micro_batch_size=size, estimated_bytes=needed)
     return even
 
 
-def _has_room(device: Device, needed: int | None) -> bool:
-    return needed is not None and needed <= device.memory_bytes * _HEADROOM
+def _has_room(config: TrainConfig, device: Device, needed: int | None) -> bool:
+    # JAX's libraries work outside the memory that it reports. Only on a mesh do large arrays come and go within it.
+    may_fill = config.backend == "jax" and device.is_accelerator and not is_spread(config)
+    return needed is not None and needed <= device.memory_bytes * (1 if may_fill else _HEADROOM)
 
 
 def _bytes(spec: ModelSpec, shards: int, *, copies: int) -> int:

@@ -7,7 +7,7 @@ from trainers.models import memory
 from trainers.models.interface import PolicySpec
 
 _FRAGMENTATION = 1.25  # activations come and go in many sizes, and leave gaps that Torch's allocator cannot fill
-_COMPILED_FRAGMENTATION = 1.05  # those that are kept leave none
+_COMPILED_FRAGMENTATION = {"torch": 1.05, "jax": 1}  # those that are kept leave none, and XLA plans all in one buffer
 
 Tower = tuple[VisionSize | GemmaSize | LlamaSize, int, int]
 """A transformer, its tokens, and the keys that each of them sees."""
@@ -27,7 +27,7 @@ def step_bytes(
     if recompute:
         kept, gaps = [tokens * size.width for size, tokens, _ in towers], _FRAGMENTATION
     elif compiled:
-        kept, gaps = list(map(_products, towers)), _COMPILED_FRAGMENTATION
+        kept, gaps = list(map(_products, towers)), _COMPILED_FRAGMENTATION[spec.config.backend]
         working = [whole - own for whole, own in zip(working, kept, strict=True)]
     else:
         kept, gaps = working, _FRAGMENTATION

@@ -11,16 +11,18 @@ from trainers.core.batch import BatchShape
 from trainers.models import memory
 
 LIBERO_SHAPE = BatchShape(("base_0_rgb", "left_wrist_0_rgb"), prompt_length=24, action_horizon=10)
+ALOHA_SHAPE = BatchShape(SLOTS, prompt_length=88, action_horizon=50)
 
 
 def test_the_micro_batch_is_the_fastest_that_fits():
     def fit(gib, *, earlier=None, devices=1, has_compiler=True, **changes):
-        model = attrs.evolve(outline(attrs.evolve(registry.get("pi05_libero"), **changes)), shape=LIBERO_SHAPE)
+        config = attrs.evolve(registry.get("pi05_libero"), backend="torch", **changes)
+        model = attrs.evolve(outline(config), shape=LIBERO_SHAPE)
         card = backends.Device("card", gib * memory.GIB, is_accelerator=True, has_compiler=has_compiler)
         return attrs.astuple(memory.fit(model, card, devices=devices, earlier=earlier))[:2]
 
     assert [fit(gib) for gib in (68, 75, 139)] == [(8, True), (8, False), (32, False)]
-    assert fit(75, backend="torch", has_compiler=False) == (32, True)
+    assert fit(75, has_compiler=False) == (32, True)
     assert fit(75, devices=8) == fit(75)
     assert [fit(gib, devices=8, fsdp_gather="layer") for gib in (75, 80)] == [(16, True), (32, True)]
     assert fit(75, earlier=32) == (32, True)
@@ -30,8 +32,8 @@ def test_the_micro_batch_is_the_fastest_that_fits():
 
 
 def test_micro_batches_differ_by_a_row_where_that_saves_a_quarter_of_the_passes():
-    def sizes(gib, share=32, *, shape=LIBERO_SHAPE, earlier=None, **changes):
-        config = attrs.evolve(registry.get("pi05_libero"), batch_size=share, **changes)
+    def sizes(gib, share=32, *, shape=LIBERO_SHAPE, earlier=None, backend="torch", **changes):
+        config = attrs.evolve(registry.get("pi05_libero"), batch_size=share, backend=backend, **changes)
         model, card = attrs.evolve(outline(config), shape=shape), backends.Device("card", int(gib * memory.GIB), True)
         fit = memory.fit(model, card, earlier=earlier, uneven=True)
         assert fit.estimated_bytes < card.memory_bytes
@@ -39,11 +41,15 @@ def test_micro_batches_differ_by_a_row_where_that_saves_a_quarter_of_the_passes(
         return fit.sizes(share)
 
     assert sizes(78.5) == sizes(139, earlier=11) == [11, 11, 10]
-    assert sizes(78.5, shape=BatchShape(SLOTS, prompt_length=88, action_horizon=50)) == [7, 7, 6, 6, 6]
+    assert sizes(78.5, shape=ALOHA_SHAPE) == [7, 7, 6, 6, 6]
     assert sizes(78.7, algorithm=registry.Supervised(noise_draws=8)) == [8] * 4  # each copies the prefix's keys
     assert sizes(78.5, 256) == [11] * 16 + [10] * 8
     assert sizes(77, 256) == [8] * 32  # 9 fit, and would save 3 passes
     assert sizes(75) == sizes(75, earlier=11) == sizes(78.5, earlier=8) == sizes(78.5, micro_batch_size=8) == [8] * 4
+    reserved = 75.22  # by JAX, of an H100
+    assert sizes(reserved, backend="jax") == [11, 11, 10]
+    assert sizes(reserved, backend="jax", shape=ALOHA_SHAPE) == [7, 7, 6, 6, 6]
+    assert sizes(reserved, backend="jax", cluster=registry.Cluster(workers=1)) == [8] * 4
 
 
 @pytest.mark.parametrize(("devices", "address"), [(8, ""), (1, "auto")])
