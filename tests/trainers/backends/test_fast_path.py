@@ -1,6 +1,9 @@
 """What a bfloat16 run does differently: halved weights, gradients added in place, and on a GPU a kernel and graphs."""
 
+import inspect
+
 import attrs
+import jax
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from tests.trainers.learners import IMITATION, imitate, pi0_blueprint
 from tests.vectors import REFERENCE, read_arrays
 from trainers.backends import interface as backends
 from trainers.backends.on_jax import layers
+from trainers.backends.on_jax.learner import JaxLearner
 from trainers.backends.on_torch import stack
 from trainers.backends.on_torch.layers import LayerNorm, gelu
 from trainers.backends.on_torch.replay import Replayed
@@ -130,6 +134,26 @@ def test_the_formulas_for_the_compiler_are_gelu_and_layer_normalisation(monkeypa
     usual = results()
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     torch.testing.assert_close(results(), usual)
+
+
+@pytest.mark.slow
+def test_a_resumed_jax_learner_has_its_state_in_the_buffers_of_a_new_one(monkeypatch):
+    def noted_zeros(held):
+        new = zeros(held)
+        made.extend(array.unsafe_buffer_pointer() for array in jax.tree.leaves(new))
+        return new
+
+    module = inspect.getmodule(JaxLearner)
+    zeros, made = module._zeros, []
+    monkeypatch.setattr(module, "_zeros", noted_zeros)
+    blueprint = pi0_blueprint(architecture_of(Checkpoint(REFERENCE / "pi05"))[0], "jax", "bfloat16")
+    state = {group: fresh_weights(seed) for seed, group in enumerate(("params", "adam_mu", "adam_nu"))}
+    learner = JaxLearner(blueprint, registry.AdamW(), None, state, 1)
+    held = jax.tree.leaves([learner._group(group) for group in ("gradient", "adam_mu", "adam_nu")])
+    assert sorted(array.unsafe_buffer_pointer() for array in held) == sorted(made)
+    for leaf in blueprint.leaves:
+        for layer, saved in zip(leaf.layers, state["adam_nu"](leaf), strict=True):
+            np.testing.assert_array_equal(learner.fetch("adam_nu", leaf, layer)(), saved)
 
 
 @needs_gpu

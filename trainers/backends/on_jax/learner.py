@@ -38,14 +38,14 @@ class JaxLearner:
         self._buffers: HeldSlices = {}  # as the step so far has left them
         self._frozen = dict(load([leaf for leaf in blueprint.leaves if not leaf.trained], state["params"]))
         self._state: dict[SliceKey, dict[str, Held]] = {}
-        for key, held in load(trained, state["params"]):
-            parts = self._state[key] = _halves(held) if key[0] in halved else {"params": held}
-            parts |= {group: _zeros(held) for group in ("gradient", "adam_mu", "adam_nu") if group not in state}
-            if ema_decay is not None and "ema" not in state:
-                parts["ema"] = jax.tree.map(jnp.copy, held)
-        for group in sorted(state.keys() - {"params"}):
-            for key, held in load(trained, state[group]):
-                self._state[key][group] = held
+        for leaf in trained:
+            for key, held in load([leaf], state["params"]):
+                parts = self._state[key] = _halves(held) if leaf.name in halved else {"params": held}
+                parts |= {group: _zeros(held) for group in ("gradient", "adam_mu", "adam_nu")}
+                if ema_decay is not None or "ema" in state:
+                    parts["ema"] = jax.tree.map(jnp.copy, held)
+            for group in sorted(state.keys() - {"params"}):
+                self._restore(group, load([leaf], state[group]))
         self._fences = fence_off_small_arrays()
 
     @property
@@ -113,6 +113,11 @@ class JaxLearner:
         jax.block_until_ready([self._state[run.popitem()[1]] for run in in_runs(self._state)])
         return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
+    def _restore(self, group: str, slices: Iterable[tuple[SliceKey, Held]]) -> None:
+        """Overwrite a new run's arrays. Replacing them would leave gaps, on a card that the run may fill."""
+        for key, held in slices:
+            self._state[key][group] = jax.block_until_ready(_overwritten(self._state[key][group], held))
+
     def _pass(self) -> Callable[..., Any]:
         """The compiled `accumulated`, for which the gradient sum is then ready."""
         return compiled(self.blueprint, accumulated, static_argnums=0, donate_argnums=1)
@@ -154,6 +159,11 @@ def _halves(held: Held) -> dict[str, Held]:
 
 def _zeros(held: Held) -> Held:
     return jax.tree.map(lambda array: jnp.zeros_like(array, device=array.sharding if array.committed else None), held)
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _overwritten(_: Held, new: Held) -> Held:
+    return new
 
 
 def _if_finite(_: Blueprint, scale: jax.Array, new: HeldSlices, old: HeldSlices) -> HeldSlices:
