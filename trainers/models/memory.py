@@ -121,7 +121,8 @@ def _fit(spec: PolicySpec, device: Device, devices: int, at_most: int | None, ea
     needs = {(size, again): spec.step_bytes(size, device, recompute=again) for size in sizes for again in (False, True)}
     if (needed := needs[sizes[-1], True]) is None:
         return way(config.micro_batch_size or micro_batch_sizes(share, at_most)[0], False, None)
-    if fits := [way(*how, need) for how, need in needs.items() if _has_room(config, device, need)]:
+    if any(need and need <= device.memory_bytes * _HEADROOM for need in needs.values()):  # a save needs room too
+        fits = [way(*how, need) for how, need in needs.items() if _has_room(config, device, need)]
         fewest = (_BUSY_TOKENS_WITH_GATHERS if gathers_layers(config) else _BUSY_TOKENS) / spec.longest_sequence
         faster = (each for each in fits if not each.recompute and each.micro_batch_size >= fewest)
         best = fits[0] if fits[0].micro_batch_size == earlier else next(faster, fits[0])

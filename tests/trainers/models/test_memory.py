@@ -52,6 +52,14 @@ def test_micro_batches_differ_by_a_row_where_that_saves_a_quarter_of_the_passes(
     assert sizes(reserved, backend="jax", cluster=registry.Cluster(workers=1)) == [8] * 4
 
 
+def test_jax_may_fill_a_card_with_activations_but_not_with_its_state():
+    model = attrs.evolve(outline(registry.get("pi05_libero")), shape=LIBERO_SHAPE)
+    card = backends.Device("card", 64 * memory.GIB, is_accelerator=True)
+    assert model.step_bytes(1, card, recompute=True) < card.memory_bytes
+    with pytest.raises(UserError, match="62 of them for weights"):
+        memory.fit(model, card)
+
+
 @pytest.mark.parametrize(("devices", "address"), [(8, ""), (1, "auto")])
 def test_a_team_that_the_config_does_not_name_needs_as_much_as_one_that_it_does(monkeypatch, devices, address):
     def needed(*flags, devices):

@@ -1,4 +1,4 @@
-"""Norms with a backward pass of their own, which reads the activations twice. XLA's derivative takes twice as long."""
+"""Norms with a backward pass of their own. With JAX's derivative, XLA writes float32 copies of the activations."""
 
 import functools
 from typing import Any
