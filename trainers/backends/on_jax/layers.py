@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from trainers.backends.interface import Blueprint
+from trainers.backends.on_jax import norms
 from trainers.backends.on_jax.device import has_hopper_kernels
-from trainers.backends.on_jax.norms import layer_norm
 from trainers.backends.on_jax.sharded import gathered, is_spread
 from trainers.backends.on_jax.stack import finished_together
 from trainers.backends.on_jax.weights import Weight, Weights
@@ -45,7 +45,12 @@ class LayerNorm(nnx.Module):
         self.bias = weights["bias"]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return layer_norm(x, self.scale.read(), self.bias.read(), 1e-6)
+        if norms.are_wanted():
+            return norms.layer_norm(x, self.scale.read(), self.bias.read(), 1e-6)
+        wide = x.astype(jnp.float32)
+        normed = (wide - wide.mean(axis=-1, keepdims=True)) * jax.lax.rsqrt(wide.var(axis=-1, keepdims=True) + 1e-6)
+        scale, bias = (_at_each_token(weight, wide).reshape(x.shape) for weight in (self.scale, self.bias))
+        return (normed * scale + bias).astype(x.dtype)
 
 
 def _at_each_token(weight: Weight, x: jax.Array) -> jax.Array:

@@ -10,6 +10,11 @@ from trainers.backends.on_jax.sharded import gathered
 from trainers.backends.on_jax.stack import costly
 
 
+def are_wanted() -> bool:
+    """Whether to use these norms. A CPU keeps the plain formulas, and with them the bits of earlier releases."""
+    return jax.default_backend() == "gpu"
+
+
 def rms_norm(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
     """Scale `x` [B, ..., width] by its root mean square, in float32."""
     return _norm(epsilon, x, _widened(scale), None)

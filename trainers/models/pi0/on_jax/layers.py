@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from trainers.backends.on_jax.norms import rms_norm
+from trainers.backends.on_jax import norms
 from trainers.backends.on_jax.weights import Weights
 from trainers.models.pi0.architecture import EPSILON
 from trainers.models.pi0.chunking import by_step
@@ -47,9 +47,11 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: jax.Array, modulation: jax.Array | None) -> tuple[jax.Array, jax.Array | float]:
         wide = x.astype(jnp.float32)
-        if self.scale is not None:
-            return rms_norm(x, 1 + self.scale.like(wide), EPSILON), 1.0
-        assert modulation is not None
+        if self.scale is not None and norms.are_wanted():
+            return norms.rms_norm(x, 1 + self.scale.like(wide), EPSILON), 1.0
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + EPSILON)
+        if self.scale is not None:
+            return (normed * (1 + self.scale.like(wide))).astype(x.dtype), 1.0
+        assert modulation is not None
         scale, shift, gate = jnp.split(by_step(modulation), 3, axis=-1)
         return (normed * (1 + scale.astype(jnp.float32)) + shift).astype(x.dtype), gate
