@@ -1,6 +1,6 @@
 """A prefix's attention on a Hopper card, for heads that share one key head, and so count as more queries.
 
-cuDNN's forward pass is kept. Its backward pass takes five times as long, much of that to add up the heads' gradients.
+cuDNN's forward pass is kept. Its backward pass takes five times as long.
 A prefix is short, so here a kernel writes the scores' gradient out, and cuBLAS computes the other three products.
 """
 
